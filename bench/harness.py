@@ -1,0 +1,112 @@
+"""Interleaved timing, and the results that benchmarks report."""
+
+import gc
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+CORES = len(os.sched_getaffinity(0))
+
+
+@dataclass(frozen=True)
+class Result:
+    """One comparison. `ours` and `theirs` are costs in `unit`, so smaller is better."""
+
+    workload: str
+    against: str
+    ours: float
+    theirs: float
+    target: float | None = None
+    """The least `ratio` that is aimed for."""
+    unit: str = "µs/frame"
+
+    @property
+    def ratio(self):
+        return self.theirs / self.ours if self.ours else float("inf")
+
+    @property
+    def verdict(self):
+        return "" if self.target is None else "met" if self.ratio >= self.target else "missed"
+
+    def __str__(self):
+        goal = "" if self.target is None else f" (target {figure(self.target)}: {self.verdict})"
+        return (
+            f"{self.workload}: {figure(self.ours)} {self.unit}; {self.against} "
+            f"{figure(self.theirs)}; ratio {figure(self.ratio)}{goal}"
+        )
+
+
+def figure(number):
+    """Three significant digits."""
+    return f"{float(f'{number:.3g}'):,.10g}"
+
+
+def race(contenders, rounds=7, before=None):
+    """The median microseconds per frame of each contender, over interleaved rounds.
+
+    A contender is a function that does its work and returns how many frames that was. Each runs
+    once untimed first. `before` is called ahead of every run, outside the timing.
+    """
+    times = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, work in contenders.items():
+            if before:
+                before()
+            gc.collect()
+            began = time.perf_counter()
+            frames = work()
+            times[name].append((time.perf_counter() - began) / frames * 1e6)
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def drained(batches, frames):
+    """A contender that takes every batch of `batches()`, keeping only the last, as a loop does."""
+
+    def work():
+        deque(batches(), maxlen=1)
+        return frames
+
+    return work
+
+
+def on_every_core(work):
+    """A function that runs `work(core)` once for each core, at the same time."""
+    pool = ThreadPoolExecutor(CORES)
+    return lambda: sum(pool.map(work, range(CORES)))
+
+
+def same(ours, theirs, tolerance=0.0):
+    """Raise unless two tensors are equal, or within `tolerance` of the largest value."""
+    limit = tolerance * float(theirs.abs().max()) if tolerance else 0
+    torch.testing.assert_close(ours.cpu(), theirs.cpu(), rtol=0, atol=limit)
+
+
+def evict(*paths):
+    """Drop files from the page cache. Pages that a process has mapped stay."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
+
+
+def anonymous_bytes():
+    """The memory of this process that no file backs."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.split("RssAnon:")[1].split()[0]) * 1024
+
+
+def main(run):
+    """Run one module's benchmarks. Data goes in a temporary folder, under the first argument if
+    given."""
+    with tempfile.TemporaryDirectory(dir=(sys.argv[1:] or [None])[0]) as folder:
+        for result in run(Path(folder)):
+            print(result, flush=True)

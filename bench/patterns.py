@@ -1,0 +1,118 @@
+"""Diffraction patterns through ff.Loader, beside PtyRAD's MeasDataLoader; shuffled, warm cache."""
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+import framefeed as ff
+from bench.harness import CORES, Result, drained, main, on_every_core, race, same
+
+BATCH = 32
+
+
+def shuffled(frames):
+    return torch.randperm(frames).split(BATCH)
+
+
+def floor(frames, frame_bytes, source=None):
+    """Writing the output's bytes, or copying them from `source`, into four batches' worth of
+    memory."""
+    buffers = np.ones((4, BATCH, frame_bytes), np.uint8)
+
+    def work(core):
+        numbers = range(core, frames // BATCH, CORES)
+        for number in numbers:
+            if source is None:
+                buffers[number % 4].fill(number % 256)
+            else:
+                np.copyto(buffers[number % 4], source[number * BATCH : (number + 1) * BATCH])
+        return len(numbers) * BATCH
+
+    return on_every_core(work)
+
+
+def transformed(folder, label, frames, side, dtype, margin, scale, targets=(None, None)):
+    from ptyrad.io.dataloader import MeasDataLoader
+
+    rng = np.random.default_rng(0)
+    scan = (rng.random((frames, side, side), np.float32) * 1000).astype(dtype)
+    np.save(path := folder / "scan.npy", scan)
+    template = rng.random((side + 2 * margin,) * 2, np.float32)
+    window = (margin, margin + side) * 2
+    peer = MeasDataLoader(scan, True, "cpu", torch.float32, template, window, (scale, scale))
+    ops = ff.Cast(torch.float32), ff.Pad((margin,) * 4, template), ff.Resample(scale, True)
+    loader = ff.Loader(
+        ff.open_frames(path).transform("frames", *ops), BATCH, shuffle=True, device="cpu"
+    )
+    for batch in loader:
+        same(batch["frames"], peer[batch["frame_index"]], 1e-5)
+    times = race(
+        {
+            "ours": drained(lambda: loader, frames),
+            "peer": drained(lambda: (peer[indices] for indices in shuffled(frames)), frames),
+            "floor": floor(frames, batch["frames"][0].nbytes),
+        }
+    )
+    yield Result(label, "PtyRAD, preloaded", times["ours"], times["peer"], targets[0])
+    yield Result(label, "floor: writing the output", times["ours"], times["floor"], targets[1])
+
+
+class _Batches(torch.utils.data.Dataset):
+    def __init__(self, array):
+        self.array = array
+
+    def __getitem__(self, indices):
+        return torch.from_numpy(self.array[indices.numpy()])
+
+
+def plain(folder, frames=16_384):
+    from ptyrad.io.dataloader import MeasDataLoader
+
+    label = "Plain 64 KB frames, warm"
+    np.save(
+        path := folder / "plain.npy",
+        np.random.default_rng(0).random((frames, 128, 128), np.float32),
+    )
+    mapped, dataset = np.load(path, mmap_mode="r"), ff.open_frames(path)
+    peer = MeasDataLoader(mapped, preload_data=False, device="cpu")
+    loader = ff.Loader(dataset, BATCH, shuffle=True, device="cpu")
+    through_dali = ff.Loader(dataset, BATCH, shuffle=True, device="cpu", backend="dali")
+    workers = DataLoader(
+        _Batches(mapped), None, sampler=shuffled(frames), num_workers=CORES, persistent_workers=True
+    )
+    for batches in (loader, through_dali):
+        for batch in batches:
+            same(batch["frames"], peer[batch["frame_index"]])
+    same(next(iter(workers)), peer[workers.sampler[0]])
+    times = race(
+        {
+            "ours": drained(lambda: loader, frames),
+            "dali": drained(lambda: through_dali, frames),
+            "peer": drained(lambda: (peer[indices] for indices in shuffled(frames)), frames),
+            "workers": drained(lambda: workers, frames),
+            "floor": floor(frames, 65536, np.asarray(mapped).reshape(frames, -1).view(np.uint8)),
+        }
+    )
+    yield Result(label, "PtyRAD's memmap path", times["ours"], times["peer"], 1.3)
+    yield Result(label, f"memmap in a DataLoader, {CORES} workers", times["ours"], times["workers"])
+    yield Result(label, "floor: copying the bytes in order", times["ours"], times["floor"], 1 / 1.3)
+    yield Result(
+        f'{label}, backend="dali"', "the native backend", times["dali"], times["ours"], 0.5
+    )
+
+
+def run(folder):
+    yield from transformed(
+        folder, "128² padded to 192², resampled 2x", 2048, 128, "float32", 32, 2.0, (5, 0.5)
+    )
+    yield from transformed(
+        folder, "uint16 120² padded to 174², resampled 1.3x", 2048, 120, "uint16", 27, 1.3
+    )
+    yield from transformed(
+        folder, "256² padded to 300², resampled 0.6x", 1024, 256, "float32", 22, 0.6
+    )
+    yield from plain(folder)
+
+
+if __name__ == "__main__":
+    main(run)

@@ -1,0 +1,51 @@
+"""Stream .npy frames into torch batches, on the GPU or on a tuned CPU path.
+
+The public interface is the names below, `framefeed.dali` and `framefeed.compat`. Every other
+module is private, and may change in any release.
+"""
+
+from framefeed.datasets.concat import concat
+from framefeed.datasets.dataset import Dataset
+from framefeed.datasets.deepmd.dataset import open_deepmd
+from framefeed.datasets.deepmd.labels import Label
+from framefeed.datasets.detect import open
+from framefeed.datasets.folder import open_folder
+from framefeed.datasets.frames import open_frames
+from framefeed.datasets.reader import from_reader
+from framefeed.datasets.synthetic import synthetic
+from framefeed.errors import DataError
+from framefeed.feed import Feed
+from framefeed.formats.raw import Raw
+from framefeed.loader import Loader
+from framefeed.moments import statistics
+from framefeed.ops import Cast, Clip, Crop, Orient, Pad, Resample, Scale
+from framefeed.order.budget import Budget
+from framefeed.order.shuffle import Blocks
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Blocks",
+    "Budget",
+    "Cast",
+    "Clip",
+    "Crop",
+    "DataError",
+    "Dataset",
+    "Feed",
+    "Label",
+    "Loader",
+    "Orient",
+    "Pad",
+    "Raw",
+    "Resample",
+    "Scale",
+    "concat",
+    "from_reader",
+    "open",
+    "open_deepmd",
+    "open_folder",
+    "open_frames",
+    "statistics",
+    "synthetic",
+]

@@ -1,0 +1,90 @@
+"""A Loader's saved state. Every later release has to accept what this one writes."""
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from framefeed.cpu.executor import CpuExecutor
+from framefeed.datasets.dataset import Contents
+from framefeed.elements import Array
+from framefeed.errors import whole_number
+from framefeed.layout import Layout
+from framefeed.order import ALGORITHM
+from framefeed.order.epoch import Order
+from framefeed.plan import Plan, Request
+from framefeed.resident import stored_bytes
+from framefeed.schedule import Ordering
+from framefeed.workers import ALONE
+
+VERSION = 1
+
+
+def _digest(*arrays: Array) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for array in arrays:
+        digest.update(array.astype(array.dtype.newbyteorder("<")).tobytes() + b"|")
+    return digest.hexdigest()
+
+
+def _fingerprint(data: Contents) -> str:
+    """Of the parts' lengths, the frames that a subset picks, and the stored bytes of two frames of
+    the first field. Paths, file times and ops are left out."""
+    arrays = [*data.membership, *(data.origin or ())[:1]]
+    if len(data):
+        layout = Layout({"bytes": stored_bytes(next(iter(data.columns.values())))}, "pack")
+        plan = Plan(layout, Request.of([np.array([len(data) // 2, len(data) - 1])]))
+        chunk = CpuExecutor(layout, "native", "pread", keep=0).load(plan, ALONE)
+        arrays.append(next(chunk.batches)["bytes"].numpy())
+    return _digest(*arrays)
+
+
+def identity(ordering: Ordering, data: Contents, order: Order) -> dict[str, Any]:
+    """What has to be the same for a position to mean the same batch."""
+    batch_size, shuffle, weights = ordering.batch_size, ordering.shuffle, ordering.weights
+    if weights is not None and len(weights) > 16:
+        weights = _digest(np.array(weights))  # type: ignore[assignment]
+    return {
+        "algorithm": ALGORITHM,
+        "frames": len(data),
+        "dataset": _fingerprint(data),
+        "batch_size": batch_size
+        if isinstance(batch_size, int)
+        else {**asdict(batch_size), "padded": order.padded},
+        "shuffle": shuffle if isinstance(shuffle, bool) else asdict(shuffle),
+        "seed": ordering.seed,
+        "drop_last": ordering.drop_last,
+        "weights": weights,
+        "stackable_groups": len(order.pools.first_of_group) - 1,
+    }
+
+
+def save(known: Mapping[str, Any], epoch: int, position: int) -> dict[str, Any]:
+    return {"version": VERSION, "epoch": epoch, "position": position, **copy.deepcopy(dict(known))}
+
+
+def restore(state: Any, known: Mapping[str, Any]) -> tuple[int, int]:
+    """The epoch and position of a saved state, which has to agree with `known`."""
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise ValueError(f"This is not the state of a framefeed Loader: {state!r:.120}")
+    if state["version"] != VERSION:
+        raise ValueError(
+            f"The state has format version {state['version']!r}, but this release reads version "
+            f"{VERSION}. Upgrade framefeed."
+        )
+    differences = [
+        f"{key} is {state.get(key)!r} in the state, but {value!r} here"
+        for key, value in known.items()
+        if state.get(key) != value
+    ]
+    if differences:
+        raise ValueError(
+            f"The state was saved with other data or settings: {'; '.join(differences)}."
+        )
+    epoch, position = (
+        whole_number(f"The state's {key}", state.get(key), 0) for key in ("epoch", "position")
+    )
+    return epoch, position

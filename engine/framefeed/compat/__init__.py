@@ -1,0 +1,1 @@
+"""Stand-ins for the loaders of other packages."""

@@ -1,0 +1,158 @@
+"""Run plans on the CPU: fetch the extents, then let fused kernels write the batches."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import pairwise, repeat
+from typing import Any
+
+import numpy as np
+import torch
+
+from framefeed.buffers import Pool
+from framefeed.cpu import image, rows
+from framefeed.cpu.memory import available_bytes
+from framefeed.elements import UNKNOWN_TO_NUMPY, Array, Ints, address_of, carrier, torch_dtype
+from framefeed.executor import Batch, Chunk
+from framefeed.jit import call, compile_kernel, compiled
+from framefeed.layout import Layout
+from framefeed.plan import Output, Plan
+from framefeed.read.gds import POSIX
+from framefeed.read.host import HostReader
+from framefeed.read.transport import Transport
+from framefeed.stages import Variant
+from framefeed.tables import JOB_WIDTH
+from framefeed.workers import Crew
+
+_BYTES = np.dtype(np.uint8)
+_KERNELS = {
+    "rows": rows.rows_kernel,
+    "types": rows.types_kernel,
+    "sums": rows.sums_kernel,
+    "random": rows.random_kernel,
+    "image": image.image_kernel,
+}
+_compiled_kernels: dict[Variant, Any] = {}
+
+
+def _kernel_address(variant: Variant) -> int:
+    if variant not in _compiled_kernels:
+        kernel = compile_kernel(_KERNELS[variant.kernel](variant), str(variant))
+        _compiled_kernels.setdefault(variant, kernel)
+    return int(_compiled_kernels[variant].address)
+
+
+@compiled
+def _run_share(program: Ints, first_job: Ints, jobs: Ints, share: int, shares: int) -> int:
+    """Run one share of every stage's jobs, and return the first bad job or -1.
+
+    The stages of a recipe list the same frames in the same order, so a share needs no other's work.
+    """
+    for stage in range(len(program)):
+        first, count = first_job[stage], first_job[stage + 1] - first_job[stage]
+        start, stop = first + count * share // shares, first + count * (share + 1) // shares
+        if start < stop:
+            address = np.int64(jobs.ctypes.data) + start * JOB_WIDTH * 8
+            bad = call(program[stage, 0], (program[stage, 1], address, stop - start))
+            if bad >= 0:
+                return int(start + bad)
+    return -1
+
+
+class CpuExecutor:
+    """See `Executor`. `keep` is how many chunks may be alive at once without new allocations."""
+
+    gds = POSIX
+
+    def __init__(self, layout: Layout, backend: str, io: str, keep: int) -> None:
+        self._layout = layout
+        self._placed: list[Array] = []
+        self._constants = address_of(layout.constants)
+        self._reader = HostReader(layout.sources, self._constants, io)
+        program = [
+            (
+                _kernel_address(stage.variant),
+                self._place(np.array(stage.params(self._place), np.int64)),
+            )
+            for stage in layout.stages
+        ]
+        self._program = np.array(program, np.int64)
+        self._carriers = [carrier(column.dtype) for column in layout.columns.values()]
+        self._itemsizes = np.array([[dtype.itemsize] for dtype in self._carriers], np.int64)
+        # A pool for each field, so that a small tensor that is kept does not pin a large one.
+        self._pools = [Pool(keep) for _ in self._carriers]
+        self._staging, self._between = Pool(keep), Pool(keep)
+        self._transports: list[Transport] | None = [Transport(None)] if backend == "dali" else None
+
+    def _place(self, array: Array) -> int:
+        self._placed.append(np.ascontiguousarray(array))
+        return address_of(self._placed[-1])
+
+    def load(self, plan: Plan, crew: Crew, stream: Any = None) -> Chunk:
+        counts = plan.before[:, -1].tolist()
+        arrays, addresses = zip(*map(Pool.take, self._pools, counts, self._carriers), strict=True)
+        targets = plan.before * self._itemsizes
+        nbytes = int(targets[:, -1].sum())
+        targets += np.array(addresses)[:, None]
+        routes = self._fill(plan, targets, crew, nbytes)
+        return Chunk(_batches(self._layout.names, plan.outputs(), arrays), routes)
+
+    def fill(self, plan: Plan, targets: Ints, crew: Crew) -> Counter[str]:
+        return self._fill(plan, targets, crew, int(plan.before[:, -1] @ self._itemsizes[:, 0]))
+
+    def _fill(self, plan: Plan, targets: Ints, crew: Crew, nbytes: int) -> Counter[str]:
+        transports = self._transports
+        take = partial(self._staging.take, dtype=_BYTES)
+        fetched = self._reader.fetch(plan.extents, take, crew, pack=transports is not None)
+        keep: list[object] = []
+        if transports is not None and fetched.buffer is not None:
+            try:
+                transport = transports.pop()
+            except IndexError:
+                transport = Transport(None)
+            owner, address = transport.deliver(fetched.buffer)
+            transports.append(transport)
+            keep.append(owner)
+            fetched.move(address)
+        between = 0
+        if plan.between_bytes:
+            scratch, between = self._between.take(plan.between_bytes, _BYTES)
+            keep.append(scratch)
+        jobs = plan.jobs(fetched.addresses, targets, self._constants, between)
+        bad = max(crew.split(partial(_run_share, self._program, plan.first_job, jobs), nbytes))
+        self._reader.finish(fetched)
+        if bad >= 0:
+            raise plan.bad_value(bad)
+        return fetched.routes
+
+    def reserve(self, nbytes: int) -> tuple[object, int]:
+        memory = np.empty(nbytes, np.uint8)
+        return memory, address_of(memory)
+
+    def free_bytes(self) -> int:
+        return available_bytes()
+
+    def close(self) -> None:
+        """Mappings and buffers go when the executor is dropped."""
+
+
+def _batches(names: list[str], outputs: list[Output], arrays: Iterable[Array]) -> Iterator[Batch]:
+    contents = [*arrays, *(output.values for output in outputs if output.values is not None)]
+    tensors = zip(*map(_tensors, outputs, contents), strict=True)
+    return map(dict, map(zip, repeat(names), tensors))
+
+
+def _tensors(output: Output, content: Array) -> Iterator[torch.Tensor]:
+    """One tensor for each batch. Each has its own storage and version, though no memory is
+    copied."""
+    shapes = output.shapes
+    parts: Iterable[Array]
+    if shapes.count(shapes[0]) == len(shapes):
+        parts = content.reshape(len(shapes), *shapes[0])
+    else:
+        edges = pairwise(output.before.tolist())
+        parts = (content[a:b].reshape(shape) for (a, b), shape in zip(edges, shapes, strict=True))
+    tensors = map(torch.from_numpy, parts)
+    if output.dtype in UNKNOWN_TO_NUMPY:
+        return (tensor.view(torch_dtype(output.dtype)) for tensor in tensors)
+    return tensors

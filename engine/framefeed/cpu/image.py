@@ -1,0 +1,150 @@
+"""The CPU image kernel. It works a line at a time, so all but the last write stays in cache."""
+
+import numpy as np
+
+from framefeed import tables as t
+from framefeed.cpu.convert import convert, storage
+from framefeed.cpu.rows import Kernel
+from framefeed.cpu.vector import LINE_BYTES, blend_lanes, fence, stream_line
+from framefeed.elements import COMPLEX, INTEGERS, size_of
+from framefeed.jit import copy_bytes, view
+from framefeed.stages import Variant
+
+# Output this large leaves the cache before anyone reads it.
+_STREAM_BYTES = 1 << 22
+
+
+def image_kernel(variant: Variant) -> Kernel:
+    (source, swapped), work, target = variant.source, variant.work, variant.target
+    source_storage, work_storage, target_storage = storage(source), storage(work), storage(target)
+    source_size, work_size, target_size = size_of(source), size_of(work), size_of(target)
+    # Numba drops the branches that these rule out, which would not compile for every type.
+    arithmetic = work in ("float32", "float64", *COMPLEX)
+    ordered = work in ("float32", "float64", *INTEGERS)
+    permutes = work == "float32"
+
+    def image(params_address: int, jobs_address: int, job_count: int) -> int:
+        p = view(params_address, t.STEPS, "int64")
+        planes, height, width = p[t.PLANES], p[t.HEIGHT], p[t.WIDTH]
+        canvas_width, out_height, out_width = p[t.CANVAS_WIDTH], p[t.OUT_HEIGHT], p[t.OUT_WIDTH]
+        left, step_x, resamples = p[t.LEFT], p[t.STEP_X], p[t.Y_INDEX] != 0
+        taps_y, taps_x = (out_height + 7) & -t.TAP_LANES, (out_width + 7) & -t.TAP_LANES
+        y_index, x_index = view(p[t.Y_INDEX], taps_y, "int32"), view(p[t.X_INDEX], taps_x, "int32")
+        y_weights = view(p[t.Y_WEIGHTS], 2 * taps_y, work_storage)
+        x_weights = view(p[t.X_WEIGHTS], 2 * taps_x, work_storage)
+        y_next, x_next = p[t.Y_NEXT], p[t.X_NEXT]
+        narrow = resamples
+        for x in range(0, taps_x if resamples else 0, t.TAP_LANES):
+            narrow &= x_index[x + t.TAP_LANES - 1] - x_index[x] < t.TAP_LANES
+
+        # A canvas line, two resampled lines, and an output line after the bytes not yet streamed.
+        line_bytes = ((canvas_width + 2 * t.TAP_LANES) * work_size + 63) & -64
+        wide_bytes, out_bytes = (taps_x * work_size + 63) & -64, out_width * target_size
+        scratch = np.empty(line_bytes + 2 * wide_bytes + out_bytes + 4 * LINE_BYTES, np.uint8)
+        line_at = (np.int64(scratch.ctypes.data) + 63) & -64
+        wide_at, pending_at = line_at + line_bytes, line_at + line_bytes + 2 * wide_bytes
+        line = view(line_at, canvas_width + 2 * t.TAP_LANES, work_storage)
+        window = view(line_at + left * work_size, width, work_storage)
+        streams = job_count * planes * out_height * out_bytes >= _STREAM_BYTES
+
+        for number in range(job_count):
+            job = view(jobs_address + number * t.JOB_WIDTH * 8, t.JOB_WIDTH, "int64")
+            out_at, pending = job[t.JOB_TARGET], 0
+            for plane in range(planes):
+                even_row, odd_row = -1, -1  # The canvas rows that the resampled lines hold.
+                for y in range(out_height):
+                    upper = np.int64(y_index[y]) if resamples else y
+                    lower = min(upper + y_next, p[t.CANVAS_HEIGHT] - 1)
+                    for row in range(upper, lower + 1):
+                        if row in (even_row, odd_row):
+                            continue
+                        inner = row - p[t.TOP]
+                        inside = 0 <= inner < height
+                        if p[t.FILL]:
+                            fill_at = plane * p[t.FILL_PLANE] + row * p[t.FILL_ROW]
+                            fill_at = p[t.FILL] + fill_at * work_size
+                            copy_bytes(line_at, fill_at, canvas_width * work_size)
+                        if inside:
+                            first = plane * p[t.PLANE_SIZE] + p[t.ORIGIN] + inner * p[t.STEP_Y]
+                            values = view(
+                                job[t.JOB_SOURCE], planes * p[t.PLANE_SIZE], source_storage
+                            )
+                            if step_x == 1:
+                                at = job[t.JOB_SOURCE] + first * source_size
+                                values = view(at, width, source_storage)
+                                for x in range(width):
+                                    window[x] = convert(values[x], source, swapped, work)
+                            else:
+                                for x in range(width):
+                                    value = values[np.uint64(first + x * step_x)]
+                                    window[x] = convert(value, source, swapped, work)
+                        for k in range(p[t.STEP_COUNT] if inside else 0):
+                            step_at = params_address + (t.STEPS + k * t.STEP_WIDTH) * 8
+                            step = view(step_at, t.STEP_WIDTH, "int64")
+                            skip = step[t.STEP_PER_PIXEL] * (plane * height + inner) * width
+                            a = view(step[t.STEP_A] + skip * work_size, width, work_storage)
+                            b = view(step[t.STEP_B] + skip * work_size, width, work_storage)
+                            a0, b0 = a[0], b[0]
+                            if step[t.STEP_KIND] == t.CLAMP:
+                                if ordered:
+                                    for x in range(width):
+                                        value = a0 if window[x] < a0 else window[x]
+                                        window[x] = b0 if value > b0 else value
+                            elif arithmetic:
+                                if step[t.STEP_PER_PIXEL]:
+                                    for x in range(width):
+                                        window[x] = window[x] * a[x] + b[x]
+                                else:
+                                    for x in range(width):
+                                        window[x] = window[x] * a0 + b0
+                        if arithmetic and resamples:
+                            even_row, odd_row = (even_row, row) if row & 1 else (row, odd_row)
+                            line[canvas_width] = line[canvas_width - 1]
+                            to = wide_at + (row & 1) * wide_bytes
+                            if permutes and narrow:
+                                index_at, weights_at = p[t.X_INDEX], p[t.X_WEIGHTS]
+                                for x in range(0, 4 * taps_x, 4 * t.TAP_LANES):
+                                    w = weights_at + x
+                                    blend_lanes(
+                                        to + x, line_at, x_next, index_at + x, w, w + 4 * taps_x
+                                    )
+                            else:
+                                wide = view(to, out_width, work_storage)
+                                for x in range(out_width):
+                                    near = line[np.uint64(x_index[x])] * x_weights[x]
+                                    far = line[np.uint64(x_index[x] + x_next)]
+                                    wide[x] = near + far * x_weights[np.uint64(taps_x + x)]
+
+                    out = view(
+                        pending_at + pending if streams else out_at, out_width, target_storage
+                    )
+                    if arithmetic and resamples:
+                        above = view(wide_at + (upper & 1) * wide_bytes, out_width, work_storage)
+                        below = view(wide_at + (lower & 1) * wide_bytes, out_width, work_storage)
+                        w0, w1 = y_weights[y], y_weights[taps_y + y]
+                        for x in range(out_width):
+                            out[x] = convert(above[x] * w0 + below[x] * w1, work, False, target)
+                    else:
+                        for x in range(out_width):
+                            out[x] = convert(line[x], work, False, target)
+                    if streams:
+                        pending += out_bytes
+                        head = min(-out_at & (LINE_BYTES - 1), pending)
+                        if head:
+                            copy_bytes(out_at, pending_at, head)
+                        done = head + ((pending - head) & -LINE_BYTES)
+                        for at in range(head, done, LINE_BYTES):
+                            stream_line(out_at + at, pending_at + at)
+                        out_at, pending = out_at + done, pending - done
+                        if done and pending:
+                            rest = view(pending_at, done + pending, "uint8")
+                            for at in range(pending):
+                                rest[at] = rest[np.uint64(done + at)]
+                    else:
+                        out_at += out_bytes
+            copy_bytes(out_at, pending_at, pending)
+        fence()
+        # Reading the scratch array here keeps Numba from freeing it any earlier.
+        return min(-1, int(scratch[0]))
+
+    return image

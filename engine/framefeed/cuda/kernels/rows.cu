@@ -1,0 +1,72 @@
+// Swap, cast, reorder and pad rows: `Rows` in stages.py.
+#include "common.cuh"
+
+struct Rows { int64 width, repeat, broadcast, hessian, shifted, fill; };
+
+// The wider of the two types moves 16 bytes at a time.
+constexpr int PACKED = 16 / (sizeof(Source) > sizeof(Target) ? sizeof(Source) : sizeof(Target));
+constexpr int IN_FLIGHT = 4;
+typedef Pack<Source, PACKED> Stored;
+typedef Pack<Target, PACKED> Converted;
+
+template <class T> INLINE T shifted(T value, int64 shift) {
+    if constexpr (is_integer<T>) return T(uint64(value) + uint64(shift));
+    else return value;
+}
+
+INLINE Target finish(Source value, int64 shift) { return shifted(convert<Target>(value), shift); }
+
+INLINE Converted finish(Stored stored) {
+    Converted result;
+#pragma unroll
+    for (int k = 0; k < PACKED; ++k) result.values[k] = convert<Target>(in_native_order(stored.values[k]));
+    return result;
+}
+
+// Returns the number of elements that all lanes together have written.
+INLINE int64 convert_packs(const Job& job, int64 lane, int64 lanes) {
+    const Stored* in = reinterpret_cast<const Stored*>(job.source);
+    Converted* out = reinterpret_cast<Converted*>(job.target);
+    const int64 packs = job.count / PACKED;
+    int64 i = lane;
+    for (; i + (IN_FLIGHT - 1) * lanes < packs; i += IN_FLIGHT * lanes) {
+        Stored stored[IN_FLIGHT];
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; ++k) stored[k] = in[i + k * lanes];
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; ++k) out[i + k * lanes] = finish(stored[k]);
+    }
+    for (; i < packs; i += lanes) out[i] = finish(in[i]);
+    return packs * PACKED;
+}
+
+INLINE int64 source_row(const Rows& p, const Job& job, int64 row) {
+    if (p.hessian) {
+        const int64 atoms = job.aux, line = row / atoms;
+        return (int64(job.table[line / 3]) * 3 + line % 3) * atoms + job.table[row - line * atoms];
+    }
+    return job.table ? job.table[row] : p.broadcast ? 0 : row;
+}
+
+INLINE bool rows(const Rows* params, const Job job, int64 lane, int64 lanes) {
+    const Rows p = *params;
+    const bool aligned = is_aligned(job.source, alignof(Source));
+    const int64 shift = p.shifted ? job.aux : 0;
+    if (!job.table && p.repeat == 1 && !p.broadcast) {
+        const bool wide = is_aligned(job.source, sizeof(Stored)) && is_aligned(job.target, sizeof(Converted));
+        const int64 done = wide && !shift ? convert_packs(job, lane, lanes) : 0;
+        for (int64 i = done + lane; i < job.count; i += lanes)
+            job.target[i] = finish(load(job.source, i, aligned), shift);
+    } else {
+        for (int64 i = lane; i < job.count; i += lanes) {
+            const int64 row = i / p.width, picked = source_row(p, job, row);
+            int64 from = i + (picked - row) * p.width;
+            if (p.repeat != 1) from /= p.repeat;
+            job.target[i] = picked < 0 ? Target{} : finish(load(job.source, from, aligned), shift);
+        }
+    }
+    for (int64 i = job.count + lane; i < job.room; i += lanes) job.target[i] = convert<Target>(p.fill);
+    return true;
+}
+
+KERNEL(Rows, rows)

@@ -1,0 +1,18 @@
+// Add up a per-atom label: `Sum` in stages.py. One thread adds each column, so the order is fixed.
+#include "common.cuh"
+
+INLINE bool sums(const int64*, const Job job, int64 lane, int64 lanes) {
+    const bool aligned = is_aligned(job.source, alignof(Source));
+    for (int64 k = lane; k < job.count; k += lanes) {
+        double total = 0;
+        for (int64 row = 0; row < job.aux; ++row) {
+            const int64 picked = job.table ? job.table[row] : row;
+            if (picked >= 0)
+                total += convert<double>(convert<Work>(load(job.source, picked * job.count + k, aligned)));
+        }
+        job.target[k] = total;
+    }
+    return true;
+}
+
+KERNEL(int64, sums)

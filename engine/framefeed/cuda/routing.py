@@ -1,0 +1,52 @@
+"""Which extents go straight to the GPU, and which through pinned host memory."""
+
+import numpy as np
+
+from framefeed.cuda import device as hardware
+from framefeed.elements import Ints
+from framefeed.optional import installed
+from framefeed.read import direct, gds
+from framefeed.read.extents import Reads
+from framefeed.read.files import Files
+from framefeed.tables import NBYTES, SOURCE
+
+
+def cufile_state() -> gds.CuFileState:
+    """kvikio's state; that of POSIX reads if it is missing or cannot start cuFile."""
+    try:
+        if installed("kvikio") and direct.usable_here():
+            return hardware.cufile_state()
+    except (ImportError, RuntimeError, OSError):
+        pass
+    return gds.CuFileState(used=False)
+
+
+class Routing:
+    """`io="direct"` takes any file. `io="auto"` takes those that GDS can serve, from larger
+    sizes."""
+
+    def __init__(self, files: Files, sources: int, io: str) -> None:
+        wanted = bool(files.by_id) and io in ("auto", "direct")
+        self._state = cufile_state() if wanted else gds.CuFileState(used=False)
+        self._least_bytes = direct.LEAST_BYTES if io == "direct" else direct.AUTO_BYTES
+        self._eligible = np.zeros(sources, np.bool_)
+        if io == "direct":
+            self._eligible[list(files.by_id)] = True
+        elif self._state.driver:
+            mounted = gds.mounts()
+            for source, file in files.by_id.items():
+                if file.size >= self._least_bytes:
+                    self._eligible[source] = gds.is_capable(gds.file_system(file.name, mounted))
+        self._any = bool(self._eligible.any())
+
+    def direct(self, extents: Ints, fields: int) -> Ints:
+        """The positions of the extents to read directly."""
+        if not self._any:
+            return np.empty(0, np.int64)
+        eligible = self._eligible[extents[:, SOURCE]] & (extents[:, NBYTES] > 0)
+        return direct.choose_direct(extents, eligible.reshape(fields, -1), self._least_bytes)
+
+    def shown_by(self, reads: Reads) -> str:
+        """What direct reads that succeeded say about GDS."""
+        reached_cufile = reads.extents[:, NBYTES].max() >= direct.LEAST_BYTES
+        return self._state.label if reached_cufile else gds.POSIX

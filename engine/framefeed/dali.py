@@ -1,0 +1,261 @@
+"""DALI pipelines with users' own operators, fed by a Loader."""
+
+import base64
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from framefeed.cuda import device as hardware
+from framefeed.elements import COMPLEX, UNKNOWN_TO_NUMPY, torch_dtype
+from framefeed.engine import Stats
+from framefeed.errors import did_you_mean
+from framefeed.executor import Batch
+from framefeed.layout import FRAME_INDEX
+from framefeed.loader import Loader
+from framefeed.optional import require
+from framefeed.order.shuffle import key_of
+from framefeed.read.transport import copy_out, external_pipeline
+from framefeed.tables import PACK
+
+__all__ = ["Pipeline"]
+
+_Graph = Callable[[dict[str, Any]], Mapping[str, Any]]
+_RANDOM_STATE = "dali"
+
+
+class Pipeline(IterableDataset[Batch]):
+    """Runs `graph` on every batch of `loader`, and is iterated like it.
+
+    `graph` takes a dict of DALI data nodes, one sample for each frame, and returns such a dict.
+    Fields that it does not return pass by unchanged. `layouts` gives fields a DALI layout, as in
+    `{"frames": "HW"}`.
+    """
+
+    def __init__(
+        self, loader: Loader, graph: _Graph, *, layouts: Mapping[str, str] | None = None
+    ) -> None:
+        if not isinstance(loader, Loader):
+            raise TypeError(f"A Pipeline takes an ff.Loader, not {type(loader).__name__}.")
+        self._dali = require("nvidia.dali")
+        self._loader, self._graph, self._layouts = loader, graph, dict(layouts or {})
+        layout, settings = loader._engine.layout, loader._engine.settings
+        self._dtypes = {name: column.dtype for name, column in layout.columns.items()}
+        self._dtypes |= {key: "bool" for key in layout.companions if key.endswith("_mask")}
+        self._dtypes[FRAME_INDEX] = "int64"
+        self._offsets = {
+            name: key
+            for key, names in layout.companions.items()
+            for name in names
+            if layout.modes[name] == PACK
+        }
+        for name, axes in self._layouts.items():
+            if name not in layout.columns:
+                raise ValueError(
+                    f"layouts names the unknown field {name!r}. "
+                    f"{did_you_mean(name, layout.columns)}"
+                )
+            if len(axes) != len(shape := layout.columns[name].shape):
+                raise ValueError(
+                    f"The layout {axes!r} does not fit {name!r}, whose frames have shape {shape}."
+                )
+        self._device = (
+            hardware.Device(settings.device.index) if settings.device.type == "cuda" else None
+        )
+        self._stream = self._device.new_stream() if self._device else None
+        self._threads = settings.threads
+        size = loader._ordering.batch_size
+        self._room = size if isinstance(size, int) else 1
+        self._pipeline: Any = None
+        self._build()
+
+    def _on_side_stream(self) -> AbstractContextManager[None]:
+        return self._device.using(self._stream) if self._device and self._stream else nullcontext()
+
+    def _build(self, checkpoint: bytes | None = None) -> None:
+        """Make the DALI pipeline. Its random operators are seeded from where the loader is."""
+        loader, device_id = self._loader, self._device.dali_id if self._device else None
+        place = loader._ordering.seed, loader._shard().rank, loader.epoch, loader._place._position
+        seed = int(key_of("dali", *place)[0] >> np.uint64(33))
+        pipeline = external_pipeline(
+            self._room,
+            device_id,
+            self._threads,
+            seed=seed,
+            enable_checkpointing=True,
+            checkpoint=checkpoint,
+        )
+        with pipeline:
+            sources = {
+                name: self._dali.fn.external_source(
+                    name=f"field {name}",
+                    device="cpu" if device_id is None else "gpu",
+                    layout=self._layouts.get(name),
+                    no_copy=False,
+                )
+                for name in self._dtypes
+            }
+            results = self._graph(dict(sources))
+            node_type = self._dali.pipeline.DataNode
+            if not isinstance(results, Mapping) or not all(
+                isinstance(n, node_type) for n in results.values()
+            ):
+                raise TypeError(
+                    f"graph must return a dict of name to DALI data node, not {results!r:.200}."
+                )
+            results = {
+                name: node for name, node in results.items() if node is not sources.get(name)
+            }
+            if device_id is not None:
+                results = {name: node.gpu() for name, node in results.items()}
+            used = _upstream(results.values())
+            self._inputs = [name for name, node in sources.items() if id(node.source) in used]
+            self._outputs = list(results)
+            for name in self._inputs:
+                if self._dtypes[name] in (*COMPLEX, *UNKNOWN_TO_NUMPY):
+                    raise TypeError(
+                        f"Field {name!r} is {self._dtypes[name]}, which DALI would refuse or "
+                        "corrupt. "
+                        "Leave it out of the graph, so that it passes by, or Cast it."
+                    )
+            if results:
+                pipeline.set_outputs(*results.values())
+        if results:
+            with self._on_side_stream():
+                pipeline.build()
+        self._pipeline = pipeline
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in self._loader:
+            yield self._run(batch) if self._outputs else batch
+
+    def _run(self, batch: Batch) -> Batch:
+        frames = len(batch[FRAME_INDEX])
+        if frames > self._room or self._pipeline is None:
+            self._room = max(self._room, 1 << (frames - 1).bit_length())
+            self._build()
+        # An error inside an operator kills a DALI pipeline, so it is kept only after a success.
+        pipeline, self._pipeline = self._pipeline, None
+        stream = self._stream.handle if self._stream else None
+        with self._on_side_stream():
+            lengths = {key: batch[key].diff().tolist() for key in set(self._offsets.values())}
+            for name in self._inputs:
+                data: Any = batch[name]
+                parts = (
+                    data.split(lengths[self._offsets[name]]) if name in self._offsets else [data]
+                )
+                # DALI asks CUDA for a stream whenever it is given a tensor, even one on the CPU.
+                parts = [part if part.is_cuda else part.numpy() for part in parts]
+                data = parts if name in self._offsets else parts[0]
+                pipeline.feed_input(
+                    f"field {name}", data, layout=self._layouts.get(name), cuda_stream=stream
+                )
+            made = {
+                name: self._to_torch(
+                    name, samples, frames, lengths.get(self._offsets.get(name, "")), stream
+                )
+                for name, samples in zip(self._outputs, pipeline.run(), strict=True)
+            }
+        self._pipeline = pipeline
+        if self._device:
+            self._device.record_stream(made.values(), self._device.current_stream())
+        return batch | made
+
+    def _to_torch(
+        self, name: str, samples: Any, frames: int, lengths: list[int] | None, stream: int | None
+    ) -> torch.Tensor:
+        """A copy that torch owns: stacked, or packed again if the field came packed."""
+        shapes = [tuple(shape) for shape in samples.shape()[:frames]]
+        if lengths is None:
+            shape, fits = (len(samples), *shapes[0]), len(set(shapes)) == 1
+        else:
+            shape = (sum(lengths), *shapes[0][1:])
+            fits = shapes == [(length, *shape[1:]) for length in lengths]
+        if not fits or len(samples) != frames:
+            need = "one shape" if lengths is None else "the lengths that they came with"
+            raise ValueError(
+                f"The graph gave {name!r} {len(samples)} samples with the shapes "
+                f"{sorted(set(shapes))[:8]}, "
+                f"but a batch needs {frames} samples of {need}."
+            )
+        dtype = torch_dtype(np.dtype(self._dali.types.to_numpy_type(samples.dtype)).name)
+        out = (
+            self._device.empty(shape, dtype)
+            if self._device
+            else torch.empty(shape, dtype=dtype, device="cpu")
+        )
+        if out.numel():
+            copy_out(samples, out.data_ptr(), stream)
+        return out
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    @property
+    def epoch(self) -> int:
+        return self._loader.epoch
+
+    @property
+    def sampler(self) -> Any:
+        return self._loader.sampler
+
+    @property
+    def stats(self) -> Stats:
+        return self._loader.stats
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def _circumstances(self) -> list[Any]:
+        return [self._dali.__version__, self._loader._shard().rank, self._device is not None]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The loader's state, and that of the graph's random operators."""
+        state = self._loader.state_dict()
+        if self._outputs and self._pipeline is not None:
+            saved = base64.b64encode(self._pipeline.checkpoint()).decode()
+            state[_RANDOM_STATE] = {
+                "on": self._circumstances(),
+                "samples": self._room,
+                "checkpoint": saved,
+            }
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on with the next batch. On the same rank and DALI version, random operators go on
+        too."""
+        self._loader.load_state_dict(state)
+        saved = state.get(_RANDOM_STATE)
+        if saved and saved["on"] == self._circumstances():
+            self._room = saved["samples"]
+            self._build(base64.b64decode(saved["checkpoint"]))
+        else:
+            self._build()
+
+    def close(self) -> None:
+        """Close the loader too."""
+        self._pipeline = None
+        self._loader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _upstream(nodes: Any) -> set[int]:
+    """The ids of the operators that these data nodes depend on."""
+    seen: set[int] = set()
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += node
+        elif id(node.source) not in seen:
+            seen.add(id(node.source))
+            pending += node.source.inputs
+    return seen

@@ -1,0 +1,1 @@
+"""Datasets. One module for each layout."""

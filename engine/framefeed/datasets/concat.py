@@ -1,0 +1,116 @@
+"""Datasets end to end."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from framefeed.column import Column, Run, column_of, join
+from framefeed.datasets.dataset import ATOM, Contents, Dataset, contents, is_atomistic
+from framefeed.datasets.fields import common_type
+from framefeed.elements import Element, Ints, carrier
+from framefeed.errors import DataError
+from framefeed.ops import Cast
+from framefeed.order.membership import Membership
+from framefeed.stages import Rows
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """Join datasets with the same fields. Each becomes one part, and types are promoted as in
+    NumPy.
+
+    DeePMD datasets may differ in their labels: what one lacks is zero there, and so is its flag.
+    """
+    if isinstance(datasets, Dataset):
+        raise TypeError("concat takes a list of datasets.")
+    members = [contents(dataset) for dataset in datasets]
+    if not members:
+        raise ValueError("concat needs at least one dataset.")
+    type_maps = {
+        member.type_map: number for number, member in enumerate(members) if member.type_map
+    }
+    if len(type_maps) > 1:
+        (first, i), (second, j) = list(type_maps.items())[:2]
+        raise DataError(
+            f"{_label(members, i)} has the type map {list(first)}, but {_label(members, j)} has "
+            f"{list(second)}. Open both with the same type_map."
+        )
+    fields = dict.fromkeys(name for member in members for name in member.columns)
+    named = [member.names for member in members if member.names is not None]
+    return Dataset(
+        Contents(
+            {name: _joined(members, name) for name in fields},
+            tuple(_name(member) for member in members),
+            Membership.from_lengths([len(member) for member in members]),
+            type_map=next(iter(type_maps), None),
+            names=tuple(name for names in named for name in names)
+            if len(named) == len(members)
+            else None,
+            origin=_origin(members),
+        )
+    )
+
+
+def _name(member: Contents) -> str:
+    first, *others = member.part_names
+    return f"{first} and {len(others):,} more" if others else first
+
+
+def _label(members: Sequence[Contents], number: int) -> str:
+    return f"dataset {number} ({_name(members[number])})"
+
+
+def _origin(members: Sequence[Contents]) -> tuple[Ints, int] | None:
+    """Frames' numbers in the concatenation of the datasets that the members are subsets of."""
+    if all(member.origin is None for member in members):
+        return None
+    origins = [member.origin or (np.arange(len(member)), len(member)) for member in members]
+    bases = np.cumsum([0, *(length for _, length in origins)])
+    return np.concatenate(
+        [base + frames for base, (frames, _) in zip(bases, origins, strict=False)]
+    ), int(bases[-1])
+
+
+def _joined(members: Sequence[Contents], field: str) -> Column:
+    having = [number for number, member in enumerate(members) if field in member.columns]
+    model = members[having[0]].columns[field]
+    dtype = common_type(members[number].columns[field].dtype for number in having)
+    columns = []
+    for number, member in enumerate(members):
+        column = (
+            member.columns[field] if number in having else _zeros(member, field, members[having[0]])
+        )
+        if column is None:
+            raise DataError(
+                f"{_label(members, having[0])} has the field {field!r}, but "
+                f"{_label(members, number)} "
+                f"has only {', '.join(member.columns)}. Open both with the same fields."
+            )
+        if len(column.shape) != len(model.shape):
+            raise DataError(
+                f"Field {field!r} has frames of shape {model.shape} in "
+                f"{_label(members, having[0])}, "
+                f"but {column.shape} in {_label(members, number)}."
+            )
+        columns.append(column if column.dtype == dtype else column.transformed(Cast(dtype), field))
+    return replace(join(columns), axis=model.axis, fill=model.fill)
+
+
+def _zeros(member: Contents, field: str, other: Contents) -> Column | None:
+    """Zeros for a DeePMD label that `member` lacks and `other` has, if their shape is clear."""
+    model = other.columns[field]
+    flagged = field == "box" or field.startswith("find_") or f"find_{field}" in other.columns
+    per_atom = model.axis == ATOM
+    tail = model.shape[1:] if per_atom else model.shape
+    sized_by_atoms = model.axis == "" or field == "hessian"
+    if not (flagged and is_atomistic(member.columns)) or sized_by_atoms or None in tail:
+        return None
+    atoms = member.columns["coord"]
+    recipe = (Rows(Element(model.dtype), model.dtype, 1, broadcast=True),)
+    zero, fixed = np.zeros(1, carrier(model.dtype)), tuple(side or 0 for side in tail)
+    counts = replace(atoms, index=None).rows(atoms.starts[:-1]).tolist()
+    runs = (
+        Run(frames, zero, (count, *fixed) if per_atom else fixed, recipe)
+        for frames, count in zip(np.diff(atoms.starts).tolist(), counts, strict=True)
+    )
+    return column_of(runs, index=atoms.index)

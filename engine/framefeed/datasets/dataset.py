@@ -1,0 +1,260 @@
+"""The Dataset type: columns, and what is known of the frames as a whole."""
+
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from framefeed.column import Column
+from framefeed.cpu.executor import CpuExecutor
+from framefeed.datasets.fields import open_fields
+from framefeed.elements import Ints, torch_dtype
+from framefeed.errors import DataError, did_you_mean
+from framefeed.indices import as_array, frame_numbers, selection
+from framefeed.layout import FRAME_INDEX, Layout
+from framefeed.ops import Op
+from framefeed.order.membership import Membership
+from framefeed.plan import Plan, Request
+from framefeed.workers import ALONE
+
+ATOM = "atom"
+
+
+class Field(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int | None, ...]
+    """Of one frame; None for an axis that varies."""
+
+
+class Part(NamedTuple):
+    """A system, file or member of a `concat`. Its frames lie in `range(start, stop)`."""
+
+    name: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """What a Dataset holds. The rest of the package reaches it through `contents`."""
+
+    source: Mapping[str, Column] | Callable[[], Mapping[str, Column]]
+    """The columns, or a picklable function that works them out when they are first needed."""
+    part_names: tuple[str, ...]
+    membership: Membership
+    type_map: tuple[str, ...] | None = None
+    names: tuple[str, ...] | None = None
+    origin: tuple[Ints, int] | None = None
+    """Each frame's number before any subset, and how many there were."""
+
+    def __post_init__(self) -> None:
+        if not callable(self.source):
+            _unreserved(self.source)
+
+    def __len__(self) -> int:
+        return int(self.membership.starts[-1])
+
+    @cached_property
+    def columns(self) -> Mapping[str, Column]:
+        return _unreserved(self.source()) if callable(self.source) else self.source
+
+    def column(self, field: str) -> Column:
+        if field not in self.columns:
+            raise ValueError(
+                f"The dataset has no field {field!r}. {did_you_mean(field, self.columns)}"
+            )
+        return self.columns[field]
+
+    def sized_field(self) -> str | None:
+        """The field whose first axis is a frame's size: atoms, else the first that varies."""
+        columns = {name: column for name, column in self.columns.items() if column.shape}
+        ranked = sorted(
+            columns, key=lambda n: (columns[n].axis != ATOM, columns[n].shape[0] is not None)
+        )
+        return ranked[0] if ranked else None
+
+    def sizes(self, frames: Ints, field: str | None) -> Ints:
+        return np.ones(len(frames), np.int64) if field is None else self.column(field).rows(frames)
+
+
+class Dataset:
+    """Where each frame's bytes are, and what to do with them. Immutable and picklable.
+
+    Made by the `open` functions; not for subclassing.
+    """
+
+    def __init__(self, contents: Contents) -> None:
+        if not isinstance(contents, Contents):
+            raise TypeError("Datasets are made by ff.open, ff.open_frames and the like.")
+        self._contents = contents
+        self._reader: tuple[int, Layout, CpuExecutor] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self._contents,)
+
+    def __len__(self) -> int:
+        return len(self._contents)
+
+    def __repr__(self) -> str:
+        parts = self._contents.part_names
+        where = parts[0] if len(parts) == 1 else f"{len(parts):,} parts"
+        lines = [f"Dataset of {len(self):,} frames from {where}"]
+        for name, (dtype, shape) in self.fields.items():
+            axes = ", ".join("*" if axis is None else str(axis) for axis in shape)
+            lines.append(f"  {name}: {str(dtype).removeprefix('torch.')} ({axes})")
+        return "\n".join(lines)
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """Each field's dtype and frame shape, after its ops."""
+        return {n: Field(torch_dtype(c.dtype), c.shape) for n, c in self._contents.columns.items()}
+
+    @cached_property
+    def parts(self) -> tuple[Part, ...]:
+        """The systems, files or members. In a subset that interleaves them, their ranges
+        overlap."""
+        names, (starts, ids) = self._contents.part_names, self._contents.membership
+        first, last = np.full(len(names), len(self)), np.zeros(len(names), np.int64)
+        np.minimum.at(first, ids, starts[:-1])
+        np.maximum.at(last, ids, starts[1:])
+        last = np.where(last > 0, last, np.maximum.accumulate(last))
+        return tuple(map(Part, names, np.minimum(first, last).tolist(), last.tolist()))
+
+    @property
+    def type_map(self) -> list[str] | None:
+        """The name of each atom type, for DeePMD data that has names."""
+        return None if self._contents.type_map is None else list(self._contents.type_map)
+
+    @property
+    def names(self) -> list[str] | None:
+        """The name of each sample, for folders."""
+        return None if self._contents.names is None else list(self._contents.names)
+
+    def sizes(self, indices: Any) -> Ints:
+        """The atoms in each of these frames, or else the length of the first field that varies."""
+        return self._per_frame(
+            indices, partial(self._contents.sizes, field=self._contents.sized_field())
+        )
+
+    def source_index(self, indices: Any) -> Ints:
+        """The number that each of these frames had before any `subset`."""
+        origin = self._contents.origin
+        return self._per_frame(
+            indices, lambda frames: frames if origin is None else origin[0][frames]
+        )
+
+    def _per_frame(self, indices: Any, lookup: Callable[[Ints], Ints]) -> Ints:
+        if isinstance(indices, slice) or (indices := as_array(indices)).dtype == np.bool_:
+            return lookup(selection(indices, len(self)))
+        result: Ints = lookup(frame_numbers(indices.reshape(-1), len(self))).reshape(indices.shape)[
+            ()
+        ]
+        return result
+
+    def transform(self, field: str, *ops: Op) -> "Dataset":
+        """A dataset with `ops` applied to `field`, in the order given."""
+        column = self._contents.column(field)
+        for op in ops:
+            if not isinstance(op, Op):
+                raise TypeError(
+                    f"transform takes ops such as ff.Cast(...) and ff.Pad(...), not {op!r}."
+                )
+            column = column.transformed(op, field)
+        return Dataset(replace(self._contents, source={**self._contents.columns, field: column}))
+
+    def subset(self, indices: Any) -> "Dataset":
+        """These frames in this order: indices, a slice or a boolean mask."""
+        old, frames = self._contents, selection(indices, len(self))
+        origin, length = old.origin or (None, len(self))
+        contents = replace(
+            old,
+            source=_select(old.columns, frames),
+            membership=Membership.from_frames(old.membership.of(frames)),
+            names=old.names and tuple(old.names[i] for i in frames.tolist()),
+            origin=(frames if origin is None else origin[frames], length),
+        )
+        return Dataset(contents)
+
+    def with_fields(self, sources: Mapping[str, Any]) -> "Dataset":
+        """A dataset with more fields. Each source is as for `open_frames`, or a one-field
+        dataset."""
+        if not isinstance(sources, Mapping):
+            raise TypeError(
+                f"with_fields takes a dict of field name to source, not {sources!r:.80}."
+            )
+        columns = dict(self._contents.columns)
+        for name, source in sources.items():
+            if name in columns:
+                raise ValueError(f"The dataset already has a field called {name!r}.")
+            if isinstance(source, Dataset):
+                if len(source.fields) != 1:
+                    raise ValueError(f"The dataset given for {name!r} must have exactly one field.")
+                (column,), label = source._contents.columns.values(), source.parts[0].name
+            else:
+                opened = open_fields({name: source}, frames=len(self))[name]
+                column, label = opened.column, opened.label
+            if len(column) != len(self):
+                raise DataError(
+                    f"Field {name!r} ({label}) has {len(column):,} frames, but the dataset has "
+                    f"{len(self):,}. To label a subset, attach the field first."
+                )
+            columns[name] = replace(column, axis=None) if is_atomistic(columns) else column
+        return Dataset(replace(self._contents, source=columns))
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        """One frame, as CPU tensors."""
+        try:
+            index = operator.index(index)
+        except TypeError:
+            raise TypeError(
+                f"A dataset takes one whole number as index, not {index!r:.80}. For several frames "
+                "use subset, or ff.Feed(dataset).load_batches."
+            ) from None
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, torch.Tensor]]:
+        """Several frames in one read. torch's DataLoader calls this."""
+        frames = frame_numbers(indices, len(self))
+        if not len(frames):
+            return []
+        if self._reader is None or self._reader[0] != os.getpid():
+            layout = Layout(self._contents.columns)
+            # The pread route keeps no file open or mapped, and these pools keep no memory.
+            self._reader = os.getpid(), layout, CpuExecutor(layout, "native", "pread", keep=0)
+        _, layout, executor = self._reader
+        chunk = executor.load(Plan(layout, Request(frames, np.arange(len(frames) + 1))), ALONE)
+        return [
+            {name: tensor.squeeze_(0) for name, tensor in batch.items()} for batch in chunk.batches
+        ]
+
+
+def contents(dataset: Dataset) -> Contents:
+    if not isinstance(dataset, Dataset):
+        raise TypeError(
+            f"Expected a framefeed Dataset, not {type(dataset).__name__}. Open files or arrays "
+            "with "
+            "ff.open_frames, and wrap other readers in ff.from_reader."
+        )
+    return dataset._contents
+
+
+def is_atomistic(columns: Mapping[str, Column]) -> bool:
+    return any(column.axis == ATOM for column in columns.values())
+
+
+def _unreserved(columns: Mapping[str, Column]) -> Mapping[str, Column]:
+    if FRAME_INDEX in columns:
+        raise ValueError(f"No field may be called {FRAME_INDEX!r}: every batch has that key.")
+    return columns
+
+
+def _select(columns: Mapping[str, Column], frames: Ints) -> dict[str, Column]:
+    """Columns that shared an index go on sharing one."""
+    indices = {id(c.index): c.index for c in columns.values()}
+    selected = {key: frames if index is None else index[frames] for key, index in indices.items()}
+    return {name: replace(c, index=selected[id(c.index)]) for name, c in columns.items()}

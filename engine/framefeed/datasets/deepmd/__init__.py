@@ -1,0 +1,1 @@
+"""DeePMD-kit's systems: npy and HDF5, plain and of mixed type."""

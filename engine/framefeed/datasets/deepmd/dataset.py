@@ -1,0 +1,148 @@
+"""A dataset of DeePMD systems."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+
+from framefeed.column import Column, Run, column_of
+from framefeed.datasets.dataset import ATOM, Contents, Dataset
+from framefeed.datasets.deepmd.atoms import atoms_of, choose_type_map
+from framefeed.datasets.deepmd.items import Item, types_run
+from framefeed.datasets.deepmd.labels import Label, is_hessian, label_for
+from framefeed.datasets.deepmd.systems import MIXED_TYPES, Address, System, find_systems, key_of
+from framefeed.datasets.runs import conversion, warn_if_slow
+from framefeed.elements import Element, name_of
+from framefeed.errors import one_of
+from framefeed.order.membership import Membership
+
+TYPE_COUNTS = "real_natoms_vec"
+_STRUCTURE = ("coord", "box", "atype", "pbc", MIXED_TYPES)
+
+
+def open_deepmd(
+    systems: Address | Sequence[Address],
+    *,
+    type_map: Sequence[str] | None = None,
+    fields: Iterable[str | Label] | None = None,
+    sort_atoms: bool = True,
+    dtype: Any = torch.float64,
+) -> Dataset:
+    """Open the DeePMD systems at or below a path, or each of several, in sorted path order.
+
+    `fields` holds names and `Label`s; None takes every array found. A label given by name is
+    optional and zero-filled. Keys and shapes are DeePMD's.
+    """
+    requests = (
+        None if fields is None else [fields] if isinstance(fields, str | Label) else list(fields)
+    )
+    for request in requests or ():
+        if not isinstance(request, str | Label):
+            raise TypeError(f"fields holds names and ff.Label objects, not {request!r}.")
+    if requests is None:
+        found = find_systems(systems, lambda _: True)
+    else:
+        found = find_systems(systems, wanted_keys(requests).__contains__)
+    return dataset_of(found, type_map, requests, sort_atoms, dtype)
+
+
+def wanted_keys(requests: Sequence[str | Label]) -> set[str]:
+    names = (r if isinstance(r, str) else r.reduce or r.name for r in requests)
+    return {*_STRUCTURE, *map(key_of, names)}
+
+
+def dataset_of(
+    systems: Sequence[System],
+    type_map: Sequence[str] | None,
+    requests: Sequence[str | Label] | None,
+    sort_atoms: bool,
+    dtype: Any,
+) -> Dataset:
+    precision = one_of("dtype", name_of(dtype), ("float64", "float32", "float16", "bfloat16"))
+    names = choose_type_map(type_map, systems)
+    atoms = atoms_of(systems, names, sort_atoms)
+    sets = [(s, own) for system, own in zip(systems, atoms, strict=True) for s in system.sets]
+    lengths = [frame_set.frames for frame_set, _ in sets]
+    if requests is None:
+        requests = sorted(
+            {key for frame_set, _ in sets for key in frame_set.arrays} - {TYPE_COUNTS}
+        )
+        requests += [TYPE_COUNTS] * any(system.mixed for system in systems)
+
+    labels: dict[str, Label] = {}
+    for request in requests:
+        key = key_of(request if isinstance(request, str) else request.name)
+        if key not in (*_STRUCTURE, TYPE_COUNTS):
+            label = label_for(request, systems, atoms) if isinstance(request, str) else request
+            if labels.setdefault(key, label) != label:
+                raise ValueError(f"fields asks for {key!r} twice, in different ways.")
+
+    coord = Item("coord", Label("coord", 3, atomic=True, must=True), precision)
+    runs = [coord.run(*pair) for pair in sets]
+    warn_if_slow(runs)
+    periodic = [system.periodic for system in systems for _ in system.sets]
+    columns = {
+        "coord": column_of(runs, axis=ATOM),
+        "atype": column_of((types_run(*pair) for pair in sets), axis=ATOM, fill=-1),
+        "pbc": flag_column(periodic, lengths, "bool"),
+    }
+    if any(periodic):
+        box = Item("box", Label("box", 9, must=True), precision)
+        boxes = (
+            box.run(s, own) if has else box.default(s.frames, own)
+            for (s, own), has in zip(sets, periodic, strict=True)
+        )
+        columns["box"] = column_of(boxes, axis=None)
+    for key, label in labels.items():
+        if label.reduce is None:
+            item = Item(key, label, _dtype_of(key, label, precision))
+        else:
+            source = key_of(label.reduce)
+            summed = labels.get(source) or (
+                coord.label if source == "coord" else label_for(source, systems, atoms)
+            )
+            _require_summable(label, summed)
+            item = Item(source, summed, _dtype_of(source, summed, precision), summed=True)
+        columns[key] = column_of((item.run(*pair) for pair in sets), axis=_axis_of(label))
+        columns[f"find_{key}"] = flag_column(
+            [item.key in s.arrays for s, _ in sets], lengths, "float32"
+        )
+    if TYPE_COUNTS in requests:
+        count = len(names) if names else max(int(own.types.max()) for own in set(atoms)) + 1
+        columns[TYPE_COUNTS] = column_of((types_run(*pair, count) for pair in sets), axis=None)
+    membership = Membership.from_lengths([sum(s.frames for s in system.sets) for system in systems])
+    return Dataset(Contents(columns, tuple(system.name for system in systems), membership, names))
+
+
+def flag_column(flags: Sequence[bool], lengths: Sequence[int], dtype: str) -> Column:
+    """One value for all the frames of each set."""
+    recipe = conversion(Element(dtype), dtype)
+    groups = groupby(zip(flags, lengths, strict=True), key=lambda pair: pair[0])
+    runs = (
+        Run(sum(n for _, n in group), np.array([flag], dtype), (), recipe) for flag, group in groups
+    )
+    return column_of(runs, axis=None)
+
+
+def _dtype_of(key: str, label: Label, precision: str) -> str:
+    if label.dtype is not None:
+        return name_of(label.dtype)
+    return "float64" if label.high_prec or key == "energy" else precision
+
+
+def _axis_of(label: Label) -> str | None:
+    """A label that holds only selected atoms has a first axis, and so a mask, of its own."""
+    if not label.atomic or label.reduce or is_hessian(label):
+        return None
+    return ATOM if label.type_sel is None or label.output_natoms_for_type_sel else ""
+
+
+def _require_summable(label: Label, summed: Label) -> None:
+    plain = summed.repeat == 1 and summed.reduce is None and not is_hessian(summed)
+    if not summed.atomic or not plain or summed.ndof != label.ndof:
+        raise ValueError(
+            f"{label.name!r} (ndof {label.ndof}) cannot be the sum of {summed.name!r} (ndof "
+            f"{summed.ndof}), which must be per atom, not repeated, and have the same ndof."
+        )

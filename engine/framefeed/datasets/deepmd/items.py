@@ -1,0 +1,212 @@
+"""The runs of one item in one set: checked against the system, or filled with its default."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from framefeed.column import Run
+from framefeed.datasets.deepmd.atoms import Atoms
+from framefeed.datasets.deepmd.labels import Label, is_hessian
+from framefeed.datasets.deepmd.systems import MIXED_TYPES, FrameSet
+from framefeed.datasets.runs import conversion, reshaped_run
+from framefeed.elements import COMPLEX, Array, Element, Shape, stored_element, to_numpy, torch_dtype
+from framefeed.errors import DataError
+from framefeed.formats.sources import StoredArray
+from framefeed.stages import Recipe, Rows, Sum, Types
+
+
+class _Reading(NamedTuple):
+    """How a set's file becomes frames."""
+
+    shape: Shape
+    recipe: Recipe
+    table: Array | None
+    aux: int
+
+
+class Item:
+    """Makes the runs of one label. Sets that look alike are worked out once."""
+
+    def __init__(self, key: str, label: Label, dtype: str, summed: bool = False) -> None:
+        """With `summed`, frames are the float64 sums of the label over their atoms."""
+        self.key, self.label, self._dtype, self._summed = key, label, dtype, summed
+        self._readings: dict[tuple[object, ...], _Reading] = {}
+        self._defaults: dict[Atoms, Run] = {}
+
+    def run(self, frame_set: FrameSet, atoms: Atoms) -> Run:
+        array, frames = frame_set.arrays.get(self.key), frame_set.frames
+        if array is None or not frames:
+            if self.label.must and frames:
+                hint = " If the system is not periodic, add an empty file called nopbc to it."
+                raise DataError(
+                    f"{frame_set.name} has no {self.key}.npy, which is "
+                    f"mandatory.{hint * (self.key == 'box')}"
+                )
+            return self.default(frames, atoms)
+        kind = atoms, frames, array.shape, array.dtype
+        if (reading := self._readings.get(kind)) is None:
+            reading = self._readings[kind] = self._reading(array, frames, atoms)
+        if not array.size:
+            return self.default(frames, atoms, zeros=True)
+        return reshaped_run(array, frames, *reading)
+
+    def _shape(self, atoms: Atoms, rows: int) -> Shape:
+        label = self.label
+        if is_hessian(label):
+            return (9 * atoms.count**2,)
+        return (rows, label.ndof * label.repeat) if label.atomic else (label.ndof * label.repeat,)
+
+    def _selection(self, atoms: Atoms, stored_all: bool) -> tuple[int, Array | None]:
+        label = self.label
+        if (
+            label.type_sel is None
+            or not label.atomic
+            or (stored_all and label.output_natoms_for_type_sel)
+        ):
+            return atoms.count, atoms.order
+        return atoms.rows(label.type_sel, stored_all, label.output_natoms_for_type_sel)
+
+    def _reading(self, array: StoredArray, frames: int, atoms: Atoms) -> _Reading:
+        label, element = self.label, stored_element(array.dtype, array.name, array.known_as)
+        if element.name in COMPLEX and self._dtype not in COMPLEX:
+            raise DataError(
+                f"{array.name} is complex, but {self.key!r} is delivered as {self._dtype}."
+            )
+        if is_hessian(label):
+            check_shape(array, frames, atoms, [(3 * atoms.count, 3 * atoms.count)])
+            stage = Rows(element, self._dtype, 3, hessian=True)
+            recipe = conversion(element, self._dtype) if atoms.order is None else (stage,)
+            return _Reading(self._shape(atoms, 0), recipe, atoms.order, atoms.count)
+        rows, table = 1, None
+        if label.atomic:
+            layouts = [(atoms.count, label.ndof)]
+            if label.type_sel is not None:
+                self._refuse_mixed(
+                    atoms, array.name, array.size == frames * atoms.count * label.ndof
+                )
+                layouts.append((int(atoms.selected(label.type_sel).sum()), label.ndof))
+            stored_rows, _ = check_shape(array, frames, atoms, layouts)
+            rows, table = self._selection(atoms, stored_rows == atoms.count)
+        else:
+            check_shape(array, frames, atoms, [(label.ndof,)])
+        if self._summed:
+            return _Reading((label.ndof,), (Sum(element, self._dtype),), table, rows)
+        recipe = conversion(element, self._dtype)
+        if table is not None or label.repeat > 1:
+            recipe = (Rows(element, self._dtype, label.ndof * label.repeat, label.repeat),)
+        return _Reading(self._shape(atoms, rows), recipe, table, 0)
+
+    def _refuse_mixed(self, atoms: Atoms, name: str, stored_all: bool) -> None:
+        if atoms.mixed and not (stored_all and self.label.output_natoms_for_type_sel):
+            raise DataError(
+                f"{name} is of mixed type, where the atoms that type_sel picks differ from frame "
+                f"to frame. Store {self.key!r} for all atoms, and set "
+                "output_natoms_for_type_sel=True."
+            )
+
+    def default(self, frames: int, atoms: Atoms, zeros: bool = False) -> Run:
+        """Frames that lack the file."""
+        if zeros or atoms not in self._defaults:
+            run = self._filled(atoms, 0 if zeros else self.label.default)
+            if zeros:
+                return run._replace(frames=frames)
+            self._defaults[atoms] = run
+        return Run(frames, *self._defaults[atoms][1:])
+
+    def _filled(self, atoms: Atoms, default: Any) -> Run:
+        label, dtype = self.label, self._dtype
+        if label.atomic and label.type_sel is not None:
+            self._refuse_mixed(atoms, "A system", stored_all=True)
+        rows, _ = self._selection(atoms, stored_all=True)
+        values = torch.from_numpy(np.atleast_1d(default)).to(torch_dtype(dtype))
+        if len(values) not in (1, 1 if is_hessian(label) else label.ndof):
+            raise ValueError(
+                f"The default of {label.name!r} has {len(values)} values, but ndof is {label.ndof}."
+            )
+        shape, row = (
+            self._shape(atoms, rows),
+            np.repeat(to_numpy(values), label.repeat if len(values) > 1 else 1),
+        )
+        if self._summed:
+            each = np.broadcast_to(values.double().numpy(), (rows, label.ndof))
+            shape, row, dtype = (label.ndof,), np.ascontiguousarray(each).sum(axis=0), "float64"
+        return Run(0, row, shape, _broadcast(dtype, len(row)))
+
+
+@cache
+def _broadcast(dtype: str, width: int) -> Recipe:
+    return (Rows(Element(dtype), dtype, width, broadcast=True),)
+
+
+def types_run(frame_set: FrameSet, atoms: Atoms, tally: int | None = None) -> Run:
+    """Atom types, or with `tally` the number of atoms twice and then the count of that many
+    types."""
+    frames = frame_set.frames
+    if atoms.mixed and frames:
+        array, translation = frame_set.arrays[MIXED_TYPES], atoms.translation
+        assert translation is not None
+        check_shape(array, frames, atoms, [(atoms.count, 1)])
+        element = stored_element(array.dtype, array.name)
+        if element.name in COMPLEX:
+            raise DataError(f"{array.name} holds complex numbers, but atom types were expected.")
+        table = np.concatenate([[len(translation)], translation], dtype=np.int32)
+        shape = (atoms.count if tally is None else tally + 2,)
+        return reshaped_run(
+            array, frames, shape, (Types(element, tally is not None),), table, atoms.count
+        )
+    values = atoms.delivered_types
+    if tally is not None:
+        values = np.array(
+            [atoms.count, atoms.count, *np.bincount(values, minlength=tally)], np.int32
+        )
+    return Run(frames, values, values.shape, conversion(Element("int32"), "int32"))
+
+
+def check_shape(array: StoredArray, frames: int, atoms: Atoms, layouts: Sequence[Shape]) -> Shape:
+    """The one of the possible frame `layouts` that the array has, whether or not it is
+    flattened."""
+    axes = [axis for axis in array.shape if axis != 1]
+    for layout in layouts:
+        if array.size == frames * math.prod(layout):
+            leading = frames == 1 or len(axes) < 2 or axes[0] in (frames, frames * layout[0])
+            swapped = (
+                layout[::-1] != layout
+                and axes == [n for n in (frames, *layout[::-1]) if n != 1]
+                and 1 not in layout
+            )
+            if (leading and not swapped) or not array.size:
+                return layout
+            raise DataError(
+                f"{array.name} has shape {array.shape}, but {(frames, math.prod(layout))} was "
+                "expected. Was it saved with its axes swapped?"
+            )
+    raise DataError(_mismatch(array, frames, atoms, layouts))
+
+
+def _mismatch(array: StoredArray, frames: int, atoms: Atoms, layouts: Sequence[Shape]) -> str:
+    widths = [math.prod(layout) for layout in layouts]
+    rows = array.shape[0] if array.shape else 1
+    width = array.size // rows if rows else widths[0]
+    if rows != frames and (width in widths or array.size % frames):
+        if width in widths:
+            return (
+                f"{array.name} has {rows:,} frames, but coord.npy beside it has {frames:,}. Were "
+                "they written at different times?"
+            )
+        return f"{array.name} has shape {array.shape}, but {(frames, widths[0])} was expected."
+    found = f"{array.name} has {array.size // frames:,} values per frame, but"
+    if len(layouts[0]) == 1:
+        per_atom = array.size // frames == widths[0] * atoms.count
+        cause = "It looks like a label per atom: set atomic=True." if per_atom else "Check ndof."
+        return f"{found} {widths[0]:,} were expected. {cause}"
+    expected = " or, for the selected types, ".join(f"{width:,}" for width in widths)
+    cause = (
+        "Check ndof, and that type.raw belongs to this system; for some types only, set type_sel."
+    )
+    if array.size // frames == layouts[0][1]:
+        cause = "It looks like a label per frame: set atomic=False."
+    return f"{found} type.raw lists {atoms.count:,} atoms ({expected} expected). {cause}"

@@ -1,0 +1,235 @@
+"""Find systems in directories and HDF5 files, and read their side files and headers."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from framefeed.datasets.deepmd.text import MAX_TEXT_BYTES, type_names, type_numbers
+from framefeed.elements import Array
+from framefeed.errors import DataError
+from framefeed.formats import hdf5
+from framefeed.formats.address import container_of, expand
+from framefeed.formats.npy import open_npy
+from framefeed.formats.sources import File, StoredArray
+
+Address: TypeAlias = str | os.PathLike[str]
+Wanted: TypeAlias = Callable[[str], bool]
+
+MIXED_TYPES = "real_atom_types"
+
+
+class FrameSet(NamedTuple):
+    name: str
+    frames: int
+    arrays: dict[str, StoredArray]
+    """By key, with `atomic_` spelt `atom_`."""
+
+
+class System(NamedTuple):
+    name: str
+    types: Array
+    type_map: tuple[str, ...] | None
+    periodic: bool
+    mixed: bool
+    sets: list[FrameSet]
+    """Those that have frames; if none has, the first."""
+
+
+def key_of(name: str) -> str:
+    return "atom_" + name[7:] if name.startswith("atomic_") else name
+
+
+def find_systems(
+    addresses: Address | Sequence[Address], wanted: Wanted, nested: bool = True
+) -> list[System]:
+    """The systems at and below each address, in sorted order. Only `wanted` arrays are opened."""
+    listed = [addresses] if isinstance(addresses, str | os.PathLike) else list(addresses)
+    if not listed:
+        raise ValueError("The list of systems is empty.")
+    systems: list[System] = []
+    for address in listed:
+        before = len(systems)
+        for path, member in expand(address):
+            if os.path.isdir(path):
+                found = sorted(_directories(path.rstrip("/") or "/", nested))
+                systems += (_directory_system(*entry, wanted) for entry in found)
+            elif container_of(path) == "hdf5":
+                systems += _hdf5_systems(path, member, wanted, nested)
+        if len(systems) == before:
+            raise DataError(
+                f"{os.fspath(address)} holds no DeePMD system: a directory or HDF5 group with "
+                "type.raw and set.* in it."
+            )
+    return systems
+
+
+def has_systems(path: str, member: str | None) -> bool:
+    if os.path.isdir(path):
+        return any(True for _ in _directories(path, nested=True))
+    if container_of(path) != "hdf5":
+        return False
+    with hdf5.reading(path) as handle:
+        return any(True for _ in _groups(handle.get("/" + (member or "").strip("/")), nested=True))
+
+
+def _directories(root: str, nested: bool) -> Iterator[tuple[str, set[str], list[str]]]:
+    """Each system's path, the names in it, and its sets. A link counts if it leads to a system."""
+    pending = [(root, nested)]
+    while pending:
+        path, enter = pending.pop()
+        with os.scandir(path) as scan:
+            entries = list(scan)
+        names = {entry.name for entry in entries}
+        sets, is_system = [], "type.raw" in names
+        for entry in entries:
+            if entry.is_dir():
+                if is_system and entry.name.startswith("set."):
+                    sets.append(entry.path)
+                elif enter:
+                    pending.append((entry.path, not entry.is_symlink()))
+            elif is_system and entry.name.startswith("set.") and not os.path.exists(entry.path):
+                sets.append(entry.path)  # A broken link, whose error should be seen.
+        if is_system:
+            yield path, names, sorted(sets)
+
+
+def _read_text(path: str) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        content = os.read(descriptor, 1 << 14)
+        if len(content) == 1 << 14:
+            if (size := File.at(path, os.fstat(descriptor)).size) > MAX_TEXT_BYTES:
+                raise DataError(f"{path} has {size:,} bytes; the limit is {MAX_TEXT_BYTES:,}.")
+            while more := os.read(descriptor, size):
+                content += more
+    except IsADirectoryError:
+        raise DataError(f"{path} is a directory, but a text file was expected.") from None
+    finally:
+        os.close(descriptor)
+    return content
+
+
+def _directory_system(path: str, names: set[str], sets: list[str], wanted: Wanted) -> System:
+    listed = [
+        (
+            name,
+            {
+                key: open_npy(f"{name}/{file}")
+                for key, file in _keys(os.listdir(name), wanted).items()
+            },
+        )
+        for name in sets
+    ]
+    type_map = _read_text(f"{path}/type_map.raw") if "type_map.raw" in names else None
+    return _system(path, _read_text(f"{path}/type.raw"), type_map, "nopbc" not in names, listed)
+
+
+def _keys(files: list[str], wanted: Wanted) -> dict[str, str]:
+    """The file for each wanted key. Of `atom_x.npy` and `atomic_x.npy`, the first is taken."""
+    keys: dict[str, str] = {}
+    for file in sorted(files):
+        if file.endswith(".npy") and file[0] != "." and wanted(key := key_of(file[:-4])):
+            keys.setdefault(key, file)
+    return keys
+
+
+def _groups(group: Any, nested: bool, ancestors: tuple[Any, ...] = ()) -> Iterator[Any]:
+    if not hasattr(group, "keys") or group in ancestors:
+        return
+    is_system = "type.raw" in group
+    if is_system:
+        yield group
+    for name in sorted(group) if nested else ():
+        if not (is_system and name.startswith("set.")):
+            yield from _groups(group.get(name), nested, (*ancestors, group))
+
+
+def _hdf5_systems(path: str, member: str | None, wanted: Wanted, nested: bool) -> list[System]:
+    file, systems = File.at(path), []
+    with hdf5.reading(path) as handle:
+        address = "/" + (member or "").strip("/")
+        if address not in handle:
+            raise FileNotFoundError(
+                f"{path} has no group {address}. It has: {', '.join(list(handle)[:30])}."
+            )
+        for group in _groups(handle[address], nested):
+            name = f"{path}#{group.name.rstrip('/')}"
+            sets = [
+                (n, group[n])
+                for n in sorted(group)
+                if n.startswith("set.") and hasattr(group[n], "keys")
+            ]
+            listed = [
+                (
+                    f"{name}/{label}",
+                    {
+                        key: hdf5.describe(node[item], f"{name}/{label}/{item}", file)
+                        for key, item in _keys(list(node), wanted).items()
+                    },
+                )
+                for label, node in sets
+            ]
+            types = _as_text(group["type.raw"], f"{name}/type.raw")
+            type_map = (
+                _as_text(group["type_map.raw"], f"{name}/type_map.raw")
+                if "type_map.raw" in group
+                else None
+            )
+            system = _system(name, types, type_map, "nopbc" not in group, listed)
+            systems.append(system._replace(name=name.removesuffix("#")))
+    return systems
+
+
+def _as_text(dataset: Any, name: str) -> bytes:
+    if getattr(dataset, "shape", None) is None or dataset.nbytes > MAX_TEXT_BYTES:
+        raise DataError(f"{name} should be an array of at most {MAX_TEXT_BYTES:,} bytes.")
+    values = np.asarray(dataset[()]).reshape(-1).tolist()
+    return b" ".join(value if isinstance(value, bytes) else str(value).encode() for value in values)
+
+
+def _system(
+    name: str,
+    types_text: bytes,
+    map_text: bytes | None,
+    periodic: bool,
+    listed: list[tuple[str, dict[str, StoredArray]]],
+) -> System:
+    types = type_numbers(types_text, f"{name}/type.raw")
+    type_map = None if map_text is None else type_names(map_text, f"{name}/type_map.raw")
+    if not listed:
+        raise DataError(
+            f"{name} has type.raw but no set.* directory. If its frames are in text files such as "
+            "coord.raw, convert them with dpdata."
+        )
+    sets = [
+        FrameSet(label, _count_frames(label, arrays, len(types)), arrays)
+        for label, arrays in listed
+    ]
+    mixed = MIXED_TYPES in sets[0].arrays
+    for other in sets[1:]:
+        if (MIXED_TYPES in other.arrays) != mixed:
+            has, lacks = (sets[0], other) if mixed else (other, sets[0])
+            raise DataError(
+                f"{has.name} has {MIXED_TYPES}.npy, but {lacks.name} does not. The sets of a "
+                "system are all of mixed type, or none is."
+            )
+    return System(name, types, type_map, periodic, mixed, [s for s in sets if s.frames] or sets[:1])
+
+
+def _count_frames(name: str, arrays: dict[str, StoredArray], atoms: int) -> int:
+    if "coord" not in arrays:
+        raise DataError(f"{name} has no coord.npy, which every set needs.")
+    coord = arrays["coord"]
+    shape, size = coord.shape, coord.size
+    if shape[:1] == (0,):
+        return 0
+    frames = 1 if len(shape) < 2 or shape == (atoms, 3) else shape[0]
+    if size != frames * atoms * 3:
+        raise DataError(
+            f"{coord.name} has {size // frames:,} values per frame, but type.raw lists {atoms:,} "
+            f"atoms ({3 * atoms:,} expected). Its shape is {shape}; does type.raw belong to this "
+            "system?"
+        )
+    return frames

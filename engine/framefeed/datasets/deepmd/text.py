@@ -1,0 +1,90 @@
+"""`type.raw` and `type_map.raw`, however they were typed."""
+
+import codecs
+import re
+from functools import lru_cache
+
+import numpy as np
+
+from framefeed.elements import Array
+from framefeed.errors import DataError
+
+MAX_TEXT_BYTES = 64 << 20
+"""Room for ten million atoms and more."""
+_MAX_TYPE = 1 << 20
+_COMMENT = re.compile(r"#[^\r\n]*")
+_SEPARATORS = str.maketrans(
+    dict.fromkeys(",;|[]()\"'\u2018\u2019\u201c\u201d\ufeff\u200b\x1a", " ")
+)
+_DECIMAL_COMMA = re.compile(r"(\s*\d+,0+\s*[\r\n]){2,}\s*(\d+,0+\s*)?")
+
+
+def _text(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = content.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = content.decode("cp1252", errors="replace")
+    return _COMMENT.sub("", text)
+
+
+def type_names(content: bytes, name: str) -> tuple[str, ...]:
+    try:
+        return _type_names(content)
+    except ValueError as error:
+        raise DataError(f"{name} {error}") from None
+
+
+def type_numbers(content: bytes, name: str) -> Array:
+    """A read-only int32 array. Systems with the same file get the same array."""
+    try:
+        return (_shared_type_numbers if len(content) < 1 << 14 else _type_numbers)(content)
+    except ValueError as error:
+        raise DataError(f"{name} {error}") from None
+
+
+@lru_cache(maxsize=256)
+def _type_names(content: bytes) -> tuple[str, ...]:
+    names = tuple(_text(content).translate(_SEPARATORS).split())
+    if not names:
+        raise ValueError("is empty, but it should name each atom type. Fill it in or delete it.")
+    if not all(name.isprintable() for name in names):
+        raise ValueError("is not text, but it should name each atom type.")
+    return names
+
+
+def _type_numbers(content: bytes) -> Array:
+    text = _text(content)
+    if "," in text and _DECIMAL_COMMA.fullmatch(
+        text[:4096].rpartition("\n")[0] + "\n" if len(text) > 4096 else text
+    ):
+        raise ValueError(
+            f"has lines like {text.split()[0]!r}, which could be one type with a decimal comma or "
+            "two types. Write whole numbers."
+        )
+    words = text.translate(_SEPARATORS).split()
+    if not words:
+        raise ValueError("is empty, but it should list the type of each atom.")
+    values = {word: _type_number(word) for word in dict.fromkeys(words)}
+    types = np.fromiter(map(values.__getitem__, words), np.int32, len(words))
+    types.flags.writeable = False
+    return types
+
+
+_shared_type_numbers = lru_cache(maxsize=4096)(_type_numbers)
+
+
+def _type_number(word: str) -> int:
+    try:
+        value = float(word.replace("\u2212", "-").replace("D", "e").replace("d", "e"))
+    except ValueError:
+        raise ValueError(
+            f"has {word[:40]!r} where a type number should be. Names belong in type_map.raw."
+        ) from None
+    if not (0 <= value < _MAX_TYPE and value.is_integer()):
+        raise ValueError(
+            f"has the type {word[:40]}, but types are whole numbers from 0 to {_MAX_TYPE - 1:,}."
+        )
+    return int(value)

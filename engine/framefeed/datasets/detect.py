@@ -1,0 +1,54 @@
+"""`ff.open`: tell the layout from the path."""
+
+import os
+from itertools import islice
+
+from framefeed.datasets.dataset import Dataset
+from framefeed.datasets.deepmd.dataset import open_deepmd
+from framefeed.datasets.deepmd.systems import has_systems
+from framefeed.datasets.folder import keys_in, open_folder, sample_names
+from framefeed.datasets.frames import open_frames
+from framefeed.errors import DataError
+from framefeed.formats.address import expand
+
+_SAMPLES_TO_TRY = 32
+
+
+def layout_of(address: str | os.PathLike[str]) -> str:
+    """`frames`, `deepmd` or `folder`."""
+    matches = expand(address)
+    path, member = matches[0]
+    if not os.path.isdir(path):
+        return "deepmd" if has_systems(path, member) else "frames"
+    if os.path.exists(f"{path}/type.raw"):
+        return "deepmd"
+    # A few samples settle it, without a walk through a folder of a million.
+    samples = [f"{path}/{name}" for name in islice(sample_names(path), _SAMPLES_TO_TRY)]
+    with_values = [s for s in samples if keys_in(s) and not os.path.basename(s).startswith("set.")]
+    if (
+        with_values
+        and len(matches) == 1
+        and not any(has_systems(sample, None) for sample in samples)
+    ):
+        return "folder"
+    if has_systems(path, None):
+        return "deepmd"
+    if keys_in(path):
+        raise DataError(
+            f"{path} holds .npy files, which could be parts of one field or several fields. Pass a "
+            f'glob such as "{path}/*.npy" to join them, or a dict of fields to ff.open_frames.'
+        )
+    raise DataError(
+        f"{path} holds neither DeePMD systems (directories with type.raw and set.*) nor samples "
+        "(directories of .npy files)."
+    )
+
+
+def open(path: str | os.PathLike[str]) -> Dataset:
+    """Open array files, DeePMD systems or a feature folder, with default options."""
+    match layout_of(path):
+        case "deepmd":
+            return open_deepmd(path)
+        case "folder":
+            return open_folder(path)
+    return open_frames(path)

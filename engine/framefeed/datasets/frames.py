@@ -1,0 +1,44 @@
+"""Datasets of frames in arrays and array files."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from framefeed.datasets.dataset import Contents, Dataset
+from framefeed.datasets.fields import open_fields
+from framefeed.errors import DataError
+from framefeed.order.membership import Membership
+
+
+def open_frames(
+    source: Any,
+    *,
+    frame_ndim: int | Mapping[str, int | None] | None = None,
+    frames_last: bool | Mapping[str, bool] = False,
+    stored_dtype: Any = None,
+) -> Dataset:
+    """Open arrays as frames, reading only their headers.
+
+    `source` is a path, a glob, an `ff.Raw`, an array, anything with `shape`, `dtype` and array
+    indexing, a list of these (joined end to end), or a dict of field name to any of these. The lone
+    field is called `frames`. `file.npz#member` and `file.h5#/path` address a member.
+
+    Axis 0 counts frames, or the last axis with `frames_last`. If `frame_ndim` says how many axes
+    one frame has, all the others count frames, in C order. `stored_dtype` names a type that was
+    saved as void. Each option may be a dict by field.
+    """
+    sources = source if isinstance(source, Mapping) else {"frames": source}
+    if not sources:
+        raise ValueError("open_frames needs at least one field.")
+    fields = open_fields(
+        sources, frame_ndim=frame_ndim, frames_last=frames_last, stored_dtype=stored_dtype
+    )
+    first_name, first = next(iter(fields.items()))
+    for name, field in fields.items():
+        if len(field.column) != len(first.column):
+            raise DataError(
+                f"Field {name!r} ({field.label}) has {len(field.column):,} frames, but "
+                f"{first_name!r} ({first.label}) has {len(first.column):,}. If several axes count "
+                "frames, set frame_ndim."
+            )
+    columns = {name: field.column for name, field in fields.items()}
+    return Dataset(Contents(columns, tuple(first.names), Membership.from_lengths(first.lengths)))

@@ -1,0 +1,138 @@
+"""From an array and its frame axes to runs: by extent where that is possible, else by a decoder."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache as memoised
+
+import numpy as np
+
+from framefeed.column import Run
+from framefeed.elements import Array, Element, Shape
+from framefeed.formats import cache
+from framefeed.formats.decoders import Indexed, Interleaved, Regrouped, Streamed
+from framefeed.formats.sources import ByteStore, File, Memory, Source, StoredArray
+from framefeed.fuse import fuse
+from framefeed.ops import Orient
+from framefeed.stages import Recipe, Rows
+
+_SLOW_FROM_BYTES = 1 << 20
+_NOTHING = np.empty(0)
+
+
+@memoised
+def conversion(element: Element, dtype: str) -> Recipe:
+    return (Rows(element, dtype),)
+
+
+def absent_run(frames: int, dtype: str) -> Run:
+    """Frames that lack a field."""
+    return Run(frames, _NOTHING, None, conversion(Element(dtype), dtype))
+
+
+def frame_runs(
+    array: StoredArray, counts: Shape, frame: Shape, frames_last: bool, recipe: Recipe
+) -> list[Run]:
+    """The frames of shape `frame`, counted in C order along the array's axes `counts`."""
+    total, nbytes = math.prod(counts), math.prod(frame) * array.dtype.itemsize
+    holder = array.holder
+    if not total or not nbytes:
+        return [Run(total, _NOTHING, frame, recipe)]
+    if isinstance(holder, Memory) and frames_last:
+        array = array._replace(holder=holder.array)
+    elif isinstance(holder, File | Memory | ByteStore):
+        if array.fortran == frames_last or (total == 1 and not array.fortran):
+            return _contiguous_runs(array, counts, frame, recipe)
+        return [
+            Run(total, Interleaved(array, counts, frame, frames_last), frame, recipe, 0, 1, nbytes)
+        ]
+    return [Run(total, Indexed(array, counts, frame, frames_last), frame, recipe, 0, 1, nbytes)]
+
+
+def _contiguous_runs(array: StoredArray, counts: Shape, frame: Shape, recipe: Recipe) -> list[Run]:
+    """Each frame's bytes lie together. In Fortran order its axes, and the counting ones, are
+    reversed."""
+    nbytes = math.prod(frame) * array.dtype.itemsize
+    source: Source
+    if isinstance(array.holder, File | Memory):
+        source, offset, stride = array.holder, array.offset, nbytes + array.gap
+    else:
+        source, offset, stride = Streamed(array, counts, frame, False), 0, 1
+    run = Run(math.prod(counts), source, frame, recipe, offset, stride, nbytes)
+    if not array.fortran:
+        return [run]
+    if len(frame) == 2:
+        run = run._replace(recipe=fuse(recipe, frame[::-1], Orient(transpose=True))[0])
+    elif len(frame) > 2:
+        table = np.arange(math.prod(frame), dtype=np.int32).reshape(frame, order="F").ravel()
+        (rows,) = recipe
+        assert isinstance(rows, Rows)
+        run = run._replace(recipe=(replace(rows, width=1),), table=table)
+    lines = math.prod(counts[:-1])
+    firsts = np.arange(lines).reshape(counts[:-1], order="F").ravel().tolist()
+    return [
+        run._replace(
+            frames=run.frames // lines, offset=offset + first * stride, stride=lines * stride
+        )
+        for first in firsts
+    ]
+
+
+def reshaped_run(
+    array: StoredArray,
+    frames: int,
+    shape: Shape,
+    recipe: Recipe,
+    table: Array | None = None,
+    aux: int = 0,
+) -> Run:
+    """The array's values in C order, cut into `frames` equal frames, whatever its own shape."""
+    nbytes, holder = array.size // frames * array.dtype.itemsize, array.holder
+    if isinstance(holder, File | Memory) and not array.fortran:
+        return Run(frames, holder, shape, recipe, array.offset, nbytes, nbytes, table, aux)
+    if array.shape[:1] == (frames,):
+        (run,) = frame_runs(array, (frames,), array.shape[1:], False, recipe)
+        return run._replace(shape=shape, table=table, aux=aux)
+    kind = Interleaved if isinstance(holder, File) else Indexed
+    source = Regrouped(kind(array, (), array.shape, False), nbytes)
+    return Run(frames, source, shape, recipe, 0, 1, nbytes, table, aux)
+
+
+def warn_if_slow(runs: Iterable[Run]) -> None:
+    """Give one warning if any of these frames are slow to read."""
+    for run in runs:
+        if reason := _why_slow(run.source):
+            warnings.warn(reason, stacklevel=4)
+            return
+
+
+def _why_slow(source: object) -> str | None:
+    if not isinstance(source, Interleaved | Streamed | Indexed):
+        return None
+    nbytes = source.array.size * source.array.dtype.itemsize
+    resident = "Use resident=True if it fits, or"
+    if isinstance(source, Interleaved) and nbytes >= _SLOW_FROM_BYTES:
+        layout = (
+            "is in Fortran order" if source.array.fortran else "has its frames on the last axes"
+        )
+        return (
+            f"{source.name} {layout}, so each frame is spread over the whole file and slow to "
+            "read. "
+            f"{resident} save it with frames first, in C order (np.ascontiguousarray)."
+        )
+    if isinstance(source, Streamed) and nbytes > cache.CACHE_BYTES:
+        return (
+            f"{source.name} is compressed as one stream, so shuffled frames are slow to read. "
+            f"{resident} unpack it (unzip), or save it with np.save."
+        )
+    chunks = getattr(source.array.holder, "chunks", None)
+    if isinstance(source, Indexed) and isinstance(chunks, tuple) and nbytes > cache.CACHE_BYTES:
+        across = chunks[len(source.frame) :] if source.frames_last else chunks[: len(source.counts)]
+        if all(isinstance(n, int) for n in across) and math.prod(across) > 4:
+            return (
+                f"{source.name} is stored in chunks of {math.prod(across):,} frames, so shuffled "
+                f"frames are slow to read. {resident} shuffle=ff.Blocks(...), or store it "
+                "contiguous or with one frame in each chunk (h5repack -l CONTI)."
+            )
+    return None

@@ -1,0 +1,1 @@
+"""Where an array's bytes are. One module for each container."""

@@ -1,0 +1,86 @@
+"""From what users pass, a path, a glob or an array, to descriptions of arrays."""
+
+import errno
+import glob
+import os
+from typing import Any
+
+import numpy as np
+import torch
+
+from framefeed.elements import UNKNOWN_TO_NUMPY, name_of, to_numpy
+from framefeed.errors import DataError
+from framefeed.formats import hdf5
+from framefeed.formats.npy import open_npy
+from framefeed.formats.npz import open_npz
+from framefeed.formats.raw import Raw, open_raw
+from framefeed.formats.sources import File, Memory, StoredArray
+
+
+def expand(address: str | os.PathLike[str]) -> list[tuple[str, str | None]]:
+    """The existing paths that an address means, sorted, each with the member after its `#`.
+
+    A name that exists is taken as it is, whatever characters it has.
+    """
+    text = os.path.expanduser(os.fsdecode(address))
+    splits: list[tuple[str, str | None]] = [(text, None)]
+    splits += [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "#"]
+    for path, member in splits:
+        if os.path.exists(path) if member is None else os.path.isfile(path):
+            return [(path, member)]
+    for pattern, member in splits:
+        if found := glob.glob(pattern, recursive=True) if glob.has_magic(pattern) else None:
+            return [(path, member) for path in sorted(found)]
+    reason = "No file matches" if glob.has_magic(text) else os.strerror(errno.ENOENT)
+    raise FileNotFoundError(errno.ENOENT, reason, text)
+
+
+def container_of(path: str) -> str:
+    """`npy`, `npz` or `hdf5`, by content. What is none of them counts as a bad npy file."""
+    File.at(path)
+    with open(path, "rb", buffering=0) as stream:
+        lead = stream.read(6)
+        if lead[:4] in (b"PK\x03\x04", b"PK\x05\x06"):
+            return "npz"
+        return "hdf5" if lead != b"\x93NUMPY" and hdf5.is_hdf5(stream.fileno()) else "npy"
+
+
+def stored_arrays(source: Any, label: str) -> list[StoredArray]:
+    """The arrays that `source` stands for, in order. `label` names one that has no path."""
+    if isinstance(source, list | tuple):
+        if not source:
+            raise ValueError(f"The list of sources for {label} is empty.")
+        return [a for i, item in enumerate(source) for a in stored_arrays(item, f"{label}[{i}]")]
+    if isinstance(source, str | os.PathLike):
+        return [_open_file(path, member) for path, member in expand(source)]
+    if isinstance(source, Raw):
+        return [open_raw(source)]
+    return [in_memory(source, f"array {label}")]
+
+
+def _open_file(path: str, member: str | None) -> StoredArray:
+    container = container_of(path)
+    if container != "npy":
+        return (open_npz if container == "npz" else hdf5.open_hdf5)(path, member)
+    array = open_npy(path)
+    if member:
+        raise DataError(f"{path} is an .npy file with one array, so it has no member {member!r}.")
+    return array
+
+
+def in_memory(array: Any, name: str) -> StoredArray:
+    """Describe a tensor, an array, or anything with `shape`, `dtype` and array indexing."""
+    known_as = None
+    if isinstance(array, torch.Tensor):
+        known_as = name_of(array.dtype) if name_of(array.dtype) in UNKNOWN_TO_NUMPY else None
+        array = to_numpy(array)
+    if not all(hasattr(array, member) for member in ("shape", "dtype", "__getitem__")):
+        raise TypeError(
+            f"The source of {name} must be a path, an ff.Raw or an array, not "
+            f"{type(array).__name__}. For a list of numbers, pass np.asarray(numbers)."
+        )
+    shape, dtype = tuple(int(side) for side in array.shape), np.dtype(array.dtype)
+    in_place = isinstance(array, np.ndarray) and array.flags.c_contiguous
+    return StoredArray(
+        name, shape, dtype, Memory(name, array) if in_place else array, known_as=known_as
+    )

@@ -1,0 +1,158 @@
+"""The .npy header, in every version and as other languages' writers spell it."""
+
+import ast
+import math
+import os
+import re
+import warnings
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype
+
+from framefeed.elements import UNKNOWN_TO_NUMPY, Shape, size_of
+from framefeed.errors import DataError
+from framefeed.formats.sources import MAX_AXES, ByteStore, File, StoredArray
+
+MAGIC = b"\x93NUMPY"
+MAX_HEADER_BYTES = 1 << 20
+# The text that is parsed, without its padding. Only records with hundreds of fields are longer.
+_MAX_TEXT_BYTES = 1 << 14
+LEAD_BYTES = 128
+"""The length of most headers."""
+_PREFIX_BYTES = 12
+_OTHER_FILES = {
+    b"PK\x03\x04": "a zip archive (npz, or a file from torch.save)",
+    b"\x89HDF": "an HDF5 file",
+    b"\x80": "a Python pickle, which is never loaded",
+    b"\x1f\x8b": "gzip-compressed; unpack it first",
+    b"BZh": "bzip2-compressed; unpack it first",
+    b"\xfd7zXZ": "xz-compressed; unpack it first",
+    b"II*\0": "a TIFF image; pass the array that tifffile opens",
+    b"MM\0*": "a TIFF image; pass the array that tifffile opens",
+    b"MATLAB 5": "a MATLAB file older than 7.3; save it with -v7.3, or use scipy.io.loadmat",
+    b"version https://git-lfs": "a Git LFS pointer; fetch the file with git lfs pull",
+}
+
+
+class Header(NamedTuple):
+    shape: Shape
+    dtype: np.dtype[Any]
+    fortran: bool
+    known_as: str | None
+    length: int
+    """Bytes before the payload."""
+    payload: int
+
+
+def open_npy(path: str) -> StoredArray:
+    """Describe the .npy file at `path`."""
+    # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        file = File.at(path, os.fstat(descriptor))
+        return npy_within(file, descriptor, path, 0, file.size)
+    finally:
+        os.close(descriptor)
+
+
+def npy_within(file: File, descriptor: int, name: str, start: int, size: int) -> StoredArray:
+    """Describe the .npy content that fills `size` bytes of an open file, from `start`."""
+    lead = os.pread(descriptor, min(size, LEAD_BYTES), start)
+    length = header_length(lead, name)
+    if length > len(lead):
+        lead = os.pread(descriptor, min(size, length), start)
+    return described(parse_header(lead[:length], name, size), name, file, start)
+
+
+def described(header: Header, name: str, holder: File | ByteStore, start: int) -> StoredArray:
+    """The array whose header is at byte `start` of `holder`."""
+    offset = start + header.length
+    return StoredArray(
+        name, header.shape, header.dtype, holder, offset, header.fortran, header.known_as
+    )
+
+
+def header_length(lead: bytes, name: str) -> int:
+    """The bytes before the payload, given at least the first twelve."""
+    if not lead:
+        raise DataError(f"{name} is empty (0 bytes), but an .npy file was expected.")
+    if not (lead.startswith(MAGIC) or MAGIC.startswith(lead)):
+        found = next(
+            (f"it is {kind}" for magic, kind in _OTHER_FILES.items() if lead.startswith(magic)),
+            f"it starts with {lead[:8]!r}, not {MAGIC!r}. For a file with no header, use ff.Raw",
+        )
+        raise DataError(f"{name} is not an .npy file: {found}.")
+    if len(lead) < _PREFIX_BYTES:
+        raise DataError(f"{name} is truncated: it ends after {len(lead)} bytes, in its header.")
+    if lead[6] not in (1, 2, 3):
+        raise DataError(f"{name} has .npy version {lead[6]}.{lead[7]}; versions 1 to 3 exist.")
+    end = 10 if lead[6] == 1 else 12
+    length = end + int.from_bytes(lead[8:end], "little")
+    if length > MAX_HEADER_BYTES:
+        raise DataError(
+            f"{name} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}."
+        )
+    return length
+
+
+def parse_header(raw: bytes, name: str, size: int) -> Header:
+    """Parse a whole header, and check it against the `size` of the content that it begins."""
+    length = header_length(raw.ljust(_PREFIX_BYTES), name)
+    if len(raw) < length:
+        raise DataError(f"{name} is truncated: it ends after {size:,} bytes, in its header.")
+    try:
+        header = _parse(raw)
+    except (
+        ValueError,
+        TypeError,
+        SyntaxError,
+        LookupError,
+        OverflowError,
+        RecursionError,
+    ) as error:
+        text = raw[10 if raw[6] == 1 else 12 :][:120].strip()
+        raise DataError(f"{name} has a damaged .npy header ({error}): {text!r}") from None
+    if header.length + header.payload > size:
+        raise DataError(
+            f"{name} is truncated: shape {header.shape} of {header.dtype} needs "
+            f"{header.payload:,} bytes after the header, but there are {size - header.length:,}."
+        )
+    return header
+
+
+@lru_cache(maxsize=1024)
+def _parse(raw: bytes) -> Header:
+    text = raw[10 if raw[6] == 1 else 12 :].decode("utf-8" if raw[6] == 3 else "latin-1")
+    text = text.strip(" \t\r\n\0")
+    if len(text) > _MAX_TEXT_BYTES:
+        raise ValueError(f"its text is over the limit of {_MAX_TEXT_BYTES:,} characters")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            entries = ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text))  # Python 2 wrote 2L.
+        except MemoryError:  # How Python's parser reports very deep nesting.
+            raise ValueError("it is nested too deeply") from None
+        if not isinstance(entries, dict) or entries.keys() != {"descr", "fortran_order", "shape"}:
+            raise ValueError("its keys must be descr, fortran_order and shape")
+        dtype, known_as = _dtype(entries["descr"])
+    shape, fortran = entries["shape"], entries["fortran_order"]
+    if not isinstance(shape, tuple) or any(type(n) is not int or n < 0 for n in shape):
+        raise ValueError("the shape must be a tuple of whole numbers")
+    if len(shape) > MAX_AXES:
+        raise ValueError(f"it has {len(shape)} axes, and the limit is {MAX_AXES}")
+    if math.prod(n or 1 for n in shape) >= 1 << 58:
+        raise ValueError("the shape is impossibly large")
+    if not isinstance(fortran, bool):
+        raise ValueError("fortran_order must be True or False")
+    payload = 0 if dtype.hasobject else math.prod(shape) * dtype.itemsize
+    fortran = fortran and payload > 0 and sum(n > 1 for n in shape) > 1
+    return Header(shape, dtype, fortran, known_as, len(raw), payload)
+
+
+def _dtype(descr: Any) -> tuple[np.dtype[Any], str | None]:
+    name = "float8_e5m2" if descr in ("<f1", "|f1") else descr  # As ml_dtypes writes it.
+    if name in UNKNOWN_TO_NUMPY:
+        return np.dtype(f"V{size_of(name)}"), name
+    return descr_to_dtype(descr), None

@@ -1,0 +1,134 @@
+"""Members of an npz archive: stored ones by extent, deflated ones by decoding."""
+
+import os
+import struct
+import zipfile
+import zlib
+from functools import partial
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from framefeed.elements import Array
+from framefeed.errors import DataError
+from framefeed.formats import cache
+from framefeed.formats.npy import described, header_length, npy_within, parse_header
+from framefeed.formats.sources import File, StoredArray, choose_member
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_BLOCK_BYTES = 1 << 20
+_INPUT_BYTES = 1 << 14
+_MOST_BOOKMARKS = 1024  # Each holds about 50 KB of zlib's state.
+_MOST_EXPANSION = 1040  # No deflate stream grows more than this.
+
+
+def open_npz(path: str, member: str | None) -> StoredArray:
+    """Describe one member, or the only one."""
+    with open(path, "rb") as stream:
+        file = File.at(path, os.fstat(stream.fileno()))
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                entries = {e.filename[:-4]: e for e in archive.infolist() if _is_array(e.filename)}
+                member = choose_member(
+                    path, member and member.strip("/").removesuffix(".npy"), entries
+                )
+                name, entry = f"{path}#{member}", entries[member]
+                if entry.flag_bits & 1 or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
+                    raise DataError(
+                        f"{name} is encrypted, or compressed by a method other than deflate. "
+                        "Unpack the archive."
+                    )
+                with archive.open(entry) as content:
+                    lead = content.read(12)
+                    lead += content.read(max(header_length(lead, name) - len(lead), 0))
+            stream.seek(entry.header_offset)
+            _, *extras = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
+        except DataError:
+            raise
+        except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError,
+                NotImplementedError, OverflowError) as error:  # fmt: skip
+            raise DataError(f"{path} is a truncated or damaged npz archive ({error}).") from None
+        start = entry.header_offset + _LOCAL_HEADER.size + sum(extras)
+        if entry.compress_type == zipfile.ZIP_STORED:
+            size = min(entry.file_size, entry.compress_size, file.size - start)
+            return npy_within(file, stream.fileno(), name, start, size)
+    header = parse_header(lead, name, min(entry.file_size, file.size * _MOST_EXPANSION))
+    return described(header, name, Deflated(file, name, start, entry.file_size, entry.CRC), 0)
+
+
+def _is_array(name: str) -> bool:
+    return name.endswith(".npy") and not name.startswith("__MACOSX/")
+
+
+class _Bookmark(NamedTuple):
+    """A point from which decoding can go on."""
+
+    block: int
+    position: int
+    inflater: Any
+    checksum: int
+
+
+class Deflated:
+    """A deflate stream with random access: decoding resumes from the nearest bookmark."""
+
+    def __init__(self, file: File, name: str, start: int, size: int, checksum: int) -> None:
+        self.file, self._name, self._size, self._checksum = file, name, size, checksum
+        self._start = start
+        # A member decoded in one piece has its checksum verified before any of it is used.
+        self._block_bytes = size if size <= cache.BLOCK_BYTES else _BLOCK_BYTES
+        self._spacing = size // (self._block_bytes * _MOST_BOOKMARKS) + 1
+        self._latest = _Bookmark(0, start, zlib.decompressobj(-zlib.MAX_WBITS), 0)
+        self._bookmarks = {0: self._latest}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Deflated, (self.file, self._name, self._start, self._size, self._checksum)
+
+    def read_into(self, out: Array, offset: int) -> None:
+        done = 0
+        while done < len(out):
+            number, skip = divmod(offset + done, self._block_bytes)
+            block = cache.blocks.get(
+                (self.file, self._start, number), partial(self._decode, number)
+            )
+            part = block[skip : skip + len(out) - done]
+            out[done : done + len(part)] = part
+            done += len(part)
+
+    def _decode(self, number: int) -> Array:
+        mark, latest = (
+            self._bookmarks[min(number // self._spacing, len(self._bookmarks) - 1)],
+            self._latest,
+        )
+        if mark.block < latest.block <= number:
+            mark = latest
+        with open(self.file.name, "rb") as stream:
+            while mark.block <= number:
+                data, mark = self._next(stream, mark)
+                if mark.block % self._spacing == 0:
+                    self._bookmarks.setdefault(mark.block // self._spacing, mark)
+        self._latest = mark
+        return np.frombuffer(data, np.uint8)
+
+    def _next(self, stream: BinaryIO, mark: _Bookmark) -> tuple[bytearray, _Bookmark]:
+        """The block at a bookmark, and the bookmark after it."""
+        left = self._size - mark.block * self._block_bytes
+        wanted, data, inflater = min(left, self._block_bytes), bytearray(), mark.inflater.copy()
+        stream.seek(mark.position)
+        problem = None
+        try:
+            while len(data) < wanted and not problem:
+                compressed = inflater.unconsumed_tail or stream.read(_INPUT_BYTES)
+                piece = inflater.decompress(compressed, wanted - len(data))
+                data += piece
+                if not piece and (inflater.eof or not compressed):
+                    problem = "it ends early"
+        except zlib.error as error:
+            problem = str(error)
+        checksum = zlib.crc32(data, mark.checksum)
+        if not problem and wanted == left and checksum != self._checksum:
+            problem = "its checksum does not match"
+        self.file.confirm()
+        if problem:
+            raise DataError(f"{self._name} is damaged: {problem}.")
+        return data, _Bookmark(mark.block + 1, stream.tell(), inflater, checksum)

@@ -1,0 +1,103 @@
+"""Permutations that need no table: any position's value is computed from a key."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from framefeed.elements import Array, Ints
+from framefeed.errors import whole_number
+from framefeed.jit import compiled_brief
+
+_ODD = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Shuffle runs of `size` neighbouring frames, then mix the frames of `window` runs at a time.
+
+    Reads then merge into extents of `size` frames.
+    """
+
+    size: int
+    window: int
+
+    def __post_init__(self) -> None:
+        for name in ("size", "window"):
+            object.__setattr__(self, name, whole_number(f"Blocks' {name}", getattr(self, name), 1))
+
+
+def key_of(*parts: object) -> Array:
+    """A key as an array of one. It is a hash, so neighbouring seeds and epochs share nothing."""
+    digest = hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=8).digest()
+    return np.frombuffer(digest, "<u8").astype(np.uint64)
+
+
+def subkeys(keys: Array, numbers: Any) -> Array:
+    """An independent key for each number."""
+    x = keys + (np.asarray(numbers).astype(np.uint64).reshape(-1) + np.uint64(1)) * np.uint64(
+        _ODD[0]
+    )
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(_ODD[1])
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(_ODD[2])
+    mixed: Array = x ^ (x >> np.uint64(31))
+    return mixed
+
+
+def permute(positions: Ints, lengths: Ints, keys: Array) -> Ints:
+    """Each position's value in the permutation of `range(length)` that its key picks.
+
+    `lengths` and `keys` have one entry, or one for each position.
+    """
+    values = np.empty_like(positions)
+    _permute(positions, lengths, keys, values)
+    return values
+
+
+@compiled_brief
+def _permute(positions: Ints, lengths: Ints, keys: Array, values: Ints) -> None:
+    """A Feistel network permutes the next power of two; values past the end go round again."""
+    one, length, bits = np.uint64(1), 0, 0
+    for i in range(len(positions)):
+        if lengths[min(i, len(lengths) - 1)] != length:
+            length, bits = lengths[min(i, len(lengths) - 1)], 6
+            while 1 << bits < length:
+                bits += 1
+        key, x = keys[min(i, len(keys) - 1)], np.uint64(positions[i])
+        low_bits, high_bits = np.uint64(bits // 2), np.uint64(bits - bits // 2)
+        while length > 1:
+            high, low, round_key = x >> low_bits, x & ((one << low_bits) - one), key
+            # Narrow halves need more rounds to mix well.
+            for _ in range(3 if bits >= 16 else 6):
+                h = (low + round_key) * np.uint64(_ODD[1])
+                high ^= ((h ^ (h >> np.uint64(32))) * np.uint64(_ODD[2])) >> (
+                    np.uint64(64) - high_bits
+                )
+                round_key += np.uint64(_ODD[0])
+                h = (high + round_key) * np.uint64(_ODD[1])
+                low ^= ((h ^ (h >> np.uint64(32))) * np.uint64(_ODD[2])) >> (
+                    np.uint64(64) - low_bits
+                )
+                round_key += np.uint64(_ODD[0])
+            x = (high << low_bits) | low
+            if np.int64(x) < length:
+                break
+        values[i] = x
+
+
+def permute_blocks(positions: Ints, lengths: Ints, keys: Array, blocks: Blocks) -> Ints:
+    """As `permute`, in the manner of `blocks`."""
+    size, span = min(blocks.size, 1 << 61), min(blocks.size * blocks.window, 1 << 61)
+    window, within = np.divmod(positions, span)
+    first = window * span
+    mixed = first + permute(
+        within, np.minimum(span, lengths - first), subkeys(subkeys(keys, 0), window)
+    )
+    block, offset = np.divmod(mixed, size)
+    whole = lengths // size
+    # The short run stays last. Turning the whole circle changes which frames it holds.
+    moved = permute(np.where(block < whole, block, 0), np.maximum(whole, 1), subkeys(keys, 1))
+    turn = (subkeys(keys, 2) % lengths.astype(np.uint64)).astype(np.int64)
+    values: Ints = (np.where(block < whole, moved, block) * size + offset + turn) % lengths
+    return values

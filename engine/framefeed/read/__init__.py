@@ -1,0 +1,1 @@
+"""The read routes, which fetch a plan's extents, and the DALI transport."""

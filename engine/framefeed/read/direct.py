@@ -1,0 +1,155 @@
+"""The direct route: kvikio reads merged, aligned extents straight into device memory."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from framefeed.elements import Array, Ints
+from framefeed.errors import DataError
+from framefeed.formats.sources import File
+from framefeed.read.extents import Reads, merge_extents
+from framefeed.read.files import Files, short_read
+from framefeed.tables import NBYTES
+
+BLOCK = 4096
+"""GDS needs the file offset, the length and the device address to be multiples of this."""
+LEAST_BYTES = 16 << 10
+"""kvikio never hands a smaller read to cuFile."""
+AUTO_BYTES = 1 << 20
+"""From this size `io="auto"` reads directly where there is GDS. `make gpu-check` measures it."""
+MOST_HANDLES = 16  # Each holds two descriptors.
+
+_first_user: int | None = None
+
+
+def usable_here() -> bool:
+    """False in a child forked after kvikio was used: its thread pool did not come along."""
+    return _first_user in (None, os.getpid())
+
+
+def choose_direct(extents: Ints, eligible: Array, least_bytes: int) -> Ints:
+    """The extents to read directly: those of each field whose reads are large enough on average.
+
+    `eligible` is a mask over the extents, with a row for each field.
+    """
+    chosen = [np.empty(0, np.int64)]
+    sizes = (extents[:, NBYTES].reshape(eligible.shape) * eligible).sum(axis=1)
+    for field in np.flatnonzero(sizes >= least_bytes):
+        own = np.flatnonzero(eligible[field]) + field * eligible.shape[1]
+        reads = merge_extents(extents[own], 1, 1)
+        if reads.nbytes >= least_bytes * len(reads.extents):
+            chosen.append(own)
+    return np.concatenate(chosen)
+
+
+def aligned_reads(extents: Ints) -> Reads:
+    return merge_extents(extents, BLOCK, BLOCK)
+
+
+class _Span:
+    """Device memory, as kvikio takes it."""
+
+    def __init__(self, address: int, nbytes: int) -> None:
+        self.__cuda_array_interface__ = {
+            "data": (address, False),
+            "shape": (nbytes,),
+            "strides": None,
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
+class DirectReader:
+    """Keeps the handles of the files used last. One thread at a time may use it."""
+
+    def __init__(self, files: Files, open_direct: Callable[[str], Any]) -> None:
+        self._files, self._open = files, open_direct
+        self._handles: OrderedDict[int, Any] = OrderedDict()
+        self._pending: list[tuple[Any, File, int, int]] = []
+
+    @contextmanager
+    def reading(self, reads: Reads, address: int) -> Iterator[None]:
+        """Read into the device buffer at `address`, a multiple of BLOCK, while the body runs.
+
+        However the block ends, no read is still writing afterwards.
+        """
+        global _first_user
+        if not usable_here():
+            raise RuntimeError(
+                "Direct reads would hang in this process, which was forked after kvikio was used. "
+                'Start it with "spawn", or use io="pread".'
+            )
+        _first_user = os.getpid()
+        try:
+            for (source, offset, nbytes), place in zip(
+                reads.extents.tolist(), reads.places.tolist(), strict=True
+            ):
+                file = self._files.by_id[source]
+                nbytes = min(nbytes, file.size - offset)
+                try:
+                    future = self._handle(source).pread(
+                        _Span(address + place, nbytes), nbytes, offset
+                    )
+                except DataError:
+                    raise
+                except Exception as error:
+                    raise _failure(file, error) from error
+                self._pending.append((future, file, offset, nbytes))
+            yield
+        except BaseException:
+            self._drain()
+            raise
+        if failure := self._drain():
+            raise failure
+
+    def _handle(self, source: int) -> Any:
+        if source not in self._handles:
+            if len(self._handles) >= MOST_HANDLES:
+                # A future does not keep its file open.
+                oldest = self._files.by_id[next(iter(self._handles))]
+                if any(file is oldest for _, file, _, _ in self._pending) and (
+                    failure := self._drain()
+                ):
+                    raise failure
+                self._handles.popitem(last=False)[1].close()
+            self._handles[source] = self._open(self._files.by_id[source].name)
+        self._handles.move_to_end(source)
+        return self._handles[source]
+
+    def _drain(self) -> BaseException | None:
+        """Wait for every read, and return the first failure."""
+        failures: list[BaseException] = []
+        while self._pending:
+            future, file, offset, nbytes = self._pending.pop()
+            try:
+                # Past the end of a file cuFile returns a short count, and raises nothing.
+                if (count := future.get()) != nbytes:
+                    failures.append(_failure(file, short_read(file, offset, nbytes, count)))
+            except Exception as error:
+                failures.append(_failure(file, error))
+            except BaseException as interrupt:
+                failures.append(interrupt)
+        return failures[-1] if failures else None
+
+    def close(self) -> None:
+        while self._handles:
+            handle = self._handles.popitem()[1]
+            if usable_here():
+                handle.close()
+
+
+def _failure(file: File, error: Exception) -> Exception:
+    """A change to the file explains a failure best; otherwise the error gains the file's name."""
+    try:
+        file.confirm()
+    except DataError as change:
+        return change
+    if isinstance(error, DataError | MemoryError | ImportError) or file.name in str(error):
+        return error
+    failure = OSError(f'{file.name}: a direct read failed ({error}). io="pread" avoids kvikio.')
+    failure.__cause__ = error
+    return failure

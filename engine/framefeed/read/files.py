@@ -1,0 +1,116 @@
+"""The files of a layout: checking that they are unchanged, and reading them with pread."""
+
+import ctypes
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from framefeed.elements import Array, Ints, address_of
+from framefeed.errors import DataError
+from framefeed.formats.sources import File
+from framefeed.read import system
+from framefeed.workers import Crew
+
+_CALL_BYTES = 1 << 14  # A system call takes about as long as copying this much.
+
+
+class Files:
+    """Files by source id. No descriptor stays open between calls."""
+
+    def __init__(self, sources: Sequence[object]) -> None:
+        self.by_id = {i: source for i, source in enumerate(sources) if isinstance(source, File)}
+        self._paths, known = _table_of([file.name for file in self.by_id.values()])
+        if self.by_id:
+            _, sizes, times, inodes = zip(*self.by_id.values(), strict=True)
+            known[:, system.SIZE], known[:, system.MODIFIED] = sizes, times
+            known.view(np.uint64)[:, system.INODE] = np.array(inodes, np.uint64)
+        self._table = np.zeros((len(sources), 4), np.int64)
+        self._table[list(self.by_id)] = known
+        self.sizes = self._table[:, system.SIZE]
+
+    def confirm(self, ids: Ints) -> None:
+        """Raise unless each of these files is still the one that was opened."""
+        while len(ids):
+            changed = system.first_changed(
+                system.functions(), self._table, ids, system.status_room()
+            )
+            if changed < 0:
+                return
+            self.by_id[ids[changed]].confirm()
+            ids = ids[changed + 1 :]
+
+    def read(self, extents: Ints, targets: Ints, nbytes: int, announce: bool, crew: Crew) -> None:
+        """Read extents, sorted by file, to their addresses, and confirm each file after its reads.
+
+        With `announce` the kernel first hears of all of them, and can fetch many at once.
+        """
+
+        def read_share(share: int, shares: int) -> None:
+            start, stop = (len(extents) * edge // shares for edge in (share, share + 1))
+            read = partial(system.read_extents, system.functions(), self._table)
+            if announce:
+                read(extents[start:stop], targets[start:stop], True, system.status_room())
+            while start < stop:
+                failed = read(extents[start:stop], targets[start:stop], False, system.status_room())
+                if failed < 0:
+                    return
+                self._read_one(extents[start + failed], int(targets[start + failed]))
+                start += failed + 1
+
+        crew.split(read_share, nbytes + _CALL_BYTES * len(extents))
+
+    def _read_one(self, extent: Ints, target: int) -> None:
+        """Repeat a read that failed: it may have been interrupted, or else this raises the
+        cause."""
+        source, offset, nbytes = extent.tolist()
+        file = self.by_id[source]
+        file.confirm()
+        try:
+            with open(file.name, "rb") as stream:
+                stream.seek(offset)
+                data = stream.read(nbytes)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, file.name) from None
+        file.confirm()
+        if len(data) != nbytes:
+            raise short_read(file, offset, nbytes, len(data))
+        ctypes.memmove(target, data, nbytes)
+
+
+def _table_of(paths: Sequence[str]) -> tuple[Array, Ints]:
+    """The paths as C strings, and a table of files that points into them."""
+    text = np.frombuffer(os.fsencode("\0".join([*paths, ""])), np.uint8)
+    table = np.zeros((len(paths), 4), np.int64)
+    table[:, system.PATH] = address_of(text) + np.append(0, np.flatnonzero(text == 0) + 1)[:-1]
+    return text, table
+
+
+def read_leads(
+    paths: Sequence[str], nbytes: int, crew: Crew
+) -> Iterator[tuple[File, bytes] | None]:
+    """Each file at these absolute paths and its first bytes, zero-padded; None where that
+    failed."""
+    _text, table = _table_of(paths)
+    leads = np.zeros((len(paths), nbytes), np.uint8)
+
+    def read_share(share: int, shares: int) -> None:
+        part = slice(*(len(paths) * edge // shares for edge in (share, share + 1)))
+        system.read_leads(system.functions(), table[part], leads[part], system.status_room())
+
+    crew.split(read_share, _CALL_BYTES * len(paths))
+    inodes = table.view(np.uint64)[:, system.INODE].tolist()
+    files = map(
+        File, paths, table[:, system.SIZE].tolist(), table[:, system.MODIFIED].tolist(), inodes
+    )
+    contents = leads.view(f"V{nbytes}")[:, 0].tolist()
+    return (
+        None if file.size < 0 else (file, lead) for file, lead in zip(files, contents, strict=True)
+    )
+
+
+def short_read(file: File, offset: int, wanted: int, got: int) -> DataError:
+    return DataError(
+        f"{file.name}: a read of {wanted:,} bytes at offset {offset:,} returned only {got:,}."
+    )

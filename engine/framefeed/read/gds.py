@@ -1,0 +1,57 @@
+"""Whether file bytes really reach the GPU by GPUDirect Storage.
+
+kvikio falls back to POSIX reads silently, and so does cuFile beneath it. A read proves GDS only
+if both fallbacks are off.
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+POSIX, UNVERIFIED, VERIFIED = "POSIX", "cuFile (unverified)", "GDS (verified)"
+
+# Local file systems with GDS support, and the types that vendors' GDS-enabled clients mount as.
+_CAPABLE = frozenset(
+    {"ext4", "xfs", "nfs", "nfs4", "lustre", "wekafs", "gpfs", "beegfs", "scatefs"}
+)
+
+
+class CuFileState(NamedTuple):
+    used: bool
+    """kvikio hands large reads to cuFile."""
+    forced: bool = False
+    """kvikio raises rather than fall back to POSIX reads for a file."""
+    driver: bool = False
+    """cuFile found the kernel's GDS support."""
+    may_fall_back: bool = True
+    """cuFile may use POSIX reads itself."""
+
+    @property
+    def label(self) -> str:
+        """What a read that succeeds in this state has shown."""
+        if not self.used:
+            return POSIX
+        return VERIFIED if self.forced and not self.may_fall_back else UNVERIFIED
+
+
+def mounts() -> dict[str, str]:
+    """The type of file system at each mount point."""
+    try:
+        lines = Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines()
+    except OSError:
+        return {}
+    rows = (line.split(" ") for line in lines)
+    return {re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), row[1]): row[2] for row in rows}
+
+
+def file_system(path: str, mounted: dict[str, str]) -> str:
+    """The type of the file system that holds `path`."""
+    path = os.path.realpath(path)
+    while path not in mounted and path != os.path.dirname(path):
+        path = os.path.dirname(path)
+    return mounted.get(path, "unknown")
+
+
+def is_capable(file_system_type: str) -> bool:
+    return file_system_type in _CAPABLE

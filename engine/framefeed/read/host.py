@@ -1,0 +1,188 @@
+"""Fetch a chunk's extents on the host: in place where they are in memory, else into a buffer."""
+
+import resource
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from framefeed.column import ALIGNMENT
+from framefeed.elements import Array, Ints, address_of
+from framefeed.formats.sources import File, Memory, Resident, Source
+from framefeed.read import system
+from framefeed.read.extents import merge_extents
+from framefeed.read.files import Files
+from framefeed.read.mappings import Mappings, spare_mappings
+from framefeed.tables import CONSTANTS, NBYTES, OFFSET, SOURCE
+from framefeed.workers import Crew
+
+Take: TypeAlias = Callable[[int], tuple[Array, int]]
+"""Lends a staging buffer of this many bytes, and gives its address."""
+
+FILE, MEMORY, DECODED, RESIDENT, CONSTANT = range(5)
+_MOST_AUTO_MAPPINGS = 20_000
+_LEAST_AUTO_MAPPED_BYTES = 1 << 12  # Below a mean of one page a file, mapping saves nothing.
+
+
+@dataclass
+class Fetched:
+    """The bytes of a chunk, which stay valid while this object lives."""
+
+    addresses: Ints
+    """Of each extent."""
+    mapped: Ints
+    """The files that are read through mappings, which `finish` confirms again."""
+    routes: Counter[str]
+    buffer: Array | None = None
+    staged: Ints | None = None
+    """Which extents lie in `buffer`."""
+    keep: list[Array] = field(default_factory=list)
+
+    def move(self, address: int) -> None:
+        """Point the staged extents at a copy of the buffer."""
+        assert self.buffer is not None
+        self.addresses[self.staged] += address - address_of(self.buffer)
+
+
+class _CacheWatch:
+    """Tells from the process's disk activity whether the files are in the page cache.
+
+    Mapped reads are several times faster where they are, and several times slower where not.
+    """
+
+    def __init__(self) -> None:
+        self.warm = False
+        self._quiet, self._patience = 0, 1
+        self._last = self._activity()
+
+    @staticmethod
+    def _activity() -> int:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        return usage.ru_majflt + usage.ru_inblock
+
+    def chunk_done(self) -> None:
+        activity, last = self._activity(), self._last
+        self._last = activity
+        if activity != last:
+            # Some file systems count faults but not reads. Each wrong guess doubles the wait.
+            self._patience = min(64, 2 * self._patience) if self.warm else self._patience
+            self._quiet, self.warm = 0, False
+        else:
+            self._quiet += 1
+            self.warm = self._quiet >= self._patience
+
+
+class HostReader:
+    """The `mmap` and `pread` routes, and sources in host memory or decoded there. Thread-safe."""
+
+    def __init__(self, sources: Sequence[Source | None], constants: int, io: str) -> None:
+        """`constants` is the address of the layout's constants on the target device."""
+        self._sources: Sequence[Any] = sources
+        self.files = Files(sources)
+        self.kinds = np.full(len(sources), DECODED, np.uint8)
+        self._bases = np.zeros(len(sources), np.int64)
+        self.kinds[CONSTANTS], self._bases[CONSTANTS] = CONSTANT, constants
+        for i, source in enumerate(sources):
+            if isinstance(source, File):
+                self.kinds[i] = FILE
+            elif isinstance(source, Memory):
+                self.kinds[i], self._bases[i] = MEMORY, address_of(source.array)
+            elif isinstance(source, Resident):
+                self.kinds[i], self._bases[i] = RESIDENT, source.address
+        self._io = io
+        self._watch = _CacheWatch()
+        self._mappings = Mappings(self.files, self._bases) if self._may_map() else None
+
+    def _may_map(self) -> bool:
+        count, spare = len(self.files.by_id), spare_mappings()
+        if self._io == "mmap" and count > spare:
+            raise ValueError(
+                f'io="mmap" would map {count:,} files, but the limit on mappings '
+                f'(vm.max_map_count) leaves room for {spare:,}. Use io="pread" or io="auto".'
+            )
+        worthwhile = self.files.sizes.sum() >= count * _LEAST_AUTO_MAPPED_BYTES
+        fits = count <= min(spare, _MOST_AUTO_MAPPINGS)
+        return self._io == "mmap" or (self._io != "pread" and fits and bool(worthwhile))
+
+    def fetch(self, extents: Ints, take: Take, crew: Crew, *, pack: bool) -> Fetched:
+        """Make every extent addressable. With `pack`, all that is on the host goes in one
+        buffer."""
+        touched = np.empty(min(len(extents), len(self.kinds)), np.int64)
+        totals, seen = np.zeros(CONSTANT + 1, np.int64), np.zeros(len(self.kinds), np.bool_)
+        files = touched[: system.survey(extents, self.kinds, seen, touched, totals)]
+        in_files, in_memory, decoded, resident, _ = totals.tolist()
+        mapped = self._map(files)
+        routes = {"mmap" if mapped else "pread": in_files, "memory": in_memory}
+        routes |= {"decoded": decoded, "resident": resident}
+        fetched = Fetched(
+            np.empty(len(extents), np.int64), files if mapped else files[:0], Counter(routes)
+        )
+        system.resolve(extents, self._bases, fetched.addresses)
+        pread = bool(len(files)) and not mapped
+        if decoded or pread or pack:
+            kinds = self.kinds[extents[:, SOURCE]]
+            if decoded:
+                self._decode(extents, np.flatnonzero(kinds == DECODED), fetched)
+            read = np.flatnonzero(kinds == FILE) if pread else files[:0]
+            on_host = (kinds == MEMORY) | (kinds == DECODED) if pread else kinds <= DECODED
+            copied = np.flatnonzero(on_host) if pack else files[:0]
+            if len(read) or len(copied):
+                self._stage(extents, read, copied, fetched, take, crew)
+        return fetched
+
+    def finish(self, fetched: Fetched) -> None:
+        """Raise if a file changed while its bytes were being used."""
+        self.files.confirm(fetched.mapped)
+        if self.files.by_id:
+            self._watch.chunk_done()
+
+    def _map(self, files: Ints) -> bool:
+        mappings = self._mappings
+        if mappings is None or self._io == "pread" or not (self._io == "mmap" or self._watch.warm):
+            return False
+        self.files.confirm(files)  # Touching a mapping past the end of its file is a bus error.
+        try:
+            mappings.ensure(files)
+        except OSError:
+            self.files.confirm(files)
+            if self._io == "mmap":
+                raise
+            self._io = "pread"  # The file system cannot map, or the address space is capped.
+            return False
+        return True
+
+    def _decode(self, extents: Ints, chosen: Ints, fetched: Fetched) -> None:
+        chosen = chosen[np.argsort(extents[chosen, SOURCE], kind="stable")]
+        for group in np.split(chosen, np.flatnonzero(np.diff(extents[chosen, SOURCE])) + 1):
+            frames, inverse = np.unique(extents[group, OFFSET], return_inverse=True)
+            memory, offsets = self._sources[extents[group[0], SOURCE]].decode(frames)
+            fetched.addresses[group] = address_of(memory) + offsets[inverse]
+            fetched.keep.append(memory)
+
+    def _stage(
+        self, extents: Ints, read: Ints, copied: Ints, fetched: Fetched, take: Take, crew: Crew
+    ) -> None:
+        """Put the `read` extents in a buffer with pread, and the `copied` ones after them."""
+        reads = merge_extents(extents[read], 1, ALIGNMENT) if len(read) else None
+        start = (reads.nbytes + ALIGNMENT - 1) & -ALIGNMENT if reads else 0
+        rooms = (extents[copied, NBYTES] + ALIGNMENT - 1) & -ALIGNMENT
+        copied_bytes = int(rooms.sum())
+        fetched.buffer, base = take(max(start + copied_bytes, ALIGNMENT))
+        fetched.staged = np.concatenate([read, copied])
+        if reads:
+            announce = not self._watch.warm
+            self.files.read(reads.extents, base + reads.places, reads.nbytes, announce, crew)
+            fetched.addresses[read] = base + reads.found
+        if len(copied):
+            ends = np.cumsum(rooms)
+            copies = extents[copied], fetched.addresses[copied], base + start + ends - rooms
+
+            def copy_share(share: int, shares: int) -> None:
+                edges = [copied_bytes * edge // shares for edge in (share, share + 1)]
+                part = slice(*np.searchsorted(ends, edges, side="right"))
+                system.gather(*(table[part] for table in copies))
+
+            crew.split(copy_share, copied_bytes)
+            fetched.addresses[copied] = copies[2]

@@ -1,0 +1,55 @@
+"""The DALI transport: an `external_source` that delivers a chunk's bytes on the device."""
+
+import ctypes
+from typing import Any
+
+from framefeed.optional import require
+
+
+def external_pipeline(batch_size: int, device_id: int | None, threads: int, **options: Any) -> Any:
+    """An empty DALI pipeline that runs one iteration for each `feed_input`, with no look-ahead."""
+    dali = require("nvidia.dali")
+    return dali.Pipeline(
+        batch_size=batch_size,
+        num_threads=threads,
+        device_id=device_id,
+        prefetch_queue_depth=1,
+        # Only the dynamic executor's outputs outlive the next iteration.
+        exec_dynamic=True,
+        **options,
+    )
+
+
+def copy_out(samples: Any, address: int, stream: int | None) -> None:
+    """Copy a DALI batch, one sample after another, to memory on the same device. Complete on
+    return."""
+    if type(samples).__name__ == "TensorListCPU":
+        samples.copy_to_external(ctypes.c_void_p(address))
+    else:
+        samples.copy_to_external(
+            ctypes.c_void_p(address), ctypes.c_void_p(stream), non_blocking=False
+        )
+
+
+class Transport:
+    """Carries bytes as one packed uint8 sample, which DALI can neither refuse nor misread.
+
+    One thread at a time may use it. `device_id` is None for the CPU.
+    """
+
+    def __init__(self, device_id: int | None) -> None:
+        self._pipeline = external_pipeline(1, device_id, threads=1)
+        with self._pipeline:
+            device = "cpu" if device_id is None else "gpu"
+            source = require("nvidia.dali").fn.external_source
+            self._pipeline.set_outputs(source(name="chunk", device=device, no_copy=False))
+        self._pipeline.build()
+
+    def deliver(self, data: Any, stream: int | None = None) -> tuple[object, int]:
+        """Copy a 1-D uint8 array, on the host or the device, into DALI's memory.
+
+        The copy is complete on return. Gives the owner of that memory, and its address.
+        """
+        self._pipeline.feed_input("chunk", [data], cuda_stream=stream)
+        (delivered,) = self._pipeline.run()
+        return delivered, int(delivered[0].data_ptr())

@@ -1,0 +1,120 @@
+"""The targets that the shared suite runs on, the real inputs, and the rule on skipping."""
+
+import bz2
+import os
+import sys
+import zlib
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+from framefeed.cuda import device, lane
+from framefeed.read import direct
+from tests.simulation.gpu import Gpu, device_class
+from tests.simulation.libraries import Kvikio, PoisoningTransport
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=30,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("quick")
+
+
+def _targets(executors, backends, routes):
+    return [
+        pytest.param((e, b, r), id=f"{e}-{b}-{r}", marks=[pytest.mark.gpu] * (e == "gpu"))
+        for e in executors
+        for b in backends
+        for r in routes
+        if (e, r) != ("cpu", "direct")
+    ]
+
+
+@pytest.fixture
+def simulated(monkeypatch, request):
+    """A simulated GPU that `device="cuda"` reaches. `simulated.kvikio` is its kvikio."""
+    gpu = Gpu(seed=zlib.crc32(request.node.nodeid.encode()))
+    gpu.kvikio = Kvikio()
+    monkeypatch.setattr(device, "Device", device_class(gpu))
+    monkeypatch.setattr(device, "device_count", lambda: gpu.count)
+    monkeypatch.setattr(device, "chosen_index", lambda: None)
+    monkeypatch.setattr(lane, "Transport", PoisoningTransport)
+    monkeypatch.setattr(direct, "_first_user", None)
+    for name, module in gpu.kvikio.modules().items():
+        monkeypatch.setitem(sys.modules, name, module)
+    return gpu
+
+
+def _options(request, monkeypatch):
+    executor, backend, route = request.param
+    if backend == "dali":
+        pytest.importorskip("nvidia.dali")
+    if executor == "simulated":
+        request.getfixturevalue("simulated")
+    if executor == "gpu" and route == "direct":
+        pytest.importorskip("kvikio")
+    if route == "direct":  # Test files are small, and would otherwise go through pinned memory.
+        monkeypatch.setattr(direct, "LEAST_BYTES", 1)
+    return {"device": "cpu" if executor == "cpu" else "cuda", "backend": backend, "io": route}
+
+
+@pytest.fixture(
+    params=_targets(["cpu", "simulated", "gpu"], ["native", "dali"], ["mmap", "pread", "direct"])
+)
+def target(request, monkeypatch):
+    """Feed options for every executor, backend and route."""
+    return _options(request, monkeypatch)
+
+
+@pytest.fixture(params=_targets(["cpu", "simulated", "gpu"], ["native"], ["auto"]))
+def executor(request, monkeypatch):
+    """Feed options for every executor, for tests of kernels, where the route makes no
+    difference."""
+    return _options(request, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "FRAMEFEED_REAL_DATA" not in os.environ:
+        pytest.skip("FRAMEFEED_REAL_DATA does not name the folder of real inputs")
+    return Path(os.environ["FRAMEFEED_REAL_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def siemens_star(real_data, tmp_path_factory):
+    """The path of an npz with `data` (1, 516, 128, 128), `scan` and `probe`."""
+    path = tmp_path_factory.mktemp("star") / "star.npz"
+    path.write_bytes(
+        bz2.decompress((real_data / "ptychography/siemens-star-small.npz.bz2").read_bytes())
+    )
+    return path
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+
+
+def _refuse_skip(report, allowed):
+    if report.skipped and not allowed and os.environ.get("FRAMEFEED_NO_SKIPS"):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"Only gpu cases may be skipped: {report.longrepr}",
+        )
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _refuse_skip((yield), item.get_closest_marker("gpu"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refuse_skip((yield), False)

@@ -1,0 +1,223 @@
+"""Streams and an allocator that do the worst that CUDA and torch allow.
+
+Queued work runs as late as ordering permits, apart from seeded random steps that interleave the
+streams. Memory is poisoned in stream order when it is handed out and when it is freed, and a freed
+block is the first to be handed out again.
+"""
+
+import ctypes
+import math
+import random
+import threading
+import weakref
+from collections import defaultdict, deque
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from framefeed.cuda.launch import THREADS
+from tests.simulation import kernels
+
+POISON = 0xA5
+_libc = ctypes.CDLL(None)
+_libc.free.argtypes = [ctypes.c_void_p]
+
+
+class Block:
+    """Memory of an exact size from the C allocator, so that AddressSanitizer knows its bounds."""
+
+    def __init__(self, nbytes):
+        pointer = ctypes.c_void_p()
+        if _libc.posix_memalign(ctypes.byref(pointer), 512, ctypes.c_size_t(max(nbytes, 1))):
+            raise MemoryError(nbytes)
+        self.address, self.nbytes = pointer.value, nbytes
+        self.stream, self.users = None, set()
+        weakref.finalize(self, _libc.free, self.address).atexit = False
+        self.poison()
+
+    def poison(self):
+        ctypes.memset(self.address, POISON, self.nbytes)
+
+    def array(self):
+        memory = (ctypes.c_uint8 * self.nbytes).from_address(self.address)
+        memory.block = self
+        return np.frombuffer(memory, np.uint8)
+
+
+class Stream:
+    def __init__(self, gpu, eager):
+        self.work, self.queued, self.done, self.eager = deque(), 0, 0, eager
+        self.handle = None
+        self._gpu = gpu
+
+    def enqueue(self, action):
+        with self._gpu.lock:
+            self.work.append(action)
+            self.queued += 1
+
+    def step(self):
+        self.work.popleft()()
+        self.done += 1
+
+    def synchronize(self):
+        with self._gpu.lock:
+            while self.work:
+                self.step()
+                self._gpu.jitter()
+
+
+class Gpu:
+    """The state that every Device of one test shares."""
+
+    def __init__(self, seed=0, memory=1 << 36):
+        self.lock = threading.RLock()
+        self.memory, self.count = memory, 2
+        self.launches, self.pinned_bytes, self.indices = [], [], set()
+        self.fail = defaultdict(lambda: None)
+        """For a Device method's name, a function called first, which may raise."""
+        self._random = random.Random(seed)
+        self._streams, self.blocks = [], {}
+        self._dropped, self._waiting, self._free = deque(), [], defaultdict(list)
+        self.local = threading.local()
+        self.default_stream = self.stream()
+
+    def stream(self, eager=False):
+        """A consumer's stream runs only when it is synchronised: it is as slow as can be."""
+        with self.lock:
+            self._streams.append(Stream(self, eager))
+            return self._streams[-1]
+
+    @contextmanager
+    def on(self, stream):
+        previous, self.local.stream = getattr(self.local, "stream", None), stream
+        try:
+            yield
+        finally:
+            self.local.stream = previous
+
+    def current(self):
+        return getattr(self.local, "stream", None) or self.default_stream
+
+    def jitter(self):
+        busy = [stream for stream in self._streams if stream.eager and stream.work]
+        if busy and self._random.random() < 0.3:
+            self._random.choice(busy).step()
+
+    def pending(self):
+        """The work queued on the loader's own streams, other than poisoning."""
+        with self.lock:
+            queued = (action for stream in self._streams if stream.eager for action in stream.work)
+            return sum(getattr(action, "__name__", "") != "poison" for action in queued)
+
+    def read_later(self, tensor):
+        """As a consumer's kernel: a copy made when the current stream gets to it, holding no
+        reference."""
+        result, address = torch.empty_like(tensor), tensor.data_ptr()
+        self.current().enqueue(lambda: ctypes.memmove(result.data_ptr(), address, result.nbytes))
+        return result
+
+    def allocate(self, shape, dtype):
+        nbytes, stream = math.prod(shape) * dtype.itemsize, self.current()
+        if not nbytes:
+            return torch.empty(shape, dtype=dtype)
+        with self.lock:
+            self._collect()
+            free = self._free[stream, nbytes]
+            block = free.pop() if free else Block(nbytes)
+            block.stream, block.users = stream, set()
+            self.blocks[block.address] = block
+            stream.enqueue(block.poison)  # Its last user's work may still be queued.
+        array = block.array()
+        weakref.finalize(array, self._dropped.append, block).atexit = False
+        return torch.from_numpy(array).view(dtype).view(shape)
+
+    def record_stream(self, tensor, stream):
+        if tensor.numel():
+            with self.lock:
+                self.blocks[tensor.untyped_storage().data_ptr()].users.add(stream)
+
+    def _collect(self):
+        while self._dropped:
+            block = self._dropped.popleft()
+            self._waiting.append((block, {stream: stream.queued for stream in block.users}))
+        waiting, self._waiting = self._waiting, []
+        for block, marks in waiting:
+            if all(stream.done >= mark for stream, mark in marks.items()):
+                block.stream.enqueue(block.poison)
+                self._free[block.stream, block.nbytes].append(block)
+            else:
+                self._waiting.append((block, marks))
+
+
+def device_class(gpu):
+    """A class with the members of framefeed.cuda.device.Device."""
+
+    def enter(method, needs_stream=True):
+        if needs_stream:
+            assert getattr(gpu.local, "using", False), f"{method} was called outside using()"
+        if gpu.fail[method]:
+            gpu.fail[method]()
+        with gpu.lock:
+            gpu.jitter()
+
+    class Device:
+        def __init__(self, index):
+            gpu.indices.add(index)
+            self.index, self.name, self.architecture = index, "simulated GPU", 90
+            self.dali_id, self.torch_device = None, torch.device("cpu")
+
+        def new_stream(self):
+            return gpu.stream(eager=True)
+
+        @contextmanager
+        def using(self, stream):
+            previous, gpu.local.using = getattr(gpu.local, "using", False), True
+            try:
+                with torch.inference_mode(False), gpu.on(stream):
+                    yield
+            finally:
+                gpu.local.using = previous
+
+        def empty(self, shape, dtype):
+            enter("empty")
+            return gpu.allocate(shape, dtype)
+
+        def pinned(self, nbytes):
+            enter("pinned", needs_stream=False)
+            gpu.pinned_bytes.append(nbytes)
+            return torch.from_numpy(Block(nbytes).array())
+
+        def copy(self, target, source):
+            enter("copy")
+            assert target.shape == source.shape
+            to, start, nbytes = target.data_ptr(), source.data_ptr(), source.nbytes
+            # torch keeps pinned memory alive until the copy has run, but not device memory.
+            held = [t for t in (target, source) if t.untyped_storage().data_ptr() not in gpu.blocks]
+            gpu.current().enqueue(lambda _=held: ctypes.memmove(to, start, nbytes))
+
+        def load(self, variant):
+            enter("load")
+            return variant, kernels.build(variant)
+
+        def launch(self, kernel, launch, stream):
+            enter("launch")
+            assert 0 < launch.blocks < 2**31
+            gpu.launches.append((kernel[0], launch))
+            stream.enqueue(lambda: kernel[1](launch.blocks, THREADS, launch.arguments))
+
+        def wait(self, stream):
+            enter("wait")
+            stream.synchronize()
+
+        def current_stream(self):
+            return gpu.current()
+
+        def record_stream(self, tensors, stream):
+            for tensor in tensors:
+                gpu.record_stream(tensor, stream)
+
+        def free_bytes(self):
+            return gpu.memory
+
+    return Device

@@ -1,0 +1,30 @@
+// What g++ needs to build a kernel file, and to run its grid one thread after another.
+#include <cstring>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+
+struct Dimension { unsigned x; };
+static thread_local Dimension blockIdx, threadIdx, blockDim, gridDim;
+
+#include KERNEL_FILE
+
+template <class Params>
+static void run_with(void (*kernel)(const Params*, const Job*, int64, int64, int64*), const uint64* a) {
+    kernel((const Params*)a[0], (const Job*)a[1], int64(a[2]), int64(a[3]), (int64*)a[4]);
+}
+
+// Runs the blocks `first` to `stop` of a grid, backwards: threads may not count on any order.
+extern "C" void launch(unsigned blocks, unsigned threads, const uint64* arguments, unsigned first, unsigned stop) {
+    gridDim.x = blocks;
+    blockDim.x = threads;
+    for (unsigned block = stop; block-- > first;) {
+        blockIdx.x = block;
+        for (unsigned thread = threads; thread-- > 0;) {
+            threadIdx.x = thread;
+            run_with(run, arguments);
+        }
+    }
+}

@@ -1,0 +1,41 @@
+"""The shipped .cu files, built with g++."""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from framefeed.cuda.compiler import KERNELS, definitions
+
+HOST = Path(__file__).with_name("host_cuda.h")
+BUILD = Path(__file__).parents[2] / "build" / "kernels"
+SANITIZED = bool(os.environ.get("FRAMEFEED_SANITIZE"))
+_FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-O1"]
+_CHECKS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all", "-O0"]
+
+
+@cache
+def build(variant, folder=KERNELS):
+    """A function of (blocks, threads, arguments), with an optional range of blocks to run."""
+    source = folder / f"{variant.kernel}.cu"
+    options = [*_FLAGS, *(_CHECKS if SANITIZED else []), *definitions(variant)]
+    text = b"".join(path.read_bytes() for path in (source, folder / "common.cuh", HOST))
+    library = (
+        BUILD / f"{variant}_{hashlib.sha256(text + str(options).encode()).hexdigest()[:12]}.so"
+    )
+    if not library.exists():
+        BUILD.mkdir(parents=True, exist_ok=True)
+        partial = library.with_suffix(f".{os.getpid()}")
+        command = ["g++", *options, f'-DKERNEL_FILE="{source}"', "-xc++", HOST, "-o", partial]
+        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        subprocess.run(command, check=True, env=environment)
+        partial.replace(library)
+    entry = ctypes.CDLL(str(library)).launch
+
+    def launch(blocks, threads, arguments, first=0, stop=None):
+        values = (ctypes.c_uint64 * len(arguments))(*map(int, arguments))
+        entry(blocks, threads, values, first, blocks if stop is None else stop)
+
+    return launch
