@@ -31,7 +31,7 @@ def bilinear(x, scale):
 def test_copies_keep_every_bit(executor, dtype, order):
     dtype = np.dtype(dtype).newbyteorder(order)
     bits = np.random.default_rng(0).integers(
-        0, 2 if dtype == bool else 256, (5, 333 * dtype.itemsize), np.uint8
+        0, 2 if dtype.kind == "b" else 256, (5, 333 * dtype.itemsize), np.uint8
     )
     array = bits.view(dtype)
     native = array if dtype.isnative else array.byteswap()
