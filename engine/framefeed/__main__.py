@@ -1,0 +1,3 @@
+from framefeed.cli.main import main
+
+main()

@@ -1,0 +1,152 @@
+"""The `framefeed` command. Exit codes: 0 success, 1 problems found, 2 bad usage or input."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+import framefeed
+from framefeed.cli.output import say, say_json
+
+app = typer.Typer(
+    help="Stream .npy frames into torch batches. Exit codes: 0 success, 1 problems found, 2 bad usage or input.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_Data = Annotated[
+    str,
+    typer.Argument(metavar="PATH", help="A file, file#member, a glob in quotes, or a directory."),
+]
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+_FrameNdim = Annotated[
+    int | None,
+    typer.Option(min=0, help="The axes of one frame in an array file: 2 for a 4-D scan."),
+]
+
+
+def _finish(command: Callable[..., int], *arguments: Any, as_json: bool) -> NoReturn:
+    """Run a command, giving warnings and bad input one line each."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}", error=True)
+        try:
+            code = command(*arguments, as_json)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            code = 141
+        except (ValueError, OSError, ImportError, RuntimeError, MemoryError) as error:
+            named = isinstance(error, OSError) and error.filename
+            message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[union-attr]
+            if as_json:
+                say_json({"error": message})
+            say(f"error: {message}", error=True)
+            code = 2
+    raise typer.Exit(code)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"framefeed {framefeed.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Options that come before a command."""
+
+
+@app.command()
+def demo(device: _Device = "auto", as_json: _Json = False) -> None:
+    """Make a small scan and a small molecular data set, and stream both."""
+    from framefeed.cli.demo import demo
+
+    _finish(demo, device, as_json=as_json)
+
+
+@app.command()
+def inspect(
+    path: _Data,
+    frame_ndim: _FrameNdim = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the data to a .png, .pdf or .svg.")
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Show the layout, frames, fields, types and sizes."""
+    from framefeed.cli.inspect import inspect
+
+    _finish(inspect, path, frame_ndim, plot, as_json=as_json)
+
+
+@app.command()
+def check(path: _Data, frame_ndim: _FrameNdim = None, as_json: _Json = False) -> None:
+    """Read everything; report each bad file, NaN and infinity."""
+    from framefeed.cli.check import check
+
+    _finish(check, path, frame_ndim, as_json=as_json)
+
+
+@app.command()
+def bench(
+    path: _Data,
+    frame_ndim: _FrameNdim = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Frames in a batch.")] = 32,
+    device: _Device = "auto",
+    seconds: Annotated[float, typer.Option(min=0.01, help="How long to time each route.")] = 3.0,
+    cold: Annotated[
+        bool, typer.Option("--cold", help="Drop the files from the page cache before each run.")
+    ] = False,
+    as_json: _Json = False,
+) -> None:
+    """Time each read route on your data, and say which to use."""
+    from framefeed.cli.bench import bench
+
+    _finish(bench, path, frame_ndim, batch_size, device, seconds, cold, as_json=as_json)
+
+
+@app.command()
+def doctor(
+    path: Annotated[
+        Path | None, typer.Argument(help="Data whose GPUDirect Storage support to explain.")
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Show versions, device and route; on a GPU, test every kernel."""
+    from framefeed.cli.doctor import doctor
+
+    _finish(doctor, path, as_json=as_json)
+
+
+@app.command(
+    context_settings={
+        "allow_extra_args": True,
+        "ignore_unknown_options": True,
+        "help_option_names": [],
+    }
+)
+def dp(context: typer.Context) -> None:
+    """Run DeePMD-kit on this reader: framefeed dp --pt train input.json"""
+    from framefeed.compat.deepmd import main
+
+    try:
+        main(context.args)
+    except (framefeed.DataError, ModuleNotFoundError) as error:
+        say(f"error: {error}", error=True)
+        raise typer.Exit(2) from None
+
+
+def main() -> None:
+    app(prog_name="framefeed")

@@ -1,0 +1,37 @@
+"""Printing. Names come from users' files, so they are never treated as markup or terminal codes."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def printable(text: object) -> str:
+    """The text with each control character, and each byte that is not text, spelt as an escape."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def say(*lines: object, error: bool = False) -> None:
+    stream = sys.stderr if error else sys.stdout
+    for line in lines:
+        encoding = stream.encoding or "utf-8"
+        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def say_json(report: Any) -> None:
+    print(json.dumps(report, indent=2))
+
+
+def table(rows: Iterable[Sequence[object]]) -> list[str]:
+    """Indented lines with aligned columns."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
+
+
+def amount(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.3g} TB"

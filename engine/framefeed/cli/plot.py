@@ -1,0 +1,154 @@
+"""The picture that `framefeed inspect --plot` draws."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from framefeed.cli.output import printable
+from framefeed.datasets.dataset import Dataset, contents, is_atomistic
+from framefeed.elements import Array
+from framefeed.errors import DataError
+from framefeed.moments import statistics
+
+_MOST_FRAMES = 2000
+_MOST_VALUES = 20_000_000
+_MOST_PANELS = 12
+_Panel = Callable[[Any], None]
+
+
+def draw(dataset: Dataset, path: Path) -> None:
+    """Sample frames and the mean pattern; or element counts and a histogram of each field."""
+    try:
+        import matplotlib
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ImportError("--plot needs Matplotlib: pip install matplotlib") from None
+    if not len(dataset):
+        raise DataError(f"{dataset.parts[0].name} has no frames to draw.")
+    shape = dataset.fields["frames"].shape if list(dataset.fields) == ["frames"] else ()
+    is_image = len(shape) >= 2 and all(side and side > 3 for side in shape[-2:]) and all(shape)
+    panels, title = _images(dataset) if is_image else _distributions(dataset)
+    columns = min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+    # Without this, a name with two dollar signs would be read as a formula.
+    with matplotlib.rc_context({"text.parse_math": False}):
+        figure = Figure((4.2 * max(columns, 1.5), 3.4 * rows + 0.4), layout="constrained")
+        figure.suptitle(title)
+        for number, panel in enumerate(panels, 1):
+            panel(figure.add_subplot(rows, columns, number))
+        figure.savefig(path, dpi=110)
+
+
+def _spread(length: int, most: int) -> list[int]:
+    picks: list[int] = (
+        np.linspace(0, length - 1, max(1, min(length, most))).round().astype(int).tolist()
+    )
+    return picks
+
+
+def _real(tensor: torch.Tensor) -> Array:
+    return (tensor.abs() if tensor.is_complex() else tensor).double().numpy()
+
+
+def _images(dataset: Dataset) -> tuple[list[_Panel], str]:
+    panels: list[_Panel] = [
+        partial(_image, _real(dataset[i]["frames"]), f"Frame {i:,}")
+        for i in _spread(len(dataset), 5)
+    ]
+    sample = dataset.subset(_spread(len(dataset), 5 * _MOST_FRAMES))
+    label = (
+        f"Mean of {len(sample):,} of {len(dataset):,} frames"
+        if len(sample) < len(dataset)
+        else "Mean of all frames"
+    )
+    panels.append(partial(_image, _real(statistics(sample, "frames").mean), label))
+    return panels, f"{len(dataset):,} frames of {dataset.fields['frames'].shape}"
+
+
+def _image(values: Array, title: str, axes: Any) -> None:
+    from matplotlib import colors, ticker
+
+    if values.ndim > 2:
+        values, title = (
+            values.reshape(-1, *values.shape[-2:]).mean(axis=0),
+            f"{title}, planes averaged",
+        )
+    finite = values[np.isfinite(values)]
+    positive = finite[finite > 0]
+    # Diffraction patterns span many decades, and a linear scale would show only their centre.
+    floor = float(np.median(positive)) if len(positive) else 0
+    logarithmic = floor and finite.max() > 50 * floor and finite.min() > -10 * floor
+    norm = (
+        colors.SymLogNorm(floor, 0.3, max(finite.min(), 0), finite.max()) if logarithmic else None
+    )
+    shown = axes.imshow(values, norm=norm, cmap="magma", interpolation="nearest")
+    axes.figure.colorbar(shown, ax=axes, shrink=0.85, format=ticker.FormatStrFormatter("%g"))
+    axes.set_title(title + " (log)" * bool(logarithmic), fontsize=10)
+
+
+def _distributions(dataset: Dataset) -> tuple[list[_Panel], str]:
+    columns = contents(dataset).columns
+    largest = sum(max(math.prod(shape or ()) for shape in c.shapes) for c in columns.values())
+    picks = _spread(len(dataset), min(_MOST_FRAMES, _MOST_VALUES // max(largest, 1)))
+    atomistic = is_atomistic(columns)
+    hidden = ("coord", "pbc", "box", "atype", "real_natoms_vec") if atomistic else ()
+    panels: list[_Panel] = []
+    if atomistic:
+        types = _values(dataset, "atype", picks).astype(np.int64)
+        panels.append(partial(_elements, types[types >= 0], dataset.type_map))
+    if any(column.shape[:1] == (None,) for column in columns.values()):
+        label = "Atoms in a frame" if atomistic else f"Length of {contents(dataset).sized_field()}"
+        panels.append(partial(_histogram, dataset.sizes(picks), label))
+    for name in columns:
+        if (
+            name not in hidden
+            and not (atomistic and name.startswith("find_"))
+            and len(panels) < _MOST_PANELS
+        ):
+            flag = f"find_{name}"
+            having = (
+                np.array(picks)[_values(dataset, flag, picks) > 0]
+                if atomistic and flag in columns
+                else picks
+            )
+            panels.append(partial(_histogram, _values(dataset, name, having), name))
+    sampled = f", of which {len(picks):,} are drawn" if len(picks) < len(dataset) else ""
+    return panels, f"{len(dataset):,} frames{sampled}"
+
+
+def _values(dataset: Dataset, field: str, picks: Any) -> Array:
+    """Every value of one field in these frames, leaving out the frames that lack it."""
+    data = contents(dataset)
+    column, picks = data.column(field), np.asarray(picks, np.int64)
+    alone = Dataset(replace(data, source={field: replace(column, shift_by=None)}))
+    frames = alone.__getitems__(picks[column.rows(picks) > 0].tolist())
+    return np.concatenate([np.empty(0), *(_real(frame[field]).reshape(-1) for frame in frames)])
+
+
+def _elements(types: Array, names: list[str] | None, axes: Any) -> None:
+    present, counts = np.unique(types, return_counts=True)
+    labels = [printable(names[t]) if names else f"type {t}" for t in present.tolist()]
+    axes.bar(range(len(labels)), counts, tick_label=labels)
+    axes.tick_params(
+        axis="x", labelsize=10 if len(labels) < 15 else 5, rotation=90 * (len(labels) > 25)
+    )
+    axes.set(title="Elements", ylabel="atoms")
+
+
+def _histogram(values: Array, title: str, axes: Any) -> None:
+    finite = values[np.isfinite(values)]
+    low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
+    if high - low <= 50 and (finite == finite.round()).all() and abs(high) < 2**40:
+        axes.hist(finite, np.arange(low - 0.5, high + 1), rwidth=0.9)
+    else:
+        margin = max(abs(low), abs(high)) * 1e-9
+        axes.hist(finite, 50, (low - margin, high + margin))
+    bad = f" ({len(values) - len(finite):,} not finite)" if len(finite) < len(values) else ""
+    axes.set(title=printable(title) + bad, ylabel="count")
+    axes.locator_params(axis="x", nbins=5)
