@@ -50,5 +50,5 @@ def open(path: str | os.PathLike[str]) -> Dataset:
         case "deepmd":
             return open_deepmd(path)
         case "folder":
-            return open_folder(path)
+            return open_folder(expand(path)[0][0])
     return open_frames(path)

@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from framefeed.column import Column, Run, column_of
 from framefeed.datasets.dataset import Contents, Dataset
 from framefeed.datasets.fields import common_type
-from framefeed.datasets.runs import absent_run, conversion, reshaped_run
+from framefeed.datasets.runs import absent_run, conversion, frame_runs, reshaped_run
 from framefeed.elements import Element, stored_element
 from framefeed.errors import DataError, did_you_mean
 from framefeed.formats.npy import LEAD_BYTES, described, header_length, open_npy, parse_header
-from framefeed.formats.sources import File, StoredArray, absolute
+from framefeed.formats.sources import File, Source, StoredArray, absolute
 from framefeed.order.membership import Membership
 from framefeed.read.files import read_leads
-from framefeed.workers import Crew, default_threads, temporary_crew
+from framefeed.tables import CONSTANTS, SOURCE
+from framefeed.workers import default_threads, temporary_crew
 
 _SCAN_STEP = 1 << 14
 
@@ -33,14 +37,20 @@ def open_folder(root: str | os.PathLike[str], *, keys: Iterable[str] | None = No
     names = sample_names(root)
     if not names:
         raise DataError(f"{root} has no directories, but one for each sample was expected.")
-    chosen = (
-        None if keys is None else list(dict.fromkeys([keys] if isinstance(keys, str) else keys))
-    )
-    if chosen == []:
-        raise ValueError("keys is empty. Name at least one value, or pass None for all of them.")
-    _require_keys(root, names, chosen)
+    chosen = None if keys is None else key_list(keys)
+    require_keys(root, names, chosen)
     columns = partial(_columns, absolute(root), names, chosen)
     return Dataset(Contents(columns, (root,), Membership.from_lengths([len(names)]), names=names))
+
+
+def key_list(keys: Iterable[str]) -> list[str]:
+    """The argument `keys`, checked and without repeats."""
+    chosen = list(dict.fromkeys([keys] if isinstance(keys, str) else keys))
+    if not chosen:
+        raise ValueError("keys is empty. Name at least one value, or pass None for all of them.")
+    if not all(isinstance(key, str) for key in chosen):
+        raise TypeError(f"keys must be file names without .npy, not {chosen!r:.80}.")
+    return chosen
 
 
 def sample_names(root: str) -> tuple[str, ...]:
@@ -52,10 +62,15 @@ def sample_names(root: str) -> tuple[str, ...]:
 
 
 def keys_in(directory: str) -> list[str]:
-    return [name[:-4] for name in os.listdir(directory) if name.endswith(".npy") and name[0] != "."]
+    with os.scandir(directory) as entries:
+        return [
+            name[:-4]
+            for entry in entries
+            if (name := entry.name).endswith(".npy") and name[0] != "." and not entry.is_dir()
+        ]
 
 
-def _require_keys(root: str, names: Sequence[str], keys: list[str] | None) -> None:
+def require_keys(root: str, names: Sequence[str], keys: list[str] | None) -> None:
     """Look at only as many samples as it takes to see every key once."""
     found: set[str] = set()
     for name in names:
@@ -71,50 +86,87 @@ def _require_keys(root: str, names: Sequence[str], keys: list[str] | None) -> No
 def _columns(root: str, names: Sequence[str], keys: list[str] | None) -> dict[str, Column]:
     if keys is None:
         keys = sorted({key for name in names for key in keys_in(f"{root}/{name}")})
-    with temporary_crew(default_threads()) as crew:
-        return {key: _column([f"{root}/{name}/{key}.npy" for name in names], crew) for key in keys}
+    scans = ((key, Scan(root, names, key)) for key in keys)
+    return {key: scan.column(common_type(scan.dtypes or ["float32"])) for key, scan in scans}
 
 
-def _column(paths: list[str], crew: Crew) -> Column:
-    # Files with the same first bytes and size are alike in all but their path.
-    kinds: dict[tuple[bytes, int], StoredArray] = {}
-    found: list[tuple[File, StoredArray] | None] = []
-    for first in range(0, len(paths), _SCAN_STEP):
-        part = paths[first : first + _SCAN_STEP]
-        for path, entry in zip(part, read_leads(part, LEAD_BYTES, crew), strict=True):
-            if entry is not None and (model := kinds.get((entry[1], entry[0].size))) is not None:
-                found.append((entry[0], model))
-            else:
-                found.append(_describe(path, entry, kinds))
-    models = {id(entry[1]): entry[1] for entry in found if entry is not None}
-    elements = {key: stored_element(a.dtype, a.name, a.known_as) for key, a in models.items()}
-    dtype = common_type(element.name for element in elements.values()) if elements else "float32"
-    return column_of(
-        absent_run(1, dtype) if entry is None else _run(*entry, elements[id(entry[1])], dtype)
-        for entry in found
-    )
+class Scan:
+    """The headers of one value's files. Files that differ only in path are of one kind, which is
+    worked out once."""
+
+    def __init__(self, root: str, names: Sequence[str], key: str) -> None:
+        self._files: list[File | None] = []
+        self._models: list[tuple[StoredArray, Element] | None] = []
+        """The first file of each kind; None for the samples that lack the value."""
+        self._ids: dict[object, int] = {}
+        kinds = []
+        with temporary_crew(default_threads()) as crew:
+            for first in range(0, len(names), _SCAN_STEP):
+                paths = [f"{root}/{name}/{key}.npy" for name in names[first : first + _SCAN_STEP]]
+                for path, entry in zip(paths, read_leads(paths, LEAD_BYTES, crew), strict=True):
+                    file = None if entry is None else entry[0]
+                    kind = None if entry is None else self._ids.get((entry[1], entry[0].size))
+                    if kind is None:
+                        file, kind = self._examine(path, entry)
+                    self._files.append(file)
+                    kinds.append(kind)
+        self._kinds = np.array(kinds, np.int64)
+        self.dtypes = sorted({model[1].name for model in self._models if model})
+        """The stored types."""
+
+    def _examine(self, path: str, entry: tuple[File, bytes] | None) -> tuple[File | None, int]:
+        """The file, and its kind, where its first bytes have not been seen before."""
+        if entry is not None:
+            file, lead = entry
+            if (length := header_length(lead[: file.size], path)) <= len(lead):
+                header = parse_header(lead[: min(length, file.size)], path, file.size)
+                return file, self._kind(
+                    (lead[:length], file.size), described(header, path, file, 0)
+                )
+        elif not os.path.lexists(path) and os.path.isdir(os.path.dirname(path)):
+            return None, self._kind(None, None)
+        array = open_npy(path)  # A long header, or a failure whose cause this raises.
+        assert isinstance(array.holder, File)
+        return array.holder, self._kind(array._replace(name="", holder=File("", 0, 0, 0)), array)
+
+    def _kind(self, mark: object, array: StoredArray | None) -> int:
+        if mark not in self._ids:
+            try:
+                model = array and (array, stored_element(array.dtype, array.name, array.known_as))
+            except DataError as error:
+                raise DataError(
+                    f"{error} To leave it out, name the other values in keys."
+                ) from None
+            self._ids[mark] = len(self._models)
+            self._models.append(model)
+        return self._ids[mark]
+
+    def column(self, dtype: str, *, only_stored: bool = False) -> Column:
+        """The values as `dtype`. With `only_stored`, files of other types count as missing."""
+        models = [
+            m if m and (m[1].name == dtype or not only_stored) else None for m in self._models
+        ]
+        runs = [_run(*model, dtype) if model else absent_run(1, dtype) for model in models]
+        kinds = column_of(runs)
+        cells = kinds.cells[self._kinds]
+        stored = np.flatnonzero(cells[:, SOURCE] != CONSTANTS)
+        cells[stored, SOURCE] = np.arange(1, len(stored) + 1)
+        sources: list[Source | None] = [self._files[sample] for sample in stored.tolist()]
+        decoded = np.array([not isinstance(run.source, File) for run in runs])
+        for place in np.flatnonzero(decoded[self._kinds[stored]]).tolist():
+            model, file = models[self._kinds[stored[place]]], sources[place]
+            assert model is not None and isinstance(file, File)
+            source = _run(model[0]._replace(name=file.name, holder=file), model[1], dtype).source
+            assert not isinstance(source, np.ndarray)
+            sources[place] = source
+        return replace(
+            kinds, starts=np.arange(len(cells) + 1), cells=cells, sources=(None, *sources)
+        )
 
 
-def _describe(
-    path: str, entry: tuple[File, bytes] | None, kinds: dict[tuple[bytes, int], StoredArray]
-) -> tuple[File, StoredArray] | None:
-    """A file of a kind not seen yet, or None if the sample lacks it."""
-    if entry is not None:
-        file, lead = entry
-        if (length := header_length(lead[: file.size], path)) <= len(lead):
-            header = parse_header(lead[: min(length, file.size)], path, file.size)
-            return file, kinds.setdefault(
-                (lead[:length], file.size), described(header, path, file, 0)
-            )
-    elif not os.path.lexists(path) and os.path.isdir(os.path.dirname(path)):
-        return None
-    array = open_npy(path)  # A long header, or a failure whose cause this raises.
-    assert isinstance(array.holder, File)
-    return array.holder, array
-
-
-def _run(file: File, model: StoredArray, element: Element, dtype: str) -> Run:
-    recipe, nbytes = conversion(element, dtype), model.size * model.dtype.itemsize
-    if model.fortran:
-        return reshaped_run(model._replace(name=file.name, holder=file), 1, model.shape, recipe)
-    return Run(1, file, model.shape, recipe, model.offset, nbytes, nbytes)
+def _run(array: StoredArray, element: Element, dtype: str) -> Run:
+    """A whole file as one frame. A matrix in Fortran order is transposed by a kernel."""
+    recipe = conversion(element, dtype)
+    if array.fortran and len(array.shape) == 2:
+        return frame_runs(array, (), array.shape, True, recipe)[0]
+    return reshaped_run(array, 1, array.shape, recipe)

@@ -1,0 +1,134 @@
+"""Graphs that are gathered from the tensors of one large `Batch`, where they lie."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from nvalchemi.data import AtomicData, datapipes
+
+from framefeed.column import Column, Run, column_of
+from framefeed.compat.nvalchemi.batches import ATOMS, EDGES, NEIGHBOURS
+from framefeed.compat.nvalchemi.protocol import Graphs
+from framefeed.datasets.runs import conversion
+from framefeed.elements import Array, Element, Ints, name_of, to_numpy
+from framefeed.executor import Batch
+from framefeed.formats.sources import Memory
+
+_GROUPS = "group_idx"
+_STEP_GRAPHS = 1024
+
+
+class InMemoryDataset(Graphs):
+    """Takes the arguments of nvalchemi's `InMemoryDataset`, and gives equal batches.
+
+    The tensors of a CPU batch are shared, not copied, so they must not be edited afterwards. Other
+    `options` are `ff.Feed`'s: `resident=True` keeps the graphs on the GPU.
+    """
+
+    def __init__(
+        self,
+        in_memory_batch: Any = None,
+        *,
+        reader: Any = None,
+        chunk_size: int = 4096,
+        device: str | torch.device | None = None,
+        skip_validation: bool = False,
+        batch_transforms: Sequence[Callable[[Any], Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        # nvalchemi reads, validates and transforms, once, so that all three mean what they do
+        # there.
+        original = datapipes.InMemoryDataset(
+            in_memory_batch,
+            reader=reader,
+            chunk_size=chunk_size,
+            skip_validation=skip_validation,
+            batch_transforms=batch_transforms,
+        )
+        batch = original.in_memory_batch
+        if not batch.num_graphs or "positions" not in batch:
+            raise ValueError("The batch needs at least one graph, with positions.")
+        device = batch.device if device is None else device
+        options.setdefault("resident", batch.device.type == "cuda" and str(device) != "cpu")
+        schema, data_class = batch.get_level_schema(), type(batch.get_data(0))
+        subclass = None if data_class is AtomicData else data_class
+        super().__init__(_levels(batch, schema), schema, subclass, device=device, **options)
+        self._field_names = original.field_names
+        self._group_sizes = batch[_GROUPS].cpu().bincount() if _GROUPS in batch else None
+
+    def _batch(self, tensors: Batch) -> Any:
+        batch = self._form.batch(tensors)
+        if self._group_sizes is not None:
+            groups, sizes = tensors[_GROUPS].cpu().unique_consecutive(return_counts=True)
+            repeats = len(tensors["frame_index"].unique()) < len(batch)
+            if repeats or not torch.equal(sizes, self._group_sizes[groups]):
+                raise ValueError("A batch of grouped graphs must hold whole groups, each once.")
+            batch.set_group_layout(tensors[_GROUPS])
+        return batch
+
+    def close(self) -> None:
+        """Drop the queue. As in nvalchemi, the dataset can still be used."""
+        self.cancel_prefetch()
+
+
+def _levels(batch: Any, schema: Any) -> dict[str, dict[str, Column]]:
+    levels, held = {}, batch.level_keys
+    parents = {p for level, pair in schema.product_parents.items() if held.get(level) for p in pair}
+    for level, names in held.items():
+        starts = _starts(batch, level)
+        arrays = {
+            name: (np.ascontiguousarray(to_numpy(tensor)), name_of(tensor.dtype))
+            for name, tensor in batch
+            if name in names
+        }
+        if not schema.is_segmented_group(level):
+            levels[level] = {name: _rows(name, *arrays[name], len(batch)) for name in arrays}
+            continue
+        if not arrays and (starts[-1] or level in parents):
+            arrays[""] = np.empty((starts[-1], 0), np.uint8), "uint8"
+        lengths, kinds = np.unique(np.diff(starts), return_inverse=True)
+        index = kinds * (starts[-1] + 1) + starts[:-1]
+        levels[level] = {}
+        for name, (array, dtype) in arrays.items():
+            stored = dtype
+            if (level, name) == (EDGES, NEIGHBOURS):
+                array = _local(array, starts, _starts(batch, ATOMS))
+                stored = array.dtype.name
+            recipe, row = conversion(Element(stored), dtype), array[:1].nbytes
+            # A cell for each length, whose frame i is the window of that many rows from row i. So
+            # a graph costs one entry of an index that the level's fields share, not a cell of each.
+            source, tail = Memory(name, array), array.shape[1:]
+            runs = (
+                Run(int(starts[-1]) + 1, source, (n, *tail), recipe, 0, row if n else 0, n * row)
+                for n in lengths.tolist()
+            )
+            levels[level][name] = column_of(runs, index=index)
+    return levels
+
+
+def _starts(batch: Any, level: str) -> Ints:
+    return to_numpy(batch.level_ptr(level)).astype(np.int64)
+
+
+def _rows(name: str, array: Array, dtype: str, graphs: int) -> Column:
+    recipe, row = conversion(Element(dtype), dtype), array[:1].nbytes
+    return column_of([Run(graphs, Memory(name, array), array.shape[1:], recipe, 0, row, row)])
+
+
+def _local(neighbours: Array, edge_starts: Ints, atom_starts: Ints) -> Array:
+    """The neighbour list, counted from each graph's first atom, in the narrowest type that fits."""
+    local: Array = np.empty((edge_starts[-1], *neighbours.shape[1:]), np.uint8)
+    for first in range(0, len(edge_starts) - 1, _STEP_GRAPHS):
+        edges = edge_starts[first : first + _STEP_GRAPHS + 1]
+        firsts = np.repeat(atom_starts[first : first + len(edges) - 1], np.diff(edges))
+        part = neighbours[edges[0] : edges[-1]] - firsts[:, None]
+        low, high = part.min(initial=0), part.max(initial=0)
+        fitting = next(
+            dtype
+            for dtype in (np.uint8, np.int16, np.int32, np.int64)
+            if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max
+        )
+        local = local.astype(np.promote_types(local.dtype, fitting), copy=False)
+        local[edges[0] : edges[-1]] = part
+    return local

@@ -1,0 +1,78 @@
+"""A stand-in for omniloader's folder dataset. It does not import omniloader."""
+
+import operator
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from framefeed.datasets.dataset import Contents, Dataset
+from framefeed.datasets.folder import Scan, key_list, keys_in, require_keys, sample_names
+from framefeed.formats.sources import absolute
+from framefeed.order.membership import Membership
+from framefeed.tables import SHAPE
+
+__all__ = ["NpyFolderDataset"]
+
+
+class NpyFolderDataset(torch.utils.data.Dataset[dict[str, Any]]):
+    """Items of `key`, the directory's name, and one CPU tensor for each of the sample's files.
+
+    A tensor has its file's type and shape, and a value that the sample lacks is left out. `keys`
+    defaults to the first sample's values. `mmap` is accepted, and changes nothing.
+    """
+
+    def __init__(
+        self, root: str | os.PathLike[str], keys: Sequence[str] | None = None, mmap: bool = True
+    ) -> None:
+        self.root, self.mmap = Path(root), mmap
+        folder = absolute(os.path.expanduser(root))
+        self._names = names = sample_names(folder)
+        if not names:
+            raise FileNotFoundError(
+                f"{root} has no directories, but one for each sample was expected."
+            )
+        if keys is None:
+            require_keys(folder, names, None)
+            keys = sorted(next(filter(None, (keys_in(f"{folder}/{name}") for name in names))))
+        self.keys = key_list(keys)
+        require_keys(folder, names, self.keys)
+
+        # A field for each value and stored type, so that nothing is promoted.
+        self._fields: dict[str, str] = {}
+        columns, present = {}, []
+        for key in self.keys:
+            scan = Scan(folder, names, key)
+            for dtype in scan.dtypes:
+                column, field = scan.column(dtype, only_stored=True), f"{key} {dtype}"
+                shapes = column.shapes
+                present.append(np.array([s is not None for s in shapes])[column.cells[:, SHAPE]])
+                columns[field] = replace(
+                    column, shapes=tuple((0,) if s is None else s for s in shapes)
+                )
+                self._fields[field] = key
+        self._present = np.stack(present, axis=1)
+        self._dataset = Dataset(Contents(columns, (folder,), Membership.from_lengths([len(names)])))
+
+    @property
+    def sample_dirs(self) -> list[Path]:
+        return [self.root / name for name in self._names]
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.__getitems__([operator.index(index)])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        """Several items in one read. torch's DataLoader calls this."""
+        items = []
+        for index, values in zip(indices, self._dataset.__getitems__(indices), strict=True):
+            fields = zip(self._fields.items(), self._present[index].tolist(), strict=True)
+            found = {key: values[field] for (field, key), present in fields if present}
+            items.append({"key": self._names[index], **found})
+        return items
