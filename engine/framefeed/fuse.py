@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from framefeed.elements import COMPLEX, FLOAT8, INTEGERS, Element, Shape, name_of, torch_dtype
+from framefeed.formats.sources import MAX_FRAME_ELEMENTS
 from framefeed.ops import Cast, Clip, Crop, Op, Orient, Pad, Resample, Scale
 from framefeed.stages import Image, Recipe, Rows, Step
 from framefeed.tables import AFFINE, CLAMP
@@ -46,12 +47,8 @@ def fuse(recipe: Recipe, shape: Shape, op: Op) -> tuple[Recipe, Shape]:
         case Pad():
             image = _pad(image, op)
         case Resample():
-            gain = 1 / math.prod(op.scale) if op.conserve_intensity else 1.0
-            image = replace(image, scale=op.scale, gain=gain)
-            if 0 in image.out:
-                raise MisfitError(f"it would leave {image.out[0]} x {image.out[1]} pixels")
-    if max(*image.canvas, *image.out) > _MAX_SIDE:
-        raise MisfitError(f"a side would be over the limit of {_MAX_SIDE:,} pixels")
+            image = _resample(image, op)
+    _require_size(image.planes, *image.canvas)
     shape = (*image.planes, *image.out) if len(shape) >= 2 else shape
     return (*earlier, replace(image, target=dtype)), shape
 
@@ -118,6 +115,11 @@ def _open_image(recipe: Recipe, shape: Shape, op: Op) -> tuple[Recipe, Image]:
     )
 
 
+def _require_size(planes: Shape, height: float, width: float) -> None:
+    if max(height, width) > _MAX_SIDE or math.prod(planes) * height * width > MAX_FRAME_ELEMENTS:
+        raise MisfitError(f"the limits are {_MAX_SIDE:,} pixels a side and 2**36 values a frame")
+
+
 def _rewindow(image: Image, origin: int, strides: Any, window: Any, move: Any) -> Image:
     """Look at the source through another window; `move` does the same to per-pixel operands."""
     steps = tuple(
@@ -177,6 +179,15 @@ def _clip(image: Image, op: Clip) -> Image:
         low, high = int(max(low, least)), int(min(high, most))
     step = Step(CLAMP, _operand(low, image), _operand(high, image))
     return replace(image, steps=(*image.steps, step))
+
+
+def _resample(image: Image, op: Resample) -> Image:
+    height, width = (side * factor for side, factor in zip(image.canvas, op.scale, strict=True))
+    _require_size(image.planes, height, width)
+    if min(height, width) < 1:
+        raise MisfitError(f"it would leave {int(height)} x {int(width)} pixels")
+    gain = 1 / math.prod(op.scale) if op.conserve_intensity else 1.0
+    return replace(image, scale=op.scale, gain=gain)
 
 
 def _pad(image: Image, op: Pad) -> Image:

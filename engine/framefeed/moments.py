@@ -8,13 +8,15 @@ import numpy as np
 import torch
 
 from framefeed.datasets.dataset import Dataset, contents
-from framefeed.elements import COMPLEX, NARROW_FLOATS, Array
+from framefeed.elements import NARROW_FLOATS, Array, Shape
 from framefeed.errors import DataError
+from framefeed.jit import compiled
 from framefeed.loader import Loader
 from framefeed.ops import Cast
 from framefeed.progress import progress_bar
 
 _BATCH_ELEMENTS = 1 << 18
+_PIECE = 1024
 
 
 @dataclass(frozen=True)
@@ -41,48 +43,77 @@ def statistics(dataset: Dataset, field: str, *, progress: bool | None = None) ->
         raise DataError(
             f"Field {field!r} has no mean frame, because its shape varies: {column.shape}."
         )
-    is_complex = column.dtype in COMPLEX
-    mean = np.zeros(math.prod(shape), np.complex128 if is_complex else np.float64)
-    squares, count, low, high = np.zeros(len(mean)), 0, np.inf, -np.inf
-    for values in _values(dataset, field, progress):
-        if not values.size:
-            continue
-        values = values.reshape(-1, len(mean))
-        # Deviations from the running mean stay accurate where the mean dwarfs the spread.
-        with np.errstate(invalid="ignore", over="ignore"):
-            if not count:
-                mean += values.mean(axis=0, dtype=mean.dtype)
-            centre = np.nan_to_num(mean, nan=0, posinf=0, neginf=0)
-            deviations = values - centre
-            count, total = count + len(values), deviations.sum(axis=0)
-            squares += (
-                np.einsum("ij,ij->j", deviations, deviations.conj()).real - abs(total) ** 2 / count
-            )
-            mean += total / count
-        extremes = abs(values) if is_complex else values
-        low, high = np.minimum(low, float(extremes.min())), np.maximum(high, float(extremes.max()))
-    if not count:
+    moments = Moments(shape)
+    for values in host_batches(dataset, field, f"Statistics of {field}", progress):
+        moments.add(values)
+    if not moments.count:
         raise DataError(f"Field {field!r} has no values, so it has no statistics.")
-    std = np.sqrt(np.maximum(squares, 0) / count)
-    return Statistics(
-        torch.from_numpy(mean.reshape(shape)),
-        torch.from_numpy(std.reshape(shape)),
-        float(low),
-        float(high),
-    )
+    return moments.result()
 
 
-def _values(dataset: Dataset, field: str, progress: bool | None) -> Iterator[Array]:
+class Moments:
+    """Running sums in float64, over frames of one shape."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.count, self._shape = 0, shape
+        self._low, self._high, self._complex = np.inf, -np.inf, False
+
+    def add(self, frames: Array) -> None:
+        if not frames.size:
+            return
+        values = np.ascontiguousarray(frames).reshape(-1, math.prod(self._shape))
+        self._complex = values.dtype.kind == "c"
+        extremes = abs(values) if self._complex else values
+        self._low = np.minimum(self._low, float(extremes.min()))
+        self._high = np.maximum(self._high, float(extremes.max()))
+        parts = values.view(values.real.dtype)
+        if not self.count:
+            # Deviations from the first frame stay accurate where the mean dwarfs the spread.
+            self._centre = np.nan_to_num(parts[0].astype(np.float64), posinf=0, neginf=0)
+            self._sums, self._squares = np.zeros((2, len(self._centre)))
+        _add_deviations(parts, self._centre, self._sums, self._squares)
+        self.count += len(values)
+
+    def result(self) -> Statistics:
+        with np.errstate(invalid="ignore", over="ignore"):
+            shift = self._sums / self.count
+            mean = self._centre + shift
+            variance = np.maximum(self._squares / self.count - shift**2, 0)
+        if self._complex:
+            mean, variance = mean.view(np.complex128), variance[::2] + variance[1::2]
+        frames = (torch.from_numpy(x.reshape(self._shape)) for x in (mean, np.sqrt(variance)))
+        return Statistics(next(frames), next(frames), float(self._low), float(self._high))
+
+
+@compiled
+def _add_deviations(values: Array, centre: Array, sums: Array, squares: Array) -> None:
+    # A piece of every frame at a time, so that the sums stay in the nearest cache.
+    for start in range(0, len(centre), _PIECE):
+        piece = slice(start, start + _PIECE)
+        middle, first, second = centre[piece], sums[piece], squares[piece]
+        for frame in range(len(values)):
+            row = values[frame][piece]
+            for i in range(len(row)):
+                deviation = row[i] - middle[i]
+                first[i] += deviation
+                second[i] += deviation * deviation
+
+
+def host_batches(
+    dataset: Dataset, field: str, label: str, progress: bool | None
+) -> Iterator[Array]:
+    """All of a field's frames, or rows where their number varies, in order."""
     data = contents(dataset)
     column = replace(data.column(field), axis="", shift_by=None)
     if column.dtype in NARROW_FLOATS:
         column = column.transformed(Cast(torch.float32), field)
     largest = max((math.prod(shape) for shape in column.shapes if shape is not None), default=1)
     alone = Dataset(replace(data, source={"values": column}))
+    collate = "pack" if len(column.shapes) > 1 else "stack"
     size = max(4, _BATCH_ELEMENTS // max(largest, 1))
     with (
-        Loader(alone, size, rank=0, world_size=1, device="cpu", collate="pack") as loader,
-        progress_bar(f"Statistics of {field}", len(dataset), progress) as advance,
+        Loader(alone, size, rank=0, world_size=1, device="cpu", collate=collate) as loader,
+        progress_bar(label, len(dataset), progress) as advance,
     ):
         for batch in loader:
             yield batch["values"][batch.get("values_mask", slice(None))].numpy()

@@ -119,7 +119,8 @@ class Resample(_Op):
 
     def __post_init__(self) -> None:
         scale = np.asarray(_operand("Resample's scale", self.scale))
-        if scale.shape not in ((), (2,)) or not np.all(np.isfinite(scale) & (scale.real > 0)):
+        real = scale.dtype.kind != "c" and scale.shape in ((), (2,))
+        if not real or not np.all(np.isfinite(scale) & (scale > 0)):
             raise ValueError(
                 f"Resample's scale must be one or two positive numbers, not {self.scale!r}."
             )

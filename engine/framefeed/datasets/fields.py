@@ -12,7 +12,7 @@ from framefeed.datasets.runs import conversion, frame_runs, warn_if_slow
 from framefeed.elements import UNKNOWN_TO_NUMPY, Shape, stored_element
 from framefeed.errors import DataError, did_you_mean, whole_number
 from framefeed.formats.address import stored_arrays
-from framefeed.formats.sources import StoredArray
+from framefeed.formats.sources import MAX_FRAME_ELEMENTS, StoredArray
 
 
 class OpenField(NamedTuple):
@@ -65,7 +65,7 @@ def open_fields(
         elements = [stored_element(a.dtype, a.name, stored or a.known_as) for a in arrays]
         dtype = common_type(element.name for element in elements)
         axes = [_split_axes(array, ndim, bool(last)) for array in arrays]
-        _require_joinable(arrays, [frame for _, frame in axes])
+        _require_joinable(arrays, axes)
         runs = [
             run
             for array, element, (counts, frame) in zip(arrays, elements, axes, strict=True)
@@ -101,16 +101,23 @@ def _split_axes(array: StoredArray, frame_ndim: Any, frames_last: bool) -> tuple
     if array.gap and (frames_last or ndim != len(shape) - 1):
         raise ValueError(f"{array.name}: with a gap, Raw's frame_shape alone says what a frame is.")
     split = ndim if frames_last else len(shape) - ndim
-    return (shape[split:], shape[:split]) if frames_last else (shape[:split], shape[split:])
+    counts, frame = (
+        (shape[split:], shape[:split]) if frames_last else (shape[:split], shape[split:])
+    )
+    if math.prod(n or 1 for n in frame) > MAX_FRAME_ELEMENTS:
+        raise DataError(
+            f"Frames of {array.name} would have shape {frame}, and the limit is 2**36 values. If "
+            "several axes count frames, set frame_ndim."
+        )
+    return counts, frame
 
 
-def _require_joinable(arrays: Sequence[StoredArray], frames: Sequence[Shape]) -> None:
-    filled = [(array, frame) for array, frame in zip(arrays, frames, strict=True) if array.size]
+def _require_joinable(arrays: Sequence[StoredArray], axes: Sequence[tuple[Shape, Shape]]) -> None:
+    filled = [(a, frame) for a, (counts, frame) in zip(arrays, axes, strict=True) if all(counts)]
     for array, frame in filled[1:]:
         first, model = filled[0]
         if frame[1:] != model[1:] or len(frame) != len(model):
             raise DataError(
                 f"Frames of {first.name} have shape {model}, but those of {array.name} have "
-                f"{frame}. "
-                "Within a field only the first axis of a frame may vary."
+                f"{frame}. Within a field only the first axis of a frame may vary."
             )

@@ -112,27 +112,29 @@ def _why_slow(source: object) -> str | None:
         return None
     nbytes = source.array.size * source.array.dtype.itemsize
     resident = "Use resident=True if it fits, or"
-    if isinstance(source, Interleaved) and nbytes >= _SLOW_FROM_BYTES:
+    holder = source.array.holder
+    chunks = getattr(holder, "chunks", None)
+    unchunked = source.frames_last and chunks is None and not isinstance(holder, np.ndarray)
+    spread = isinstance(source, Interleaved) or (isinstance(source, Indexed) and unchunked)
+    if spread and nbytes >= _SLOW_FROM_BYTES and source.frame:
         layout = (
             "is in Fortran order" if source.array.fortran else "has its frames on the last axes"
         )
         return (
             f"{source.name} {layout}, so each frame is spread over the whole file and slow to "
-            "read. "
-            f"{resident} save it with frames first, in C order (np.ascontiguousarray)."
+            f"read. {resident} save it with frames first, in C order (np.ascontiguousarray)."
         )
     if isinstance(source, Streamed) and nbytes > cache.CACHE_BYTES:
         return (
             f"{source.name} is compressed as one stream, so shuffled frames are slow to read. "
             f"{resident} unpack it (unzip), or save it with np.save."
         )
-    chunks = getattr(source.array.holder, "chunks", None)
     if isinstance(source, Indexed) and isinstance(chunks, tuple) and nbytes > cache.CACHE_BYTES:
         across = chunks[len(source.frame) :] if source.frames_last else chunks[: len(source.counts)]
         if all(isinstance(n, int) for n in across) and math.prod(across) > 4:
             return (
                 f"{source.name} is stored in chunks of {math.prod(across):,} frames, so shuffled "
-                f"frames are slow to read. {resident} shuffle=ff.Blocks(...), or store it "
+                f"frames are slow to read. {resident} pass shuffle=ff.Blocks(...), or store it "
                 "contiguous or with one frame in each chunk (h5repack -l CONTI)."
             )
     return None

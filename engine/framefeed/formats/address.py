@@ -3,18 +3,19 @@
 import errno
 import glob
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-from framefeed.elements import UNKNOWN_TO_NUMPY, name_of, to_numpy
+from framefeed.elements import UNKNOWN_TO_NUMPY, address_of, name_of, to_numpy
 from framefeed.errors import DataError
 from framefeed.formats import hdf5
 from framefeed.formats.npy import open_npy
 from framefeed.formats.npz import open_npz
 from framefeed.formats.raw import Raw, open_raw
-from framefeed.formats.sources import File, Memory, StoredArray
+from framefeed.formats.sources import File, Memory, StoredArray, require_shape
 
 
 def expand(address: str | os.PathLike[str]) -> list[tuple[str, str | None]]:
@@ -47,6 +48,8 @@ def container_of(path: str) -> str:
 
 def stored_arrays(source: Any, label: str) -> list[StoredArray]:
     """The arrays that `source` stands for, in order. `label` names one that has no path."""
+    if isinstance(source, StoredArray):
+        return [source]
     if isinstance(source, list | tuple):
         if not source:
             raise ValueError(f"The list of sources for {label} is empty.")
@@ -55,7 +58,29 @@ def stored_arrays(source: Any, label: str) -> list[StoredArray]:
         return [_open_file(path, member) for path, member in expand(source)]
     if isinstance(source, Raw):
         return [open_raw(source)]
-    return [in_memory(source, f"array {label}")]
+    return [_mapped_file(source) or in_memory(source, f"array {label}")]
+
+
+def _mapped_file(array: Any) -> StoredArray | None:
+    """A read-only memmap as the part of the file that it shows, which every route can read."""
+    if not (isinstance(array, np.memmap) and array.mode == "r" and array.filename and array.size):
+        return None
+    if not array.flags.forc:
+        return None
+    path, address = os.fspath(array.filename), address_of(array)
+    # Only the system knows where a view begins, and whether the name is still that file's.
+    with suppress(OSError, DataError), open("/proc/self/maps", "rb") as mappings:
+        file = File.at(path)
+        for line in mappings:
+            span, _, offset, _, inode = line.split()[:5]
+            start, stop = (int(edge, 16) for edge in span.split(b"-"))
+            if start <= address < stop and int(inode) == file.inode:
+                first = int(offset, 16) + address - start
+                if first + array.nbytes > file.size:
+                    break
+                fortran = not array.flags.c_contiguous
+                return StoredArray(path, array.shape, array.dtype, file, first, fortran)
+    return None
 
 
 def _open_file(path: str, member: str | None) -> StoredArray:
@@ -80,6 +105,7 @@ def in_memory(array: Any, name: str) -> StoredArray:
             f"{type(array).__name__}. For a list of numbers, pass np.asarray(numbers)."
         )
     shape, dtype = tuple(int(side) for side in array.shape), np.dtype(array.dtype)
+    require_shape(name, shape)
     in_place = isinstance(array, np.ndarray) and array.flags.c_contiguous
     return StoredArray(
         name, shape, dtype, Memory(name, array) if in_place else array, known_as=known_as

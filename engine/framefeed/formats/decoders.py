@@ -44,10 +44,14 @@ class _Frames:
         raise NotImplementedError
 
 
+def _file_of(holder: Any) -> File:
+    return holder.file if isinstance(holder, ByteStore) else holder
+
+
 @contextmanager
 def _byte_reader(holder: Any) -> Iterator[Callable[[Array, int], None]]:
     """A function that fills an array from an offset. The file is confirmed at the end."""
-    file = holder if isinstance(holder, File) else holder.file
+    file = _file_of(holder)
     try:
         if not isinstance(holder, File):
             yield lambda out, offset: holder.read_into(out.reshape(-1).view(np.uint8), offset)
@@ -84,11 +88,9 @@ class Interleaved(_Frames):
         total = math.prod(self.counts)
         if total * self.frame_bytes > cache.BLOCK_BYTES:
             return super().decode(frames)
-        holder = self.array.holder
-        (holder.file if isinstance(holder, ByteStore) else holder).confirm()  # type: ignore[union-attr]
-        return cache.blocks.get(
-            self._key, lambda: self.read(np.arange(total))
-        ), frames * self.frame_bytes
+        _file_of(self.array.holder).confirm()
+        whole = cache.blocks.get(self._key, lambda: self.read(np.arange(total)))
+        return whole, frames * self.frame_bytes
 
     def read(self, frames: Ints) -> Array:
         array, total, elements = self.array, math.prod(self.counts), math.prod(self.frame)
@@ -164,7 +166,7 @@ class Indexed(_Frames):
                     ranges = [(int(axis[start]), int(axis[stop - 1]) + 1) for axis in where]
                     out[start:stop] = fetch(ranges).reshape(stop - start, *self.frame)
         if isinstance(holder, Hdf5Array):
-            holder.file.confirm()
+            holder.confirm()
         return out
 
     def _read_blocks(self, block: Shape, where: tuple[Ints, ...], fetch: Any, out: Array) -> None:

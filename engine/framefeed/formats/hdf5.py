@@ -1,5 +1,6 @@
 """HDF5 datasets: contiguous ones by extent, the others through h5py."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ import numpy as np
 
 from framefeed.elements import Shape
 from framefeed.errors import DataError
-from framefeed.formats.sources import File, StoredArray, absolute, choose_member
+from framefeed.formats.sources import File, StoredArray, absolute, choose_member, require_shape
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
@@ -30,8 +31,8 @@ def reading(path: str) -> Iterator[Any]:
     try:
         with h5py.File(path, "r") as handle:
             yield handle
-    except (OSError, RuntimeError, KeyError) as error:
-        if getattr(error, "errno", None):
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
+        if isinstance(error, DataError | FileNotFoundError | PermissionError):
             raise
         raise DataError(f"{path} is a truncated, damaged or locked HDF5 file ({error}).") from None
 
@@ -43,30 +44,47 @@ def open_hdf5(path: str, member: str | None) -> StoredArray:
     file = File.at(path)
     with reading(path) as handle:
         address = "/" + (member or "").strip("/")
-        node = handle.get(address)
+        node = _node(handle, address)
         if not isinstance(node, h5py.Dataset):
-            link = handle.get(address, getlink=True) if address != "/" and node is None else None
-            if isinstance(link, h5py.ExternalLink):
-                raise FileNotFoundError(
-                    f"{path}#{address} links to {link.filename}, which is missing."
-                )
-            names = _arrays(handle if node is None else node)
-            address = choose_member(path, address if node is None else None, names)
-        return describe(handle[address], f"{path}#{address}", file)
+            found = isinstance(node, h5py.Group)
+            names = arrays_in(handle, address if found else "/")
+            address = choose_member(path, None if found else address, names)
+            node = _node(handle, address)
+        return describe(node, f"{path}#{address}", file)
 
 
-def _arrays(group: Any) -> list[str]:
+def _node(handle: Any, address: str) -> Any:
+    """What is at an address, or None."""
     import h5py
 
-    names = []
+    if not address.isprintable():  # HDF5 would read only as far as a NUL.
+        return None
+    node = handle.get(address)
+    link = handle.get(address, getlink=True) if node is None and address in handle else None
+    if isinstance(link, h5py.ExternalLink):
+        reason = f"{handle.filename}#{address} links to {link.path} in a file that lacks it"
+        raise FileNotFoundError(errno.ENOENT, f"{reason} or is missing", link.filename)
+    return node
 
-    def note(_: str, node: Any) -> None:
-        numeric = isinstance(node, h5py.Dataset) and node.shape and _dtype(node).kind in "biufc"
-        if numeric and not node.name.startswith("/#"):  # MATLAB keeps its own things in /#refs#.
-            names.append(node.name)
 
-    group.visititems(note)
-    return names
+def arrays_in(handle: Any, address: str) -> dict[str, Shape]:
+    """The shape of each array of numbers below a group, by address. Aliases are left out."""
+    import h5py
+
+    group, links = handle[address], []
+    group.id.links.visit(lambda name, info: links.append((name, info.type)), info=True)
+    shapes, seen = {}, set()
+    for name, kind in links:
+        inner = f"{address.rstrip('/')}/{name.decode(errors='replace')}"
+        if kind == h5py.h5l.TYPE_SOFT or inner.startswith("/#"):  # MATLAB's own are in /#refs#.
+            continue
+        node = handle.get(inner)
+        if isinstance(node, h5py.Dataset) and node.shape and node not in seen:
+            seen.add(node)
+            with suppress(TypeError):  # h5py has no dtype for a few of HDF5's types.
+                if _dtype(node).kind in "biufc":
+                    shapes[inner] = node.shape
+    return shapes
 
 
 def _dtype(dataset: Any) -> np.dtype[Any]:
@@ -85,6 +103,7 @@ def describe(dataset: Any, name: str, file: File) -> StoredArray:
     shape, dtype = dataset.shape, _dtype(dataset)
     if shape is None:
         raise DataError(f"{name} is an empty HDF5 dataset, with no shape.")
+    require_shape(name, shape)
     if absolute(dataset.file.filename) != file.name:
         file = File.at(dataset.file.filename)  # An external link.
     offset = dataset.id.get_offset()
@@ -100,11 +119,9 @@ def describe(dataset: Any, name: str, file: File) -> StoredArray:
             )
         return StoredArray(name, shape, dtype, file, offset)
     _require_filters(dataset, name)
-    if dataset.is_virtual:
-        _require_sources(dataset, name)
-    return StoredArray(
-        name, shape, dtype, Hdf5Array(file, dataset.name, shape, dtype, dataset.chunks)
-    )
+    parts = tuple(_other_files(dataset, name))
+    holder = Hdf5Array(file, dataset.name, shape, dtype, dataset.chunks, parts)
+    return StoredArray(name, shape, dtype, holder)
 
 
 def _require_filters(dataset: Any, name: str) -> None:
@@ -125,18 +142,23 @@ def _require_filters(dataset: Any, name: str) -> None:
             )
 
 
-def _require_sources(dataset: Any, name: str) -> None:
-    """HDF5 reads the missing parts of a virtual dataset as fill values, and says nothing."""
+def _other_files(dataset: Any, name: str) -> Iterator[File]:
+    """The parts of a virtual dataset. HDF5 reads missing ones as fill values, and says nothing."""
+    if not dataset.is_virtual or "HDF5_VDS_PREFIX" in os.environ:
+        return
     folder = os.path.dirname(dataset.file.filename)
-    for source in {source.file_name for source in dataset.virtual_sources()}:
+    for source in sorted({source.file_name for source in dataset.virtual_sources()} - {"."}):
         places = (
-            source,
             os.path.join(folder, source),
+            source,
             os.path.join(folder, os.path.basename(source)),
         )
-        searched = "%" in source or "HDF5_VDS_PREFIX" in os.environ
-        if source != "." and not searched and not any(map(os.path.exists, places)):
-            raise FileNotFoundError(f"{name} takes frames from {source}, which is missing.")
+        if found := next(filter(os.path.exists, places), None):
+            yield File.at(found)
+        elif "%" not in source:  # A pattern stands for as many files as there are.
+            raise FileNotFoundError(
+                errno.ENOENT, f"{name} takes frames from a missing file", source
+            )
 
 
 @dataclass(frozen=True)
@@ -148,6 +170,8 @@ class Hdf5Array:
     shape: Shape
     dtype: np.dtype[Any]
     chunks: Shape | None
+    parts: tuple[File, ...]
+    """The other files that it takes values from."""
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
@@ -157,7 +181,11 @@ class Hdf5Array:
                 _require_filters(dataset, f"{self.file.name}#{self.address}")
                 yield lambda key: np.asarray(dataset[key]).view(self.dtype)
         finally:
-            self.file.confirm()
+            self.confirm()
+
+    def confirm(self) -> None:
+        for file in (self.file, *self.parts):
+            file.confirm()
 
     def __getitem__(self, key: Any) -> Any:
         with self.opened() as read:

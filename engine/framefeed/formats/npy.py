@@ -13,7 +13,7 @@ from numpy.lib.format import descr_to_dtype
 
 from framefeed.elements import UNKNOWN_TO_NUMPY, Shape, size_of
 from framefeed.errors import DataError
-from framefeed.formats.sources import MAX_AXES, ByteStore, File, StoredArray
+from framefeed.formats.sources import ByteStore, File, StoredArray, require_shape
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 20
@@ -22,6 +22,8 @@ _MAX_TEXT_BYTES = 1 << 14
 LEAD_BYTES = 128
 """The length of most headers."""
 _PREFIX_BYTES = 12
+_USUAL_HEADER_BYTES = 4096  # Longer ones are not remembered.
+_PARSING_ERRORS = (ValueError, TypeError, SyntaxError, LookupError, OverflowError, RecursionError)
 _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive (npz, or a file from torch.save)",
     b"\x89HDF": "an HDF5 file",
@@ -103,17 +105,10 @@ def parse_header(raw: bytes, name: str, size: int) -> Header:
     if len(raw) < length:
         raise DataError(f"{name} is truncated: it ends after {size:,} bytes, in its header.")
     try:
-        header = _parse(raw)
-    except (
-        ValueError,
-        TypeError,
-        SyntaxError,
-        LookupError,
-        OverflowError,
-        RecursionError,
-    ) as error:
-        text = raw[10 if raw[6] == 1 else 12 :][:120].strip()
-        raise DataError(f"{name} has a damaged .npy header ({error}): {text!r}") from None
+        header = (_parse_usual if length <= _USUAL_HEADER_BYTES else _parse)(raw)
+    except _PARSING_ERRORS as error:
+        text, cause = raw[10 if raw[6] == 1 else 12 :][:120].strip(), str(error).rstrip(".")
+        raise DataError(f"{name} has a damaged .npy header ({cause:.300}): {text!r}") from None
     if header.length + header.payload > size:
         raise DataError(
             f"{name} is truncated: shape {header.shape} of {header.dtype} needs "
@@ -122,7 +117,6 @@ def parse_header(raw: bytes, name: str, size: int) -> Header:
     return header
 
 
-@lru_cache(maxsize=1024)
 def _parse(raw: bytes) -> Header:
     text = raw[10 if raw[6] == 1 else 12 :].decode("utf-8" if raw[6] == 3 else "latin-1")
     text = text.strip(" \t\r\n\0")
@@ -140,15 +134,15 @@ def _parse(raw: bytes) -> Header:
     shape, fortran = entries["shape"], entries["fortran_order"]
     if not isinstance(shape, tuple) or any(type(n) is not int or n < 0 for n in shape):
         raise ValueError("the shape must be a tuple of whole numbers")
-    if len(shape) > MAX_AXES:
-        raise ValueError(f"it has {len(shape)} axes, and the limit is {MAX_AXES}")
-    if math.prod(n or 1 for n in shape) >= 1 << 58:
-        raise ValueError("the shape is impossibly large")
+    require_shape("it", shape)
     if not isinstance(fortran, bool):
         raise ValueError("fortran_order must be True or False")
     payload = 0 if dtype.hasobject else math.prod(shape) * dtype.itemsize
     fortran = fortran and payload > 0 and sum(n > 1 for n in shape) > 1
     return Header(shape, dtype, fortran, known_as, len(raw), payload)
+
+
+_parse_usual = lru_cache(maxsize=1024)(_parse)
 
 
 def _dtype(descr: Any) -> tuple[np.dtype[Any], str | None]:

@@ -10,7 +10,7 @@ import torch
 
 from framefeed.elements import UNKNOWN_TO_NUMPY, carrier, name_of
 from framefeed.errors import DataError, whole_number
-from framefeed.formats.sources import File, StoredArray
+from framefeed.formats.sources import File, StoredArray, require_shape
 
 _EMPAD = 'ff.Raw(path, "float32", (128, 128), gap=1024)'
 _EMPAD_STRIDE = 128 * 128 * 4 + 1024
@@ -37,8 +37,9 @@ class Raw:
 
 
 def open_raw(raw: Raw) -> StoredArray:
-    path, name = os.fspath(raw.path), name_of(raw.dtype)
+    path, name = os.path.expanduser(raw.path), name_of(raw.dtype)
     file = File.at(path)
+    require_shape(f"Each frame of {path}", (1, *raw.frame_shape))
     by_name = (
         isinstance(raw.dtype, torch.dtype)
         or name in UNKNOWN_TO_NUMPY
@@ -60,8 +61,8 @@ def _misfit(raw: Raw, size: int, frame_bytes: int, itemsize: int) -> str:
     near = [f"{raw.header + n * stride:,} bytes ({n:,} frames)" for n in (frames, frames + 1) if n]
     message = (
         f"{os.fspath(raw.path)} has {size:,} bytes, which is not a header of {raw.header:,} and "
-        "whole "
-        f"frames of {frame_bytes:,} ({raw.frame_shape} {name_of(raw.dtype)}), each with a gap of "
+        f"whole frames of {frame_bytes:,} ({raw.frame_shape} {name_of(raw.dtype)}), each with a "
+        "gap of "
         f"{raw.gap:,}. Sizes that would fit: {' or '.join(near)}."
     )
     if payload > 0:

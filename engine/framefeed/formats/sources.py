@@ -14,6 +14,9 @@ from framefeed.elements import Array, Ints, Shape
 from framefeed.errors import DataError
 
 MAX_AXES = 32
+# With these, no count of bytes in a file or a chunk overflows the int64 of plans and kernels.
+MAX_ELEMENTS = 1 << 56
+MAX_FRAME_ELEMENTS = 1 << 36
 
 
 class File(NamedTuple):
@@ -125,6 +128,16 @@ class StoredArray(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+def require_shape(name: str, shape: Shape) -> None:
+    """Refuse a shape that is past the limits, before anything is worked out from it."""
+    if len(shape) > MAX_AXES:
+        raise DataError(f"{name} has {len(shape):,} axes, and the limit is {MAX_AXES}.")
+    if min(shape, default=0) < 0 or math.prod(n or 1 for n in shape) > MAX_ELEMENTS:
+        raise DataError(
+            f"{name} claims the shape {shape!s:.200}, but an array has from 0 to 2**56 values."
+        )
 
 
 def choose_member(path: str, member: str | None, names: Collection[str]) -> str:
