@@ -73,10 +73,14 @@ def _origin(members: Sequence[Contents]) -> tuple[Ints, int] | None:
 
 def _joined(members: Sequence[Contents], field: str) -> Column:
     having = [number for number, member in enumerate(members) if field in member.columns]
+    # A member with no frames has no say in the type or the shape.
+    having = [number for number in having if len(members[number])] or having[:1]
     model = members[having[0]].columns[field]
     dtype = common_type(members[number].columns[field].dtype for number in having)
     columns = []
     for number, member in enumerate(members):
+        if not len(member) and number not in having:
+            continue
         column = (
             member.columns[field] if number in having else _zeros(member, field, members[having[0]])
         )

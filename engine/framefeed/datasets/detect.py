@@ -23,13 +23,14 @@ def layout_of(address: str | os.PathLike[str]) -> str:
     if os.path.exists(f"{path}/type.raw"):
         return "deepmd"
     # A few samples settle it, without a walk through a folder of a million.
-    samples = [f"{path}/{name}" for name in islice(sample_names(path), _SAMPLES_TO_TRY)]
-    with_values = [s for s in samples if keys_in(s) and not os.path.basename(s).startswith("set.")]
-    if (
-        with_values
-        and len(matches) == 1
-        and not any(has_systems(sample, None) for sample in samples)
-    ):
+    samples = (f"{path}/{name}" for name in sample_names(path) if not name.startswith("set."))
+    filled = list(islice(filter(os.listdir, samples), _SAMPLES_TO_TRY))
+    if any(map(keys_in, filled)) and not any(has_systems(sample, None) for sample in filled):
+        if len(matches) > 1:
+            raise DataError(
+                f"{os.fspath(address)} matches {len(matches):,} paths, and the first is a feature "
+                "folder. Open each one, and join them with ff.concat."
+            )
         return "folder"
     if has_systems(path, None):
         return "deepmd"

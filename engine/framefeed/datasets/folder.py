@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -14,13 +15,14 @@ from framefeed.datasets.runs import absent_run, conversion, frame_runs, reshaped
 from framefeed.elements import Element, stored_element
 from framefeed.errors import DataError, did_you_mean
 from framefeed.formats.npy import LEAD_BYTES, described, header_length, open_npy, parse_header
-from framefeed.formats.sources import File, Source, StoredArray, absolute
+from framefeed.formats.sources import File, Memory, Source, StoredArray, absolute
 from framefeed.order.membership import Membership
 from framefeed.read.files import read_leads
 from framefeed.tables import CONSTANTS, SOURCE
 from framefeed.workers import default_threads, temporary_crew
 
 _SCAN_STEP = 1 << 14
+_NOTHING = np.empty(0)
 
 
 def open_folder(root: str | os.PathLike[str], *, keys: Iterable[str] | None = None) -> Dataset:
@@ -95,7 +97,8 @@ class Scan:
     worked out once."""
 
     def __init__(self, root: str, names: Sequence[str], key: str) -> None:
-        self._files: list[File | None] = []
+        self._sources: list[File | Memory] = []
+        """A missing file is an empty array with its name, for error messages."""
         self._models: list[tuple[StoredArray, Element] | None] = []
         """The first file of each kind; None for the samples that lack the value."""
         self._ids: dict[object, int] = {}
@@ -104,17 +107,18 @@ class Scan:
             for first in range(0, len(names), _SCAN_STEP):
                 paths = [f"{root}/{name}/{key}.npy" for name in names[first : first + _SCAN_STEP]]
                 for path, entry in zip(paths, read_leads(paths, LEAD_BYTES, crew), strict=True):
-                    file = None if entry is None else entry[0]
-                    kind = None if entry is None else self._ids.get((entry[1], entry[0].size))
-                    if kind is None:
-                        file, kind = self._examine(path, entry)
-                    self._files.append(file)
+                    source: File | Memory
+                    if entry and (kind := self._ids.get((entry[1], entry[0].size))) is not None:
+                        source = entry[0]
+                    else:
+                        source, kind = self._examine(path, entry)
+                    self._sources.append(source)
                     kinds.append(kind)
         self._kinds = np.array(kinds, np.int64)
         self.dtypes = sorted({model[1].name for model in self._models if model})
         """The stored types."""
 
-    def _examine(self, path: str, entry: tuple[File, bytes] | None) -> tuple[File | None, int]:
+    def _examine(self, path: str, entry: tuple[File, bytes] | None) -> tuple[File | Memory, int]:
         """The file, and its kind, where its first bytes have not been seen before."""
         if entry is not None:
             file, lead = entry
@@ -124,7 +128,7 @@ class Scan:
                     (lead[:length], file.size), described(header, path, file, 0)
                 )
         elif not os.path.lexists(path) and os.path.isdir(os.path.dirname(path)):
-            return None, self._kind(None, None)
+            return Memory(path, _NOTHING), self._kind(None, None)
         array = open_npy(path)  # A long header, or a failure whose cause this raises.
         assert isinstance(array.holder, File)
         return array.holder, self._kind(array._replace(name="", holder=File("", 0, 0, 0)), array)
@@ -148,17 +152,16 @@ class Scan:
         ]
         runs = [_run(*model, dtype) if model else absent_run(1, dtype) for model in models]
         kinds = column_of(runs)
-        cells = kinds.cells[self._kinds]
-        stored = np.flatnonzero(cells[:, SOURCE] != CONSTANTS)
-        cells[stored, SOURCE] = np.arange(1, len(stored) + 1)
-        sources: list[Source | None] = [self._files[sample] for sample in stored.tolist()]
-        decoded = np.array([not isinstance(run.source, File) for run in runs])
-        for place in np.flatnonzero(decoded[self._kinds[stored]]).tolist():
-            model, file = models[self._kinds[stored[place]]], sources[place]
-            assert model is not None and isinstance(file, File)
-            source = _run(model[0]._replace(name=file.name, holder=file), model[1], dtype).source
-            assert not isinstance(source, np.ndarray)
-            sources[place] = source
+        cells, sources = kinds.cells[self._kinds], list[Source](self._sources)
+        cells[:, SOURCE] = np.arange(1, len(cells) + 1)
+        for kind, (model, run) in enumerate(zip(models, runs, strict=True)):
+            if model is None and self._models[kind] is not None:
+                cells[self._kinds == kind, SOURCE] = CONSTANTS
+            elif model is not None and not isinstance(run.source, File):
+                for sample in np.flatnonzero(self._kinds == kind).tolist():
+                    file = self._sources[sample]
+                    own = _run(model[0]._replace(name=file.name, holder=file), model[1], dtype)
+                    sources[sample] = cast(Source, own.source)  # A decoder of this one file.
         return replace(
             kinds, starts=np.arange(len(cells) + 1), cells=cells, sources=(None, *sources)
         )

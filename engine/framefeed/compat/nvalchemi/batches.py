@@ -76,6 +76,15 @@ def _made(kind: Any, attributes: dict[str, Any]) -> Any:
     return made
 
 
+def _segments(offsets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """int32 offsets and lengths. On arrays this small, NumPy is several times quicker than
+    torch."""
+    if not offsets.is_cpu:
+        return (offsets := offsets.int()), offsets.diff()
+    starts = offsets.numpy().astype("int32")
+    return torch.from_numpy(starts), torch.from_numpy(starts[1:] - starts[:-1])
+
+
 def _bypassed(form: Form, tensors: Tensors) -> Any:
     device, schema, groups = tensors["positions"].device, form.schema.clone(), {}
     for name, fields, offsets in form.levels:
@@ -88,9 +97,9 @@ def _bypassed(form: Form, tensors: Tensors) -> Any:
             "_data": TensorDict._new_unsafe(data, rows, device, nested=False),
         }
         if offsets is not None:
-            starts = tensors[offsets].int()
+            starts, lengths = _segments(tensors[offsets])
             state |= {
-                "segment_lengths": starts.diff(),
+                "segment_lengths": lengths,
                 "_batch_ptr": starts,
                 "_batch_idx": None,
                 "_batch_ptr_capacity": None,

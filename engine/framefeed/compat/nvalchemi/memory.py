@@ -9,6 +9,7 @@ from nvalchemi.data import AtomicData, datapipes
 
 from framefeed.column import Column, Run, column_of
 from framefeed.compat.nvalchemi.batches import ATOMS, EDGES, NEIGHBOURS
+from framefeed.compat.nvalchemi.gathering import GatheringFeed
 from framefeed.compat.nvalchemi.protocol import Graphs
 from framefeed.datasets.runs import conversion
 from framefeed.elements import Array, Element, Ints, name_of, to_numpy
@@ -25,6 +26,8 @@ class InMemoryDataset(Graphs):
     The tensors of a CPU batch are shared, not copied, so they must not be edited afterwards. Other
     `options` are `ff.Feed`'s: `resident=True` keeps the graphs on the GPU.
     """
+
+    _feed_class = GatheringFeed
 
     def __init__(
         self,
@@ -66,6 +69,10 @@ class InMemoryDataset(Graphs):
                 raise ValueError("A batch of grouped graphs must hold whole groups, each once.")
             batch.set_group_layout(tensors[_GROUPS])
         return batch
+
+    def __getitem__(self, index: int) -> tuple[Any, dict[str, Any]]:
+        """One graph as `AtomicData`, even from a group, and an empty dict of metadata."""
+        return self._form.batch(self._feed.load_batches([[index]])[0]).get_data(0), {}
 
     def close(self) -> None:
         """Drop the queue. As in nvalchemi, the dataset can still be used."""

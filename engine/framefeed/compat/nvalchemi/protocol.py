@@ -17,6 +17,8 @@ from framefeed.order.membership import Membership
 class Graphs:
     """What both datasets are. Thread-safe."""
 
+    _feed_class = Feed
+
     def __init__(
         self,
         levels: Mapping[str, Mapping[str, Column]],
@@ -40,7 +42,7 @@ class Graphs:
         self._form = Form(form, schema, data_class)
         membership = Membership.from_lengths([len(columns["positions"])])
         dataset = Dataset(Contents(columns, ("graphs",), membership))
-        self._feed = Feed(dataset, collate=collate, **options)
+        self._feed = self._feed_class(dataset, collate=collate, **options)
         self.target_device = self._feed._engine.settings.device
         self._field_names = [field for level in form for field in level.fields]
 

@@ -1,0 +1,1 @@
+"""One runnable DALI pipeline for each workload. Each file stands alone, so it can be copied."""
