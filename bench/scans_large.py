@@ -1,0 +1,140 @@
+"""Scans that are not in memory: shuffled 64 KB frames, in batches of 32.
+
+Cold: before every run the 1 GB file is dropped from the page cache, and each contender opens it
+anew and reads the same 2,048 frames. Reading only an eighth stands for a scan much larger than
+memory, where the neighbours that the kernel reads ahead for a memmap are gone before their turn.
+
+Ten times the frames: a new process streams one epoch of a 1 GB or 10 GB scan, padded and resampled,
+and notes its anonymous memory above the imports after every batch. Time per frame is measured on
+equally many frames of each file: the start of an epoch whose frames are in the page cache, and
+2,048 cold ones.
+"""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import torch
+
+import framefeed as ff
+from bench.harness import Result, anonymous_bytes, drained, evict, main, race, same
+from bench.scans import torch_threads
+from framefeed.compat.ptyrad import MeasDataLoader
+
+BATCH, SIDE, FRAMES, COLD_FRAMES = 32, 128, 16_384, 2048
+WARM_FRAMES, BLOCK = 4096, 1024
+OPS = ff.Pad((32, 32, 32, 32)), ff.Resample(2, conserve_intensity=True)
+
+
+def write_scan(path, frames):
+    """Random frames, each with its own number in its first pixel."""
+    block = np.random.default_rng(0).random((BLOCK, SIDE, SIDE), np.float32)
+    with open(path, "wb") as stream:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (frames, SIDE, SIDE)}
+        np.lib.format.write_array_header_1_0(stream, header)
+        for first in range(0, frames, BLOCK):
+            block[:, 0, 0] = np.arange(first, first + BLOCK)
+            stream.write(block.data)
+    return path
+
+
+def some_of(frames):
+    return torch.randperm(frames, generator=torch.Generator().manual_seed(0))[:COLD_FRAMES]
+
+
+def batches(path, *ops, picks=None):
+    """A shuffled epoch of the file, or else exactly these frames: prefetching adds no others."""
+    dataset = ff.open_frames(path).transform("frames", *ops)
+    dataset = dataset if picks is None else dataset.subset(picks)
+    with ff.Loader(dataset, BATCH, shuffle=picks is None, device="cpu") as loader:
+        yield from loader
+
+
+def only_read(path, picks):
+    """The same bytes into one buffer, with the kernel told of each batch first."""
+    buffer = bytearray(SIDE * SIDE * 4)
+    with open(path, "rb", buffering=0) as stream:
+        first = path.stat().st_size % len(buffer)
+        for offsets in (first + picks * len(buffer)).view(-1, BATCH).tolist():
+            for offset in offsets:
+                os.posix_fadvise(stream.fileno(), offset, len(buffer), os.POSIX_FADV_WILLNEED)
+            for offset in offsets:
+                os.preadv(stream.fileno(), [buffer], offset)
+    return len(picks)
+
+
+def cold(path):
+    from ptyrad.io import dataloader
+
+    picks = some_of(FRAMES)
+
+    def peer():
+        loader = dataloader.MeasDataLoader(np.load(path, mmap_mode="r"), False, "cpu")
+        return map(loader.__getitem__, picks.split(BATCH))
+
+    def stand_in():
+        return map(MeasDataLoader(path, False, "cpu").__getitem__, picks.split(BATCH))
+
+    loader = partial(batches, path, picks=picks)
+    with torch_threads(1):
+        for theirs, ours, batch in zip(peer(), stand_in(), loader(), strict=True):
+            same(ours, theirs)
+            same(batch["frames"], theirs)
+    contenders = {"peer": peer, "MeasDataLoader": stand_in, "Loader": loader}
+    contenders = {name: drained(work, COLD_FRAMES) for name, work in contenders.items()}
+    times = race(contenders | {"floor": partial(only_read, path, picks)}, 5, partial(evict, path))
+    label = "Plain 64 KB frames, cold"
+    yield Result(label, "PtyRAD's memmap path", times["Loader"], times["peer"], 7)
+    yield Result(label, "floor: only reading the same bytes", times["Loader"], times["floor"])
+    label = "MeasDataLoader, plain 64 KB frames, cold"
+    yield Result(label, "PtyRAD's memmap path", times["MeasDataLoader"], times["peer"], 5)
+
+
+def megabytes_to_stream(path, frames):
+    before, most, seen = anonymous_bytes(), 0, torch.zeros(frames, dtype=torch.bool)
+    for batch in batches(path, *OPS):
+        most = max(most, anonymous_bytes())
+        seen[batch["frame_index"]] = True
+    assert seen.all()
+    return (most - before) / 1e6
+
+
+def ten_times(usual, large):
+    picks = {usual: some_of(FRAMES), large: some_of(10 * FRAMES)}
+    numbers = [batch["frames"][:, 0, 0].long() for batch in batches(large, picks=picks[large])]
+    same(torch.cat(numbers), picks[large])
+
+    def opening(path):
+        return islice(batches(path, *OPS), WARM_FRAMES // BATCH)
+
+    label = "A 10 GB scan, padded and resampled"
+    times = race({path: drained(partial(opening, path), WARM_FRAMES) for path in picks}, 5)
+    yield Result(f"{label}, warm", "a 1 GB scan", times[large], times[usual], 1 / 1.2)
+    contenders = {
+        path: drained(partial(batches, path, *OPS, picks=picks[path]), COLD_FRAMES)
+        for path in picks
+    }
+    times = race(contenders, 5, partial(evict, usual, large))
+    yield Result(f"{label}, cold", "a 1 GB scan", times[large], times[usual], 1 / 1.2)
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+        small, big = pool.map(megabytes_to_stream, (usual, large), (FRAMES, 10 * FRAMES))
+    yield Result(f"{label}, anonymous memory", "a 1 GB scan", big, small, 1 / 1.2, "MB")
+    yield Result(f"{label}, anonymous memory", "the limit", big, 500, 1, "MB")
+
+
+def run(folder):
+    usual, large = folder / "usual.npy", folder / "large.npy"
+    try:
+        yield from cold(write_scan(usual, FRAMES))
+        yield from ten_times(usual, write_scan(large, 10 * FRAMES))
+    finally:
+        usual.unlink(missing_ok=True)
+        large.unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    main(run)
