@@ -1,6 +1,7 @@
 """DALI pipelines with users' own operators, fed by a Loader."""
 
 import base64
+import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
@@ -18,7 +19,7 @@ from framefeed.layout import FRAME_INDEX
 from framefeed.loader import Loader
 from framefeed.optional import require
 from framefeed.order.shuffle import key_of
-from framefeed.read.transport import copy_out, external_pipeline
+from framefeed.read.transport import external_pipeline
 from framefeed.tables import PACK
 
 __all__ = ["Pipeline"]
@@ -89,15 +90,7 @@ class Pipeline(IterableDataset[Batch]):
             checkpoint=checkpoint,
         )
         with pipeline:
-            sources = {
-                name: self._dali.fn.external_source(
-                    name=f"field {name}",
-                    device="cpu" if device_id is None else "gpu",
-                    layout=self._layouts.get(name),
-                    no_copy=False,
-                )
-                for name in self._dtypes
-            }
+            sources = {name: self._source(name, device_id) for name in self._dtypes}
             results = self._graph(dict(sources))
             node_type = self._dali.pipeline.DataNode
             if not isinstance(results, Mapping) or not all(
@@ -118,8 +111,7 @@ class Pipeline(IterableDataset[Batch]):
                 if self._dtypes[name] in (*COMPLEX, *UNKNOWN_TO_NUMPY):
                     raise TypeError(
                         f"Field {name!r} is {self._dtypes[name]}, which DALI would refuse or "
-                        "corrupt. "
-                        "Leave it out of the graph, so that it passes by, or Cast it."
+                        "corrupt. Leave it out of the graph, so that it passes by, or Cast it."
                     )
             if results:
                 pipeline.set_outputs(*results.values())
@@ -127,6 +119,34 @@ class Pipeline(IterableDataset[Batch]):
             with self._on_side_stream():
                 pipeline.build()
         self._pipeline = pipeline
+
+    def _source(self, name: str, device_id: int | None) -> Any:
+        node = self._dali.fn.external_source(
+            name=f"field {name}",
+            device="cpu" if device_id is None else "gpu",
+            layout=self._layouts.get(name),
+            no_copy=False,
+        )
+        if self._dtypes[name] == "bool":
+            # DALI takes a bool array on a GPU for int8, so bools go in as bytes.
+            return self._dali.fn.cast(node, dtype=self._dali.types.BOOL)
+        return node
+
+    def _feed(
+        self, pipeline: Any, name: str, data: torch.Tensor, lengths: list[int] | None
+    ) -> None:
+        data = data.view(torch.uint8) if data.dtype == torch.bool else data
+        # DALI asks CUDA for a stream whenever it is given a tensor, even one on the CPU.
+        parts = [
+            part if part.is_cuda else part.numpy()
+            for part in ([data] if lengths is None else torch.split(data, lengths))
+        ]
+        pipeline.feed_input(
+            f"field {name}",
+            parts[0] if lengths is None else parts,
+            layout=self._layouts.get(name),
+            cuda_stream=self._stream.handle if self._stream and data.is_cuda else None,
+        )
 
     def __iter__(self) -> Iterator[Batch]:
         for batch in self._loader:
@@ -139,24 +159,13 @@ class Pipeline(IterableDataset[Batch]):
             self._build()
         # An error inside an operator kills a DALI pipeline, so it is kept only after a success.
         pipeline, self._pipeline = self._pipeline, None
-        stream = self._stream.handle if self._stream else None
         with self._on_side_stream():
-            lengths = {key: batch[key].diff().tolist() for key in set(self._offsets.values())}
+            rows = {key: batch[key].diff().tolist() for key in set(self._offsets.values())}
+            lengths = {name: rows[key] for name, key in self._offsets.items()}
             for name in self._inputs:
-                data: Any = batch[name]
-                parts = (
-                    data.split(lengths[self._offsets[name]]) if name in self._offsets else [data]
-                )
-                # DALI asks CUDA for a stream whenever it is given a tensor, even one on the CPU.
-                parts = [part if part.is_cuda else part.numpy() for part in parts]
-                data = parts if name in self._offsets else parts[0]
-                pipeline.feed_input(
-                    f"field {name}", data, layout=self._layouts.get(name), cuda_stream=stream
-                )
+                self._feed(pipeline, name, batch[name], lengths.get(name))
             made = {
-                name: self._to_torch(
-                    name, samples, frames, lengths.get(self._offsets.get(name, "")), stream
-                )
+                name: self._to_torch(name, samples, frames, lengths.get(name))
                 for name, samples in zip(self._outputs, pipeline.run(), strict=True)
             }
         self._pipeline = pipeline
@@ -165,7 +174,7 @@ class Pipeline(IterableDataset[Batch]):
         return batch | made
 
     def _to_torch(
-        self, name: str, samples: Any, frames: int, lengths: list[int] | None, stream: int | None
+        self, name: str, samples: Any, frames: int, lengths: list[int] | None
     ) -> torch.Tensor:
         """A copy that torch owns: stacked, or packed again if the field came packed."""
         shapes = [tuple(shape) for shape in samples.shape()[:frames]]
@@ -182,13 +191,14 @@ class Pipeline(IterableDataset[Batch]):
                 f"but a batch needs {frames} samples of {need}."
             )
         dtype = torch_dtype(np.dtype(self._dali.types.to_numpy_type(samples.dtype)).name)
-        out = (
-            self._device.empty(shape, dtype)
-            if self._device
-            else torch.empty(shape, dtype=dtype, device="cpu")
-        )
+        if self._device and self._stream:
+            out = self._device.empty(shape, dtype)
+            # The allocator vouches for new memory only in stream order. DALI copies outside it.
+            self._device.wait(self._stream)
+        else:
+            out = torch.empty(shape, dtype=dtype, device="cpu")
         if out.numel():
-            copy_out(samples, out.data_ptr(), stream)
+            samples.copy_to_external(ctypes.c_void_p(out.data_ptr()))  # Complete on return.
         return out
 
     def __len__(self) -> int:

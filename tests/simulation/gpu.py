@@ -32,7 +32,7 @@ class Block:
         if _libc.posix_memalign(ctypes.byref(pointer), 512, ctypes.c_size_t(max(nbytes, 1))):
             raise MemoryError(nbytes)
         self.address, self.nbytes = pointer.value, nbytes
-        self.stream, self.users = None, set()
+        self.stream, self.users, self.live = None, set(), True
         weakref.finalize(self, _libc.free, self.address).atexit = False
         self.poison()
 
@@ -48,7 +48,7 @@ class Block:
 class Stream:
     def __init__(self, gpu, eager):
         self.work, self.queued, self.done, self.eager = deque(), 0, 0, eager
-        self.handle = None
+        self.handle = self
         self._gpu = gpu
 
     def enqueue(self, action):
@@ -74,6 +74,8 @@ class Gpu:
         self.lock = threading.RLock()
         self.memory, self.count = memory, 2
         self.launches, self.pinned_bytes, self.indices = [], [], set()
+        self.pinned = weakref.WeakSet()
+        """The pinned blocks that are alive."""
         self.fail = defaultdict(lambda: None)
         """For a Device method's name, a function called first, which may raise."""
         self._random = random.Random(seed)
@@ -125,7 +127,7 @@ class Gpu:
             self._collect()
             free = self._free[stream, nbytes]
             block = free.pop() if free else Block(nbytes)
-            block.stream, block.users = stream, set()
+            block.stream, block.users, block.live = stream, set(), True
             self.blocks[block.address] = block
             stream.enqueue(block.poison)  # Its last user's work may still be queued.
         array = block.array()
@@ -137,9 +139,16 @@ class Gpu:
             with self.lock:
                 self.blocks[tensor.untyped_storage().data_ptr()].users.add(stream)
 
+    def allocated(self):
+        """The bytes of device memory that tensors refer to."""
+        with self.lock:
+            self._collect()
+            return sum(block.nbytes for block in self.blocks.values() if block.live)
+
     def _collect(self):
         while self._dropped:
             block = self._dropped.popleft()
+            block.live = False
             self._waiting.append((block, {stream: stream.queued for stream in block.users}))
         waiting, self._waiting = self._waiting, []
         for block, marks in waiting:
@@ -153,9 +162,8 @@ class Gpu:
 def device_class(gpu):
     """A class with the members of framefeed.cuda.device.Device."""
 
-    def enter(method, needs_stream=True):
-        if needs_stream:
-            assert getattr(gpu.local, "using", False), f"{method} was called outside using()"
+    def enter(method):
+        assert getattr(gpu.local, "using", False), f"{method} was called outside using()"
         if gpu.fail[method]:
             gpu.fail[method]()
         with gpu.lock:
@@ -184,9 +192,11 @@ def device_class(gpu):
             return gpu.allocate(shape, dtype)
 
         def pinned(self, nbytes):
-            enter("pinned", needs_stream=False)
+            enter("pinned")
             gpu.pinned_bytes.append(nbytes)
-            return torch.from_numpy(Block(nbytes).array())
+            block = Block(nbytes)
+            gpu.pinned.add(block)
+            return torch.from_numpy(block.array())
 
         def copy(self, target, source):
             enter("copy")
@@ -203,6 +213,7 @@ def device_class(gpu):
         def launch(self, kernel, launch, stream):
             enter("launch")
             assert 0 < launch.blocks < 2**31
+            assert stream is gpu.current(), "a kernel was launched outside its buffers' stream"
             gpu.launches.append((kernel[0], launch))
             stream.enqueue(lambda: kernel[1](launch.blocks, THREADS, launch.arguments))
 

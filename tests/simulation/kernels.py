@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 import subprocess
+import threading
 from functools import cache
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def build(variant, folder=KERNELS):
     )
     if not library.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
-        partial = library.with_suffix(f".{os.getpid()}")
+        partial = library.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
         command = ["g++", *options, f'-DKERNEL_FILE="{source}"', "-xc++", HOST, "-o", partial]
         environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
         subprocess.run(command, check=True, env=environment)

@@ -15,7 +15,7 @@ class Kvikio:
 
     def __init__(self):
         self.reads, self.open_handles, self.unfinished = [], 0, 0
-        self.posix, self.forced = True, False
+        self.posix, self.forced, self.threshold = True, False, 16 << 10
         self.properties = types.SimpleNamespace(is_gds_available=False, allow_compat_mode=True)
 
     def modules(self):
@@ -24,7 +24,11 @@ class Kvikio:
             "kvikio": {"CuFile": lambda path, flags: _Handle(self, path), "CompatMode": modes},
             "kvikio.defaults": {
                 "is_compat_mode_preferred": lambda: self.posix,
-                "get": lambda name: {"compat_mode": modes.OFF if self.forced else modes.AUTO}[name],
+                "get": lambda name: {
+                    "compat_mode": modes.OFF if self.forced else modes.AUTO,
+                    "gds_threshold": self.threshold,
+                    "num_threads": 1,
+                }[name],
             },
             "kvikio.cufile_driver": {"properties": self.properties},
         }
@@ -40,7 +44,7 @@ class _Handle:
         self._close = weakref.finalize(self, os.close, self._descriptor)
         kvikio.open_handles += 1
 
-    def pread(self, buffer, size, file_offset):
+    def pread(self, buffer, size, file_offset, task_size):
         address, kvikio = buffer.__cuda_array_interface__["data"][0], self._kvikio
         assert size <= buffer.__cuda_array_interface__["shape"][0]
         kvikio.reads.append((self._path, file_offset, size, address))
@@ -72,8 +76,9 @@ class PoisoningTransport(Transport):
     """Real DALI on the CPU, whose output is poisoned the moment that its owner is dropped."""
 
     def deliver(self, data, stream=None):
-        data = data if hasattr(data, "ctypes") else data.numpy()
-        _delivered, address = super().deliver(data, stream)
+        if stream is not None:
+            stream.synchronize()  # DALI copies in the order of this stream; `run` waits for that.
+        _delivered, address = super().deliver(data.numpy())
         block, owner = Block(len(data)), set()
         ctypes.memmove(block.address, address, len(data))
         weakref.finalize(owner, self._retire, block).atexit = False

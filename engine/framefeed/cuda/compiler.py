@@ -33,7 +33,14 @@ def definitions(variant: Variant) -> list[str]:
 
 def architectures() -> tuple[int, ...]:
     """The compute capabilities that NVRTC knows, such as 90 for 9.0."""
-    return tuple(require("cupy").cuda.nvrtc.getSupportedArchs())
+    nvrtc = require("cupy").cuda.nvrtc
+    try:
+        return tuple(nvrtc.getSupportedArchs())
+    except (RuntimeError, OSError) as error:
+        raise ImportError(
+            f"CuPy cannot load NVRTC, which compiles the kernels ({error}): pip install "
+            "nvidia-cuda-nvrtc-cu12 (CUDA 12) or nvidia-cuda-nvrtc (CUDA 13)."
+        ) from error
 
 
 @cache
@@ -67,7 +74,8 @@ def compile_variant(variant: Variant, architecture: int) -> Compiled:
             ) from error
         ptx = nvrtc.getPTX(program)
         ptx = (ptx if isinstance(ptx, str) else ptx.decode()).rstrip("\0")
-        image = nvrtc.getCUBIN(program) if native else ptx.encode() + b"\0"
+        # CuPy drops the last byte of a cubin, a zero, as if it ended a string.
+        image = (nvrtc.getCUBIN(program) if native else ptx.encode()) + b"\0"
         return Compiled(image, ptx, nvrtc.getProgramLog(program))
     finally:
         nvrtc.destroyProgram(program)

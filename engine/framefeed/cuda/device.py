@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +39,17 @@ def cufile_state() -> CuFileState:
         forced=defaults.get("compat_mode") == kvikio.CompatMode.OFF,
         driver=bool(driver.is_gds_available),
         may_fall_back=bool(driver.allow_compat_mode),
+        threshold=int(defaults.get("gds_threshold")),
+        threads=int(defaults.get("num_threads")),
     )
+
+
+@cache
+def _kernel(variant: Variant, index: int, architecture: int) -> Any:
+    """Loaded once for each device and kept: loading or unloading a module can stall the GPU."""
+    module = require("cupy").cuda.Module()
+    module.load(compile_variant(variant, architecture).image)
+    return module.get_function(ENTRY)
 
 
 class Stream(NamedTuple):
@@ -50,8 +61,7 @@ class Stream(NamedTuple):
 
 
 class Device:
-    """One GPU. `empty`, `copy`, `load`, `launch` and `wait` belong inside `with
-    device.using(...)`."""
+    """One GPU. `empty`, `pinned`, `copy`, `load`, `launch` and `wait` belong inside `using`."""
 
     def __init__(self, index: int) -> None:
         self._cupy = require("cupy")
@@ -62,11 +72,18 @@ class Device:
         self.name: str = properties.name
         self.architecture: int = 10 * properties.major + properties.minor
 
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        # torch's guard is outside. On leaving, CuPy's sets the device that it found, and from
+        # CUDA 12 that makes a context there: every rank would take memory on GPU 0.
+        with torch.cuda.device(self.index), self._cupy.cuda.Device(self.index):
+            yield
+
     def new_stream(self) -> Stream:
         # High priority: short kernels here should not queue behind a training step's long ones.
         stream = torch.cuda.Stream(self.torch_device, priority=-1)  # type: ignore[no-untyped-call]
         cuda = self._cupy.cuda
-        with cuda.Device(self.index):
+        with self._current():
             if hasattr(cuda.Stream, "from_external") and hasattr(stream, "__cuda_stream__"):
                 return Stream(stream, cuda.Stream.from_external(stream), stream.cuda_stream)
             return Stream(
@@ -77,12 +94,7 @@ class Device:
     def using(self, stream: Stream) -> Iterator[None]:
         """Make this device and `stream` current on this thread."""
         # Buffers made under a caller's inference mode could not be written outside it.
-        with (
-            torch.inference_mode(False),
-            torch.cuda.device(self.index),
-            self._cupy.cuda.Device(self.index),
-            torch.cuda.stream(stream.in_torch),
-        ):
+        with torch.inference_mode(False), self._current(), torch.cuda.stream(stream.in_torch):
             # A new thread has no context until a runtime call binds one; driver calls do not.
             stream.in_torch.query()
             yield
@@ -99,10 +111,7 @@ class Device:
         target.copy_(source, non_blocking=True)
 
     def load(self, variant: Variant) -> Any:
-        """A kernel, which keeps its module alive."""
-        module = self._cupy.cuda.Module()
-        module.load(compile_variant(variant, self.architecture).image)
-        return module.get_function(ENTRY)
+        return _kernel(variant, self.index, self.architecture)
 
     def launch(self, kernel: Any, launch: Launch, stream: Stream) -> None:
         kernel((launch.blocks,), (THREADS,), launch.arguments, stream=stream.in_cupy)

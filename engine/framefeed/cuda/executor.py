@@ -86,7 +86,7 @@ class CudaExecutor:
                 finally:
                     # After an error too: the next chunk overwrites what the queued work reads.
                     self._device.wait(lane.stream)
-            lane.held.clear()
+                    lane.held.clear()
         finally:
             self._idle.append(lane)
 
@@ -159,18 +159,19 @@ class CudaExecutor:
                 extents[direct] = 0
             fetched = self._reader.fetch(extents, partial(lane.pinned, "host"), crew, pack=True)
             self._reader.finish(fetched)
-            if fetched.buffer is not None and self._dali:
-                fetched.move(lane.through_dali("host", fetched.buffer))
-            elif fetched.buffer is not None:
-                fetched.move(lane.upload("host", len(fetched.buffer)))
+            if fetched.buffer is not None:
+                fetched.move(self._deliver(lane, "host", lane.upload("host", len(fetched.buffer))))
         if len(direct):
             files.confirm(direct_files)
-            start = lane.through_dali("direct", landing) if self._dali else landing.data_ptr()
-            fetched.addresses[direct] = start + reads.found
+            fetched.addresses[direct] = self._deliver(lane, "direct", landing) + reads.found
             fetched.routes["direct"] = int(plan.extents[direct, NBYTES].sum())
             if self.gds == POSIX:
-                self.gds = self._routing.shown_by(reads)
+                self.gds = self._routing.shown_by(lane.direct.largest)
         return fetched
+
+    def _deliver(self, lane: Lane, purpose: str, data: torch.Tensor) -> int:
+        """The address from which kernels read bytes that are on the device."""
+        return lane.through_dali(purpose, data) if self._dali else data.data_ptr()
 
     def reserve(self, nbytes: int) -> tuple[object, int]:
         with self._lane():

@@ -1,7 +1,5 @@
 """A lane: a side stream and the staging memory that only its work uses."""
 
-from typing import Any
-
 import torch
 
 from framefeed.buffers import roomy
@@ -47,18 +45,21 @@ class Lane:
             self._device.wait(self.stream)
         return self._on_device[purpose][:nbytes]
 
-    def upload(self, purpose: str, nbytes: int) -> int:
-        """Queue a copy of the pinned buffer to the device, and return its address there."""
+    def upload(self, purpose: str, nbytes: int) -> torch.Tensor:
+        """Queue a copy of the pinned buffer to the device, and return its target."""
         target = self.on_device(purpose, nbytes)
         self._device.copy(target, self._pinned[purpose][:nbytes])
-        return target.data_ptr()
+        return target
 
     def download(self, purpose: str, nbytes: int) -> None:
         """Queue a copy of the first bytes of the device buffer back to the pinned one."""
         self._device.copy(self._pinned[purpose][:nbytes], self._on_device[purpose][:nbytes])
 
-    def through_dali(self, purpose: str, data: Any) -> int:
-        """Have DALI deliver host or device bytes, and return their address on the device."""
+    def through_dali(self, purpose: str, data: torch.Tensor) -> int:
+        """Have DALI deliver device bytes, and return their new address.
+
+        Given host bytes, DALI would hold the GIL for as long as they take to cross the bus.
+        """
         if purpose not in self._transports:
             self._transports[purpose] = Transport(self._device.dali_id)
         owner, address = self._transports[purpose].deliver(data, self.stream.handle)

@@ -24,7 +24,9 @@ def launch_of(stage: Stage, params: int, jobs: int, count: int, largest: int, er
     """For `count` jobs that write at most `largest` elements each. The others are addresses."""
     if isinstance(stage, Image):
         tiles = (math.ceil(side / tile) for side, tile in zip(stage.out, _TILE, strict=True))
-        shift = _ceil_log2(math.prod((*stage.planes, *tiles)))
+        count_of_tiles = math.prod((*stage.planes, *tiles))
+        # Rounded up, a large frame would have whole blocks with nothing to do.
+        shift = max(count_of_tiles.bit_length() - 1, _ceil_log2(min(count_of_tiles, THREADS)))
     else:
         packed = 4
         if isinstance(stage, Rows):

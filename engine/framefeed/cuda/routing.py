@@ -6,7 +6,6 @@ from framefeed.cuda import device as hardware
 from framefeed.elements import Ints
 from framefeed.optional import installed
 from framefeed.read import direct, gds
-from framefeed.read.extents import Reads
 from framefeed.read.files import Files
 from framefeed.tables import NBYTES, SOURCE
 
@@ -16,19 +15,19 @@ def cufile_state() -> gds.CuFileState:
     try:
         if installed("kvikio") and direct.usable_here():
             return hardware.cufile_state()
-    except (ImportError, RuntimeError, OSError):
-        pass
+    except (ImportError, RuntimeError, OSError) as error:
+        return gds.CuFileState(used=False, error=str(error))
     return gds.CuFileState(used=False)
 
 
 class Routing:
-    """`io="direct"` takes any file. `io="auto"` takes those that GDS can serve, from larger
-    sizes."""
+    """`io="direct"` takes any file; `io="auto"` those that GDS can serve, from larger sizes."""
 
     def __init__(self, files: Files, sources: int, io: str) -> None:
-        wanted = bool(files.by_id) and io in ("auto", "direct")
-        self._state = cufile_state() if wanted else gds.CuFileState(used=False)
         self._least_bytes = direct.LEAST_BYTES if io == "direct" else direct.AUTO_BYTES
+        # Asking starts cuFile, which is slow and takes device memory.
+        wanted = io in ("auto", "direct") and files.sizes.max() >= self._least_bytes
+        self._state = cufile_state() if wanted else gds.CuFileState(used=False)
         self._eligible = np.zeros(sources, np.bool_)
         if io == "direct":
             self._eligible[list(files.by_id)] = True
@@ -46,7 +45,7 @@ class Routing:
         eligible = self._eligible[extents[:, SOURCE]] & (extents[:, NBYTES] > 0)
         return direct.choose_direct(extents, eligible.reshape(fields, -1), self._least_bytes)
 
-    def shown_by(self, reads: Reads) -> str:
-        """What direct reads that succeeded say about GDS."""
-        reached_cufile = reads.extents[:, NBYTES].max() >= direct.LEAST_BYTES
+    def shown_by(self, largest: int) -> str:
+        """What it says about GDS that a direct read of `largest` bytes succeeded."""
+        reached_cufile = largest >= self._state.threshold
         return self._state.label if reached_cufile else gds.POSIX

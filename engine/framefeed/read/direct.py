@@ -18,9 +18,12 @@ from framefeed.tables import NBYTES
 BLOCK = 4096
 """GDS needs the file offset, the length and the device address to be multiples of this."""
 LEAST_BYTES = 16 << 10
-"""kvikio never hands a smaller read to cuFile."""
+"""By default kvikio never hands a smaller read to cuFile."""
 AUTO_BYTES = 1 << 20
 """From this size `io="auto"` reads directly where there is GDS. `make gpu-check` measures it."""
+MOST_BYTES = 16 << 20
+"""Longer reads are split here, and each is one kvikio task. Where kvikio splits a read and one part
+fails, its future raises while the other parts may still be writing."""
 MOST_HANDLES = 16  # Each holds two descriptors.
 
 _first_user: int | None = None
@@ -70,6 +73,8 @@ class DirectReader:
         self._files, self._open = files, open_direct
         self._handles: OrderedDict[int, Any] = OrderedDict()
         self._pending: list[tuple[Any, File, int, int]] = []
+        self.largest = 0
+        """The longest request of the latest `reading`."""
 
     @contextmanager
     def reading(self, reads: Reads, address: int) -> Iterator[None]:
@@ -83,22 +88,15 @@ class DirectReader:
                 "Direct reads would hang in this process, which was forked after kvikio was used. "
                 'Start it with "spawn", or use io="pread".'
             )
-        _first_user = os.getpid()
+        _first_user, self.largest = os.getpid(), 0
         try:
             for (source, offset, nbytes), place in zip(
                 reads.extents.tolist(), reads.places.tolist(), strict=True
             ):
-                file = self._files.by_id[source]
-                nbytes = min(nbytes, file.size - offset)
-                try:
-                    future = self._handle(source).pread(
-                        _Span(address + place, nbytes), nbytes, offset
-                    )
-                except DataError:
-                    raise
-                except Exception as error:
-                    raise _failure(file, error) from error
-                self._pending.append((future, file, offset, nbytes))
+                nbytes = min(nbytes, self._files.by_id[source].size - offset)
+                for done in range(0, nbytes, MOST_BYTES):
+                    part = min(nbytes - done, MOST_BYTES)
+                    self._start(source, offset + done, part, address + place + done)
             yield
         except BaseException:
             self._drain()
@@ -106,19 +104,26 @@ class DirectReader:
         if failure := self._drain():
             raise failure
 
-    def _handle(self, source: int) -> Any:
-        if source not in self._handles:
-            if len(self._handles) >= MOST_HANDLES:
-                # A future does not keep its file open.
-                oldest = self._files.by_id[next(iter(self._handles))]
-                if any(file is oldest for _, file, _, _ in self._pending) and (
-                    failure := self._drain()
-                ):
-                    raise failure
-                self._handles.popitem(last=False)[1].close()
-            self._handles[source] = self._open(self._files.by_id[source].name)
-        self._handles.move_to_end(source)
-        return self._handles[source]
+    def _start(self, source: int, offset: int, nbytes: int, address: int) -> None:
+        file, handles = self._files.by_id[source], self._handles
+        if source not in handles and len(handles) >= MOST_HANDLES:
+            self._close_oldest()
+        try:
+            if source not in handles:
+                handles[source] = self._open(file.name)
+            handles.move_to_end(source)
+            future = handles[source].pread(_Span(address, nbytes), nbytes, offset, MOST_BYTES)
+        except Exception as error:
+            raise _failure(file, error)  # noqa: B904 - `_failure` sets the cause where there is one.
+        self._pending.append((future, file, offset, nbytes))
+        self.largest = max(self.largest, nbytes)
+
+    def _close_oldest(self) -> None:
+        # A future does not keep its file open.
+        oldest = self._files.by_id[next(iter(self._handles))]
+        if any(file is oldest for _, file, _, _ in self._pending) and (failure := self._drain()):
+            raise failure
+        self._handles.popitem(last=False)[1].close()
 
     def _drain(self) -> BaseException | None:
         """Wait for every read, and return the first failure."""

@@ -26,6 +26,12 @@ class CuFileState(NamedTuple):
     """cuFile found the kernel's GDS support."""
     may_fall_back: bool = True
     """cuFile may use POSIX reads itself."""
+    threshold: int = 0
+    """kvikio keeps smaller reads from cuFile."""
+    threads: int = 1
+    """How many reads kvikio has in flight."""
+    error: str = ""
+    """Why kvikio or cuFile did not start."""
 
     @property
     def label(self) -> str:

@@ -1,6 +1,5 @@
 """The DALI transport: an `external_source` that delivers a chunk's bytes on the device."""
 
-import ctypes
 from typing import Any
 
 from framefeed.optional import require
@@ -18,17 +17,6 @@ def external_pipeline(batch_size: int, device_id: int | None, threads: int, **op
         exec_dynamic=True,
         **options,
     )
-
-
-def copy_out(samples: Any, address: int, stream: int | None) -> None:
-    """Copy a DALI batch, one sample after another, to memory on the same device. Complete on
-    return."""
-    if type(samples).__name__ == "TensorListCPU":
-        samples.copy_to_external(ctypes.c_void_p(address))
-    else:
-        samples.copy_to_external(
-            ctypes.c_void_p(address), ctypes.c_void_p(stream), non_blocking=False
-        )
 
 
 class Transport:

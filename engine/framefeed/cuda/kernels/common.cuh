@@ -141,7 +141,8 @@ INLINE Source load(const uint8* source, int64 index, bool aligned) {
 // Elements that move in one access.
 template <class T, int N> struct alignas(sizeof(T) * N) Pack { T values[N]; };
 
-// One frame. tables.py has the same members.
+// One frame. tables.py has the same members. Its pointers are left generic: when told that they
+// are global (`__isGlobal`, `__cvta_global_to_generic`), NVRTC 12.9 fails or hangs on some types.
 struct Job {
     const uint8* source;
     Target* target;
@@ -151,9 +152,10 @@ struct Job {
 };
 
 // Defines the entry point. Each job gets `1 << shift` neighbouring threads, its lanes, and each of
-// them calls `body`. If that returns false, the job's address is left in `*error`.
-#define KERNEL(Params, body)                                                                       \
-    extern "C" __global__ void __launch_bounds__(256)                                              \
+// them calls `body`. If that returns false, the job's address is left in `*error`. Registers are
+// budgeted for `blocks` blocks on each multiprocessor: left to choose, ptxas spills some.
+#define KERNEL(Params, body, blocks)                                                               \
+    extern "C" __global__ void __launch_bounds__(256, blocks)                                      \
     run(const Params* __restrict__ params, const Job* __restrict__ jobs, int64 count, int64 shift, \
         int64* error) {                                                                            \
         const int64 lanes = int64(1) << shift, stride = int64(gridDim.x) * blockDim.x;             \

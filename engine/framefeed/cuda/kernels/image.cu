@@ -14,7 +14,8 @@ struct Step {
     int64 per_pixel;
 };
 
-// tables.py has the same members. The steps follow.
+// tables.py has the same members. The steps follow. Sides, and steps along them, fit in 32 bits:
+// narrowing them where they are used keeps the kernel within its registers.
 struct Image {
     int64 planes, plane_size, origin, step_y, step_x, height, width;
     int64 top, left, canvas_height, canvas_width;
@@ -48,14 +49,14 @@ INLINE Line canvas(const Image& p, const Step* steps, const uint8* source, int64
                    const int (&columns)[COLUMNS]) {
     const int y = row - int(p.top);
     const bool row_inside = uint32(y) < uint32(p.height);
-    const int64 first = plane * p.plane_size + p.origin + y * p.step_y;
-    const int64 first_fill = plane * p.fill_plane + row * p.fill_row;
+    const int64 first = plane * p.plane_size + p.origin + int64(y) * int(p.step_y);
+    const int64 first_fill = plane * p.fill_plane + int64(row) * int(p.fill_row);
     Line line;
 #pragma unroll
     for (int k = 0; k < COLUMNS; ++k) {
         const int x = columns[k] - int(p.left);
         if (row_inside && uint32(x) < uint32(p.width))
-            line.values[k] = convert<Work>(load(source, first + x * p.step_x, ALIGNED));
+            line.values[k] = convert<Work>(load(source, first + int64(x) * int(p.step_x), ALIGNED));
         else
             line.values[k] = p.fill[first_fill + columns[k]];
     }
@@ -66,7 +67,7 @@ INLINE Line canvas(const Image& p, const Step* steps, const uint8* source, int64
         for (int k = 0; k < COLUMNS; ++k) {
             const int x = columns[k] - int(p.left);
             if (uint32(x) < uint32(p.width))
-                line.values[k] = apply(step, line.values[k], (plane * p.height + y) * p.width + x);
+                line.values[k] = apply(step, line.values[k], (plane * int(p.height) + y) * int(p.width) + x);
         }
     }
     return line;
@@ -105,7 +106,7 @@ INLINE void copy_tile(const Image& p, const Step* steps, const uint8* source, co
 #pragma unroll 1
     for (int r = 0; r < tile.rows; ++r) {
         const Line line = canvas<ALIGNED>(p, steps, source, tile.plane, tile.y + r, columns);
-        store(tile.out + r * p.out_width, line, tile.columns);
+        store(tile.out + int64(r) * int(p.out_width), line, tile.columns);
     }
 }
 
@@ -145,13 +146,13 @@ INLINE void resample_tile(const Image& p, const Step* steps, const uint8* source
 #pragma unroll
             for (int k = 0; k < COLUMNS; ++k)
                 line.values[k] = (upper == lower ? below[k] : above[k]) * w0 + below[k] * w1;
-            store(tile.out + r * p.out_width, line, tile.columns);
+            store(tile.out + int64(r) * int(p.out_width), line, tile.columns);
         }
     }
 }
 
 INLINE bool image(const Image* params, const Job job, int64 lane, int64 lanes) {
-    const Image p = *params;
+    const Image& p = *params;
     const Step* steps = reinterpret_cast<const Step*>(params + 1);
     const int64 across = (p.out_width + COLUMNS - 1) / COLUMNS, down = (p.out_height + ROWS - 1) / ROWS;
     const bool aligned = is_aligned(job.source, alignof(Source));
@@ -172,4 +173,4 @@ INLINE bool image(const Image* params, const Job job, int64 lane, int64 lanes) {
     return true;
 }
 
-KERNEL(Image, image)
+KERNEL(Image, image, sizeof(Work) > 4 || sizeof(Target) > 4 ? 1 : 2)

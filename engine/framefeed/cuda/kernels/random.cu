@@ -15,4 +15,4 @@ INLINE bool uniform(const Random* params, const Job job, int64 lane, int64 lanes
     return true;
 }
 
-KERNEL(Random, uniform)
+KERNEL(Random, uniform, 4)

@@ -69,4 +69,4 @@ INLINE bool rows(const Rows* params, const Job job, int64 lane, int64 lanes) {
     return true;
 }
 
-KERNEL(Rows, rows)
+KERNEL(Rows, rows, 3)

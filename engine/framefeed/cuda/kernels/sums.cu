@@ -15,4 +15,4 @@ INLINE bool sums(const int64*, const Job job, int64 lane, int64 lanes) {
     return true;
 }
 
-KERNEL(int64, sums)
+KERNEL(int64, sums, 3)

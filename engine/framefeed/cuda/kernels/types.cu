@@ -31,4 +31,4 @@ INLINE bool types(const Types* params, const Job job, int64 lane, int64 lanes) {
     return good;
 }
 
-KERNEL(Types, types)
+KERNEL(Types, types, 3)

@@ -1,0 +1,49 @@
+// A libcufile.so.0 that reads with pread, into the memory of driver.c, and counts what it is asked.
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <stdint.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+typedef struct { int error, cuda_error; } Status;
+typedef struct { int type; union { int descriptor; void *handle; }; } Description;
+typedef struct { unsigned major, minor; size_t poll, direct; unsigned status, control; } Properties;
+
+void *stand_in_bytes(char *p);
+long started, finished, unaligned, failing_offset = -1;
+
+Status cuFileHandleRegister(intptr_t *handle, Description *file) {
+    fcntl(file->descriptor, F_SETFL, 0);  // So that an unaligned request is counted, not refused.
+    *handle = file->descriptor;
+    return (Status){0, 0};
+}
+
+ssize_t cuFileRead(intptr_t handle, char *base, size_t size, off_t offset, off_t skip) {
+    struct stat file;
+    fstat(handle, &file);
+    const size_t ragged = offset + (off_t)size >= file.st_size ? 0 : size;
+    if ((offset | (uintptr_t)(base + skip) | ragged) % 4096) __sync_fetch_and_add(&unaligned, 1);
+    __sync_fetch_and_add(&started, 1);
+    ssize_t count = -5011;  // CU_FILE_CUDA_DRIVER_ERROR
+    if (offset != failing_offset) {
+        usleep(2000);  // A failure overtakes the reads around it.
+        count = pread(handle, stand_in_bytes(base + skip), size, offset);
+    }
+    __sync_fetch_and_add(&finished, 1);
+    return count;
+}
+
+// A kernel module, and no permission to fall back to POSIX reads.
+Status cuFileDriverGetProperties(Properties *properties) {
+    *properties = (Properties){.major = 2, .minor = 17};
+    return (Status){0, 0};
+}
+
+Status cuFileGetVersion(int *version) { *version = 1140; return (Status){0, 0}; }
+
+#define SUCCEEDS(name) Status cuFile##name(void) { return (Status){0, 0}; }
+SUCCEEDS(DriverOpen) SUCCEEDS(DriverClose) SUCCEEDS(DriverClose_v2) SUCCEEDS(HandleDeregister)
+SUCCEEDS(Write) SUCCEEDS(BufRegister) SUCCEEDS(BufDeregister) SUCCEEDS(DriverSetPollMode)
+SUCCEEDS(DriverSetMaxCacheSize) SUCCEEDS(DriverSetMaxPinnedMemSize) SUCCEEDS(BatchIOSetUp)
+SUCCEEDS(BatchIOSubmit) SUCCEEDS(BatchIOGetStatus) SUCCEEDS(BatchIOCancel) SUCCEEDS(BatchIODestroy)
+SUCCEEDS(ReadAsync) SUCCEEDS(WriteAsync) SUCCEEDS(StreamRegister) SUCCEEDS(StreamDeregister)
