@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from framefeed import planner
-from framefeed.elements import Array, Ints, Shape
+from framefeed.elements import Array, Ints, Shape, carrier
 from framefeed.errors import DataError
+from framefeed.formats.sources import File
 from framefeed.layout import FRAME_INDEX, Layout
-from framefeed.tables import EXTENT_WIDTH, FIRST, JOB_WIDTH, PACK, PAD, RECIPE, ROWS, SHAPE
+from framefeed.tables import EXTENT_WIDTH, FIRST, JOB_WIDTH, PACK, PAD, RECIPE, ROWS, SHAPE, TABLE
 
 
 class Request(NamedTuple):
@@ -161,6 +162,21 @@ class Plan:
         recipe = np.searchsorted(tables.first_stage, stage, side="right") - 1
         users = np.argwhere(tables.cells[self._cells, RECIPE] == recipe)
         field, position = users[job - self.first_job[stage]].tolist()
+        cell = tables.cells[self._cells[field, position]]
+        known = int(self.layout.constants[cell[TABLE] :][:4].view(np.int32)[0])
+        source_id, offset, nbytes = self.extents[field * self._cells.shape[1] + position].tolist()
+        source, stored = self.layout.sources[source_id], np.empty(0, np.uint8)
+        if isinstance(source, File):
+            stored = np.fromfile(source.name, np.uint8, nbytes, offset=offset)
+        elif source is not None and hasattr(source, "decode"):  # Resident bytes are out of reach.
+            memory, (at,) = source.decode(np.array([offset]))
+            stored = memory.reshape(-1).view(np.uint8)[at : at + nbytes]
+        name, swapped = self.layout.stages[stage].variant.source
+        values = stored.view(carrier(name).newbyteorder("S" if swapped else "="))
+        bad = values[~np.isin(values, np.arange(-1, known))]
         return DataError(
-            f"{self._describe(field, position)} has an atom type outside its type map."
+            f"{self._describe(field, position)} has "
+            f"{f'the atom type {bad[0]}' if len(bad) else 'a bad atom type'}, but its type map has "
+            f"{known} names (types 0 to {known - 1}, and -1 for a virtual atom). Is a name "
+            "missing from type_map.raw, or do the types start at 1?"
         )

@@ -1,6 +1,7 @@
 """Atom types: translating them by name, and the order in which atoms are delivered."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -88,14 +89,20 @@ def _translation(system: System, type_map: tuple[str, ...] | None) -> Array | No
                 f"{system.name} is of mixed type but has no type_map.raw. Add it, or pass type_map."
             )
         return None
-    if system.type_map is None or system.type_map == type_map:
-        return np.arange(len(type_map), dtype=np.int32)
-    if unknown := [name for name in system.type_map if name not in type_map]:
+    try:
+        return _numbers(system.type_map or type_map, type_map)
+    except ValueError:
+        unknown = [name for name in system.type_map or () if name not in type_map]
         raise DataError(
             f"{system.name}/type_map.raw names {', '.join(unknown[:20])}, which the type map "
             f"{list(type_map)} lacks. Add {'them' if len(unknown) > 1 else 'it'} to type_map."
-        )
-    return np.array([type_map.index(name) for name in system.type_map], np.int32)
+        ) from None
+
+
+@lru_cache(maxsize=256)
+def _numbers(names: tuple[str, ...], type_map: tuple[str, ...]) -> Array:
+    numbers = range(len(names)) if names == type_map else map(type_map.index, names)
+    return np.fromiter(numbers, np.int32)
 
 
 def _within(system: System, known: int) -> Array:

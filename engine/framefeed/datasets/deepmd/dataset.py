@@ -30,8 +30,9 @@ def open_deepmd(
     sort_atoms: bool = True,
     dtype: Any = torch.float64,
 ) -> Dataset:
-    """Open the DeePMD systems at or below a path, or each of several, in sorted path order.
+    """Open the DeePMD systems at or below a path, in sorted path order.
 
+    A list of paths keeps its order, and each entry is expanded in that way.
     `fields` holds names and `Label`s; None takes every array found. A label given by name is
     optional and zero-filled. Keys and shapes are DeePMD's.
     """
@@ -79,7 +80,11 @@ def dataset_of(
             if labels.setdefault(key, label) != label:
                 raise ValueError(f"fields asks for {key!r} twice, in different ways.")
 
-    coord = Item("coord", Label("coord", 3, atomic=True, must=True), precision)
+    # A Label for coord or box can only choose its precision.
+    own_dtype = {r.name: _dtype_of(r.name, r, precision) for r in requests if isinstance(r, Label)}
+    coord = Item(
+        "coord", Label("coord", 3, atomic=True, must=True), own_dtype.get("coord", precision)
+    )
     runs = [coord.run(*pair) for pair in sets]
     warn_if_slow(runs)
     periodic = [system.periodic for system in systems for _ in system.sets]
@@ -89,7 +94,7 @@ def dataset_of(
         "pbc": flag_column(periodic, lengths, "bool"),
     }
     if any(periodic):
-        box = Item("box", Label("box", 9, must=True), precision)
+        box = Item("box", Label("box", 9, must=True), own_dtype.get("box", precision))
         boxes = (
             box.run(s, own) if has else box.default(s.frames, own)
             for (s, own), has in zip(sets, periodic, strict=True)
@@ -104,7 +109,8 @@ def dataset_of(
                 coord.label if source == "coord" else label_for(source, systems, atoms)
             )
             _require_summable(label, summed)
-            item = Item(source, summed, _dtype_of(source, summed, precision), summed=True)
+            work = own_dtype.get(source) or _dtype_of(source, summed, precision)
+            item = Item(source, summed, work, summed=True)
         columns[key] = column_of((item.run(*pair) for pair in sets), axis=_axis_of(label))
         columns[f"find_{key}"] = flag_column(
             [item.key in s.arrays for s, _ in sets], lengths, "float32"

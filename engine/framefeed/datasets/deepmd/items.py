@@ -35,24 +35,35 @@ class Item:
         """With `summed`, frames are the float64 sums of the label over their atoms."""
         self.key, self.label, self._dtype, self._summed = key, label, dtype, summed
         self._readings: dict[tuple[object, ...], _Reading] = {}
-        self._defaults: dict[Atoms, Run] = {}
+        self._defaults: dict[object, Run] = {}
+        self._selects = label.atomic and label.type_sel is not None
 
     def run(self, frame_set: FrameSet, atoms: Atoms) -> Run:
         array, frames = frame_set.arrays.get(self.key), frame_set.frames
         if array is None or not frames:
             if self.label.must and frames:
-                hint = " If the system is not periodic, add an empty file called nopbc to it."
+                hint = (
+                    "If the system is not periodic, add an empty file called nopbc to it."
+                    if self.key == "box"
+                    else "Check the file's name, or leave out the systems that lack this label."
+                )
                 raise DataError(
-                    f"{frame_set.name} has no {self.key}.npy, which is "
-                    f"mandatory.{hint * (self.key == 'box')}"
+                    f"{frame_set.name} has no {self.key}.npy, which is mandatory. {hint}"
                 )
             return self.default(frames, atoms)
-        kind = atoms, frames, array.shape, array.dtype
+        kind = self._kind(atoms), frames, array.shape, array.dtype
         if (reading := self._readings.get(kind)) is None:
             reading = self._readings[kind] = self._reading(array, frames, atoms)
         if not array.size:
             return self.default(frames, atoms, zeros=True)
-        return reshaped_run(array, frames, *reading)
+        shape, recipe, table, aux = reading
+        if table is not None and not self._selects:
+            table = atoms.order
+        return reshaped_run(array, frames, shape, recipe, table, aux)
+
+    def _kind(self, atoms: Atoms) -> object:
+        """Systems of one kind are read alike, but for the order of their atoms."""
+        return atoms if self._selects else (atoms.count, atoms.order is None)
 
     def _shape(self, atoms: Atoms, rows: int) -> Shape:
         label = self.label
@@ -110,16 +121,14 @@ class Item:
 
     def default(self, frames: int, atoms: Atoms, zeros: bool = False) -> Run:
         """Frames that lack the file."""
-        if zeros or atoms not in self._defaults:
-            run = self._filled(atoms, 0 if zeros else self.label.default)
-            if zeros:
-                return run._replace(frames=frames)
-            self._defaults[atoms] = run
-        return Run(frames, *self._defaults[atoms][1:])
+        kind = self._kind(atoms), zeros
+        if kind not in self._defaults:
+            self._defaults[kind] = self._filled(atoms, 0 if zeros else self.label.default)
+        return Run(frames, *self._defaults[kind][1:])
 
     def _filled(self, atoms: Atoms, default: Any) -> Run:
         label, dtype = self.label, self._dtype
-        if label.atomic and label.type_sel is not None:
+        if self._selects:
             self._refuse_mixed(atoms, "A system", stored_all=True)
         rows, _ = self._selection(atoms, stored_all=True)
         values = torch.from_numpy(np.atleast_1d(default)).to(torch_dtype(dtype))
@@ -169,22 +178,31 @@ def types_run(frame_set: FrameSet, atoms: Atoms, tally: int | None = None) -> Ru
 def check_shape(array: StoredArray, frames: int, atoms: Atoms, layouts: Sequence[Shape]) -> Shape:
     """The one of the possible frame `layouts` that the array has, whether or not it is
     flattened."""
-    axes = [axis for axis in array.shape if axis != 1]
     for layout in layouts:
         if array.size == frames * math.prod(layout):
-            leading = frames == 1 or len(axes) < 2 or axes[0] in (frames, frames * layout[0])
-            swapped = (
-                layout[::-1] != layout
-                and axes == [n for n in (frames, *layout[::-1]) if n != 1]
-                and 1 not in layout
-            )
-            if (leading and not swapped) or not array.size:
+            if not array.size or _frames_come_first(array.shape, frames, layout):
                 return layout
             raise DataError(
                 f"{array.name} has shape {array.shape}, but {(frames, math.prod(layout))} was "
                 "expected. Was it saved with its axes swapped?"
             )
     raise DataError(_mismatch(array, frames, atoms, layouts))
+
+
+def _frames_come_first(shape: Shape, frames: int, layout: Shape) -> bool:
+    """Whether an array of the right size can be read in C order."""
+
+    def among(*shapes: Shape) -> bool:
+        return axes in ([n for n in other if n != 1] for other in shapes)
+
+    axes, width = [n for n in shape if n != 1], math.prod(layout)
+    if len(axes) < 2 or among(
+        (frames, width), (frames, *layout), (frames * layout[0], *layout[1:])
+    ):
+        return True
+    # np.vstack joins the frame axis with the next, as in (3 * frames, 3) for boxes.
+    swapped = among((frames, *layout[::-1]), (*layout, frames), (width, frames))
+    return axes[0] % frames == 0 and not swapped
 
 
 def _mismatch(array: StoredArray, frames: int, atoms: Atoms, layouts: Sequence[Shape]) -> str:
@@ -197,7 +215,10 @@ def _mismatch(array: StoredArray, frames: int, atoms: Atoms, layouts: Sequence[S
                 f"{array.name} has {rows:,} frames, but coord.npy beside it has {frames:,}. Were "
                 "they written at different times?"
             )
-        return f"{array.name} has shape {array.shape}, but {(frames, widths[0])} was expected."
+        return (
+            f"{array.name} has shape {array.shape}, but {(frames, widths[0])} was expected: a row "
+            "for each frame of coord.npy. Does the file belong to this set?"
+        )
     found = f"{array.name} has {array.size // frames:,} values per frame, but"
     if len(layouts[0]) == 1:
         per_atom = array.size // frames == widths[0] * atoms.count

@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from framefeed.datasets.deepmd.atoms import Atoms
 from framefeed.datasets.deepmd.systems import System, key_of
 from framefeed.elements import FLOAT8, name_of
 from framefeed.errors import DataError, did_you_mean, one_of, whole_number
+from framefeed.formats.sources import StoredArray
 
 # Name: values per frame or atom (None: as the files have it), and whether it is per atom.
 _KNOWN: dict[str, tuple[int | None, bool]] = {
@@ -30,6 +31,7 @@ _KNOWN: dict[str, tuple[int | None, bool]] = {
     "atom_polarizability": (9, True),
 }
 _HIGH_PRECISION = ("energy", "atom_population")
+_FOR_SOME_TYPES = ("atom_dipole", "atom_polarizability")
 _TENSOR_WIDTHS = (1, 3, 6, 9)
 _MOST_TYPES_TO_GUESS = 12
 
@@ -68,6 +70,8 @@ class Label:
             raise TypeError(f"Label {self.name!r} cannot be delivered as {self.dtype}.")
         if self.special_shape is not None:
             one_of("special_shape", self.special_shape, ["hessian"])
+        if self.repeat > 1 and (is_hessian(self) or self.reduce):
+            raise ValueError(f"{self.name!r} is a Hessian or a sum, which cannot be repeated.")
         default = np.asarray(self.default)
         if default.dtype.kind not in "biuf":
             raise TypeError(f"The default of {self.name!r} must be numbers, not {self.default!r}.")
@@ -88,7 +92,12 @@ def label_for(name: str, systems: Sequence[System], atoms: Sequence[Atoms]) -> L
     ndof, atomic = _KNOWN.get(key, (None, None))
     # Each distinct pairing of a system's atoms with values per frame, and a file that shows it.
     seen = {
-        (own, array.size // frame_set.frames): array
+        (
+            own,
+            _width(array, frame_set.frames, own.count)
+            if ndof is None
+            else array.size // frame_set.frames,
+        ): array
         for system, own in zip(systems, atoms, strict=True)
         for frame_set in system.sets
         if frame_set.frames and (array := frame_set.arrays.get(key)) is not None
@@ -102,18 +111,27 @@ def label_for(name: str, systems: Sequence[System], atoms: Sequence[Atoms]) -> L
         )
     if atomic is None:
         atomic = _is_per_atom(key, seen)
-    type_sel = None
     if ndof is None:
         own, width = next(iter(seen))
         ndof = max(1, width // own.count if atomic else width)
-    elif (
-        atomic and key.startswith("atom_") and any(width != ndof * own.count for own, width in seen)
-    ):
-        type_sel = _selected_types(key, ndof, seen)
-    return Label(key, ndof, atomic=atomic, high_prec=key in _HIGH_PRECISION, type_sel=type_sel)
+    label = Label(key, ndof, atomic=atomic, high_prec=key in _HIGH_PRECISION)
+    whole = [width == ndof * own.count for own, width in seen]
+    if key not in _FOR_SOME_TYPES or all(whole):
+        return label
+    # Where some files hold every atom, selecting would drop their values.
+    chosen = _selected_types(key, ndof, seen)
+    return replace(label, type_sel=chosen, output_natoms_for_type_sel=any(whole))
 
 
-def _is_per_atom(key: str, seen: dict[tuple[Atoms, int], Any]) -> bool:
+def _width(array: StoredArray, frames: int, atoms: int) -> int:
+    """The values per frame. A file with too many rows must not pass for a wider one."""
+    rows = array.shape[0] if array.shape else 1
+    if frames == 1 or rows in (1, frames, frames * atoms):
+        return array.size // frames
+    return array.size // rows if rows else 0
+
+
+def _is_per_atom(key: str, seen: dict[tuple[Atoms, int], StoredArray]) -> bool:
     if key.startswith("atom_"):
         return True
     if (
@@ -137,7 +155,7 @@ def _is_per_atom(key: str, seen: dict[tuple[Atoms, int], Any]) -> bool:
 
 
 def _selected_types(
-    key: str, ndof: int, seen: dict[tuple[Atoms, int], Any]
+    key: str, ndof: int, seen: dict[tuple[Atoms, int], StoredArray]
 ) -> tuple[int, ...] | None:
     """The one choice of types that explains files with fewer rows than atoms, if there is any."""
     narrow = [(own, width) for own, width in seen if width != ndof * own.count]

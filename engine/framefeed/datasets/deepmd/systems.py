@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from framefeed.datasets.deepmd.headers import open_many
 from framefeed.datasets.deepmd.text import MAX_TEXT_BYTES, type_names, type_numbers
 from framefeed.elements import Array
 from framefeed.errors import DataError
 from framefeed.formats import hdf5
 from framefeed.formats.address import container_of, expand
-from framefeed.formats.npy import open_npy
 from framefeed.formats.sources import File, StoredArray
 
 Address: TypeAlias = str | os.PathLike[str]
@@ -50,18 +50,21 @@ def find_systems(
         raise ValueError("The list of systems is empty.")
     systems: list[System] = []
     for address in listed:
-        before = len(systems)
+        found: dict[str, System] = {}  # A pattern may match both a system and its parent.
         for path, member in expand(address):
             if os.path.isdir(path):
-                found = sorted(_directories(path.rstrip("/") or "/", nested))
-                systems += (_directory_system(*entry, wanted) for entry in found)
+                entries = sorted(_directories(path.rstrip("/") or "/", nested))
+                new = [entry for entry in entries if entry[0] not in found]
+                found |= {s.name: s for s in _directory_systems(new, wanted)}
             elif container_of(path) == "hdf5":
-                systems += _hdf5_systems(path, member, wanted, nested)
-        if len(systems) == before:
+                found |= {s.name: s for s in _hdf5_systems(path, member, wanted, nested)}
+        if not found:
+            hint = " It is an LMDB database, which dpdata can write as deepmd/npy/mixed."
             raise DataError(
                 f"{os.fspath(address)} holds no DeePMD system: a directory or HDF5 group with "
-                "type.raw and set.* in it."
+                f"type.raw and set.* in it.{hint * os.path.exists(f'{address}/data.mdb')}"
             )
+        systems += found.values()
     return systems
 
 
@@ -111,19 +114,15 @@ def _read_text(path: str) -> bytes:
     return content
 
 
-def _directory_system(path: str, names: set[str], sets: list[str], wanted: Wanted) -> System:
-    listed = [
-        (
-            name,
-            {
-                key: open_npy(f"{name}/{file}")
-                for key, file in _keys(os.listdir(name), wanted).items()
-            },
-        )
-        for name in sets
-    ]
-    type_map = _read_text(f"{path}/type_map.raw") if "type_map.raw" in names else None
-    return _system(path, _read_text(f"{path}/type.raw"), type_map, "nopbc" not in names, listed)
+def _directory_systems(
+    found: list[tuple[str, set[str], list[str]]], wanted: Wanted
+) -> Iterator[System]:
+    files = {name: _keys(os.listdir(name), wanted) for *_, sets in found for name in sets}
+    arrays = open_many([f"{name}/{file}" for name, keys in files.items() for file in keys.values()])
+    for path, names, sets in found:
+        listed = [(name, {key: next(arrays) for key in files[name]}) for name in sets]
+        type_map = _read_text(f"{path}/type_map.raw") if "type_map.raw" in names else None
+        yield _system(path, _read_text(f"{path}/type.raw"), type_map, "nopbc" not in names, listed)
 
 
 def _keys(files: list[str], wanted: Wanted) -> dict[str, str]:
@@ -167,6 +166,7 @@ def _hdf5_systems(path: str, member: str | None, wanted: Wanted, nested: bool) -
                     {
                         key: hdf5.describe(node[item], f"{name}/{label}/{item}", file)
                         for key, item in _keys(list(node), wanted).items()
+                        if hasattr(node[item], "dtype")
                     },
                 )
                 for label, node in sets

@@ -22,6 +22,8 @@ _DECIMAL_COMMA = re.compile(r"(\s*\d+,0+\s*[\r\n]){2,}\s*(\d+,0+\s*)?")
 def _text(content: bytes) -> str:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = content.decode("utf-16", errors="replace")
+    elif content[:2].count(0) == 1:  # UTF-16 with no byte order mark.
+        text = content.decode("utf-16-le" if content[0] else "utf-16-be", errors="replace")
     else:
         try:
             text = content.decode("utf-8-sig")
@@ -67,8 +69,7 @@ def _type_numbers(content: bytes) -> Array:
     words = text.translate(_SEPARATORS).split()
     if not words:
         raise ValueError("is empty, but it should list the type of each atom.")
-    values = {word: _type_number(word) for word in dict.fromkeys(words)}
-    types = np.fromiter(map(values.__getitem__, words), np.int32, len(words))
+    types = np.fromiter(map(_type_number, words), np.int32, len(words))
     types.flags.writeable = False
     return types
 
@@ -76,6 +77,7 @@ def _type_numbers(content: bytes) -> Array:
 _shared_type_numbers = lru_cache(maxsize=4096)(_type_numbers)
 
 
+@lru_cache(maxsize=1024)
 def _type_number(word: str) -> int:
     try:
         value = float(word.replace("\u2212", "-").replace("D", "e").replace("d", "e"))
