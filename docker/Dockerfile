@@ -1,0 +1,11 @@
+# From the repository's root: docker build -f docker/Dockerfile -t framefeed .
+ARG TAG=25.06
+FROM nvcr.io/nvidia/pytorch:${TAG}-py3
+
+WORKDIR /opt/framefeed
+COPY . .
+RUN python docker/install.py
+
+# kvikio's default of one thread keeps one read in flight, too few for NVMe.
+ENV KVIKIO_NTHREADS=8
+CMD ["framefeed", "doctor"]
