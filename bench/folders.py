@@ -1,10 +1,13 @@
 """Feature-folder samples of three small files, shuffled, batch 32, warm cache.
 
 A sample has `video` (16, 64), `audio` (32, 16) and a scalar `label`. omniloader's dataset runs in
-torch's DataLoader with its default collate, with no workers and with each number up to twice the
+torch's DataLoader with its default collate, with no workers and with half, once and twice as many
+as
 cores; it is timed on a part of the order, with workers that are already running. The first-epoch
 row times everything for both: opening the folder, framefeed's scan of every header, and one epoch.
 """
+
+import warnings
 
 import numpy as np
 import torch
@@ -15,7 +18,7 @@ import framefeed as ff
 from bench.harness import CORES, Result, drained, main, race, same
 from framefeed.compat import omniloader as compat
 
-SAMPLES, FEW, BATCH = 10_000, 1024, 32
+SAMPLES, FEW, BATCH = 5120, 768, 32
 LABEL = f"Feature folder, batch {BATCH}"
 
 
@@ -52,6 +55,7 @@ def run(folder):
     loader, peer, stand_in = our_loader(root), NpyFolderDataset(root), compat.NpyFolderDataset(root)
     check(loader, peer, stand_in)
 
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     few = torch.randperm(SAMPLES)[:FEW].tolist()
     peers = {
         count: DataLoader(peer, BATCH, sampler=few, num_workers=count, persistent_workers=count > 0)

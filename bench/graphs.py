@@ -20,7 +20,7 @@ from nvalchemi.data.datapipes import DataLoader, InMemoryDataset
 from bench.harness import CORES, Result, anonymous_bytes, drained, main, race, same
 from framefeed.compat import nvalchemi as compat
 
-GRAPHS, BATCH = 12_800, 64
+GRAPHS, BATCH = 9600, 64
 KINDS = {"ours": compat.InMemoryDataset, "theirs": InMemoryDataset}
 
 

@@ -6,7 +6,7 @@ release is a known one, and a trial gives the very objects that they give, they 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import nvalchemi
@@ -23,7 +23,6 @@ from tensordict import TensorDict
 ATOMS, EDGES, SYSTEM = "atoms", "edges", "system"
 NEIGHBOURS = "neighbor_list"
 _KNOWN_RELEASES = ("0.4.",)
-_KEY_SETS = {"node": ATOMS, "edge": EDGES, "system": SYSTEM}
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -52,9 +51,14 @@ class Form:
             batch._data_class = self.data_class
         return batch
 
-    def key_sets(self) -> dict[str, set[str]]:
+    @cached_property
+    def _fields(self) -> list[frozenset[str]]:
         fields = {level.name: level.fields for level in self.levels}
-        return {key: set(fields.get(name, ())) for key, name in _KEY_SETS.items()}
+        return [frozenset(fields.get(name, ())) for name in (ATOMS, EDGES, SYSTEM)]
+
+    def key_sets(self) -> dict[str, set[str]]:
+        node, edge, system = self._fields
+        return {"node": set(node), "edge": set(edge), "system": set(system)}
 
 
 def _constructed(form: Form, tensors: Tensors) -> Any:

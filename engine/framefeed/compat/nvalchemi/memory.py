@@ -15,6 +15,7 @@ from framefeed.datasets.runs import conversion
 from framefeed.elements import Array, Element, Ints, name_of, to_numpy
 from framefeed.executor import Batch
 from framefeed.formats.sources import Memory
+from framefeed.layout import FRAME_INDEX
 
 _GROUPS = "group_idx"
 _STEP_GRAPHS = 1024
@@ -58,14 +59,15 @@ class InMemoryDataset(Graphs):
         subclass = None if data_class is AtomicData else data_class
         super().__init__(_levels(batch, schema), schema, subclass, device=device, **options)
         self._field_names = original.field_names
-        self._group_sizes = batch[_GROUPS].cpu().bincount() if _GROUPS in batch else None
+        self._group_sizes = np.bincount(to_numpy(batch[_GROUPS])) if _GROUPS in batch else None
 
     def _batch(self, tensors: Batch) -> Any:
         batch = self._form.batch(tensors)
         if self._group_sizes is not None:
-            groups, sizes = tensors[_GROUPS].cpu().unique_consecutive(return_counts=True)
-            repeats = len(tensors["frame_index"].unique()) < len(batch)
-            if repeats or not torch.equal(sizes, self._group_sizes[groups]):
+            groups, graphs = to_numpy(tensors[_GROUPS]), to_numpy(tensors[FRAME_INDEX])
+            firsts = np.flatnonzero(np.diff(groups, prepend=-1))
+            whole = np.diff(firsts, append=len(groups)) == self._group_sizes[groups[firsts]]
+            if not whole.all() or len(np.unique(graphs)) < len(graphs):
                 raise ValueError("A batch of grouped graphs must hold whole groups, each once.")
             batch.set_group_layout(tensors[_GROUPS])
         return batch

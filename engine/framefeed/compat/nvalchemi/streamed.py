@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import periodictable
+import periodictable  # type: ignore[import-not-found, import-untyped, unused-ignore]
 import torch
 from nvalchemi.data import AtomicData
 from nvalchemi.data.level_storage import LevelSchema
