@@ -1,5 +1,6 @@
 """Host memory that is used again once nothing refers to it: page faults cost more than kernels."""
 
+import ctypes
 import math
 import threading
 import weakref
@@ -9,6 +10,7 @@ import numpy as np
 from framefeed.elements import Array, address_of
 
 _ALIGNMENT = 64
+_LEAST_POOLED_BYTES = 1 << 16  # The C allocator reuses smaller blocks itself.
 
 
 class _Block:
@@ -33,6 +35,9 @@ class Pool:
     def take(self, count: int, dtype: np.dtype[np.generic]) -> tuple[Array, int]:
         """An uninitialised array and its address. It is the caller's while any view of it lives."""
         nbytes = count * dtype.itemsize
+        if 0 < nbytes < _LEAST_POOLED_BYTES:
+            small = np.empty(count, dtype)
+            return small, ctypes.addressof(ctypes.c_char.from_buffer(small.data))
         with self._lock:
             blocks = self._blocks
             free = [block for block in blocks if block.lease is None or block.lease() is None]

@@ -1,5 +1,6 @@
 """What Feed and Loader share: an executor, the threads that drive it, and their statistics."""
 
+import math
 import os
 import threading
 import time
@@ -21,6 +22,7 @@ from framefeed.settings import Options, Settings, settle
 from framefeed.workers import Crew, temporary_crew
 
 CHUNKS_AHEAD = 3
+_CHUNK_SECONDS = 0.25  # Closing and exiting wait for the chunks that are being loaded.
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class _Running:
 class _Tally:
     def __init__(self) -> None:
         self.frames, self.waited, self.gds = 0, 0.0, POSIX
+        self.quickest = self.timely_frames = math.inf
         self.routes: Counter[str] = Counter()
         self.lock = threading.Lock()
 
@@ -70,10 +73,15 @@ def _load(
     crew: Crew,
     stream: Any,
 ) -> Iterator[Batch]:
-    plan = Plan(layout, request())
+    began, plan = time.perf_counter(), Plan(layout, request())
     batches, routes = executor.load(plan, crew, stream)
     with tally.lock:
         tally.frames += len(plan.request.frames)
+        seconds = time.perf_counter() - began
+        tally.quickest = min(tally.quickest, seconds)
+        # Where even the smallest chunk is slow, smaller ones would only pay that cost more often.
+        allowed = max(_CHUNK_SECONDS, 4 * tally.quickest)
+        tally.timely_frames = len(plan.request.frames) * allowed / max(seconds, 1e-9)
         tally.routes.update(routes)
         if executor.gds != POSIX:
             tally.gds = executor.gds
@@ -139,6 +147,11 @@ class Engine:
     def _waited_since(self, began: float) -> None:
         with self._tally.lock:
             self._tally.waited += time.perf_counter() - began
+
+    @property
+    def timely_frames(self) -> float:
+        """How many frames a chunk may have without taking long, going by the latest one."""
+        return self._tally.timely_frames
 
     @property
     def stats(self) -> Stats:

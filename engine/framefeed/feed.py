@@ -11,7 +11,7 @@ import torch
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.engine import Engine, Pending, Stats
 from framefeed.executor import Batch
-from framefeed.indices import frame_numbers
+from framefeed.indices import batch_frames
 from framefeed.layout import Collate
 from framefeed.plan import Request
 from framefeed.settings import Options
@@ -137,7 +137,5 @@ class Feed:
 
 def request_of(index_lists: Iterable[Any], length: int) -> Request | None:
     """Check and copy users' lists of indices. None if there are no lists."""
-    batches = [frame_numbers(indices, length) for indices in index_lists]
-    if not all(map(len, batches)):
-        raise ValueError("A list of indices is empty, but a batch needs at least one frame.")
+    batches = [batch_frames(indices, length) for indices in index_lists]
     return Request.of(batches) if batches else None

@@ -30,6 +30,14 @@ def frame_numbers(indices: Any, length: int) -> Ints:
     return numbers
 
 
+def batch_frames(indices: Any, length: int) -> Ints:
+    """As `frame_numbers`, for a batch."""
+    frames = frame_numbers(indices, length)
+    if not len(frames):
+        raise ValueError("A list of indices is empty, but a batch needs at least one frame.")
+    return frames
+
+
 def selection(indices: Any, length: int) -> Ints:
     """As `frame_numbers`, but a slice or a boolean mask will do too."""
     if isinstance(indices, slice):

@@ -2,9 +2,9 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -15,14 +15,15 @@ from framefeed.datasets.dataset import Dataset, contents
 from framefeed.engine import Engine, Pending, Stats
 from framefeed.errors import whole_number
 from framefeed.executor import Batch
-from framefeed.feed import request_of
+from framefeed.indices import batch_frames
 from framefeed.layout import Collate
 from framefeed.order.budget import Budget
 from framefeed.order.epoch import Epoch
 from framefeed.order.ranks import Shard, find_rank
 from framefeed.order.shuffle import Blocks
+from framefeed.pacing import Pace, Requests
 from framefeed.plan import Request
-from framefeed.schedule import Ordering, checked, order_of, pace_of
+from framefeed.schedule import Ordering, checked, order_of
 from framefeed.settings import Options
 
 
@@ -138,9 +139,9 @@ class Loader(IterableDataset[Batch]):
         """Go to the start of `epoch`. Naming the current epoch changes nothing."""
         self._place.set_epoch(epoch)
 
-    def _epoch(self) -> Epoch:
-        if self._latest.number != self.epoch:
-            self._latest = Epoch(self._order, self.epoch)
+    def _epoch(self, number: int) -> Epoch:
+        if self._latest.number != number:
+            self._latest = Epoch(self._order, number)
         return self._latest
 
     def _shard(self) -> Shard:
@@ -154,7 +155,7 @@ class Loader(IterableDataset[Batch]):
         """This rank's batches in a whole epoch."""
         if self._batch_sampler is not None:
             return len(self._batch_sampler)
-        return self._shard().steps(len(self._epoch()), 0)
+        return self._shard().steps(len(self._epoch(self.epoch)), 0)
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator, so nothing happens until the first `next`.
@@ -183,46 +184,35 @@ class Loader(IterableDataset[Batch]):
         if place._mover is me:
             place._move(number + 1, 0)
 
-    def _ordered(self, start: int) -> tuple[int, int, Iterator[Callable[[], Request]], int]:
-        epoch, shard, shuffle = self._epoch(), self._shard(), self._ordering.shuffle
+    def _ordered(self, start: int) -> tuple[int, int, Requests, int]:
+        """The steps to take, how far each moves the position, their chunks, and how many to load
+        ahead."""
+        epoch, shard, shuffle = self._epoch(self.epoch), self._shard(), self._ordering.shuffle
         batches, size = len(epoch), self._ordering.batch_size
         frames = len(self._dataset) / max(batches, 1) if isinstance(size, Budget) else size
         window = shuffle.size * shuffle.window if isinstance(shuffle, Blocks) else 0
-        pace = pace_of(self._engine, frames, window / max(frames, 1) / shard.world_size)
+        pace = Pace(self._engine, frames, window / max(frames, 1) / shard.world_size)
         steps = shard.steps(batches, start)
-        requests = (
-            partial(epoch.request, shard.batches(batches, start, first, stop))
-            for first, stop in pace.chunks(start // shard.world_size, steps)
+
+        def request(first: int, stop: int) -> Request:
+            return epoch.request(shard.batches(batches, start, first, stop))
+
+        return (
+            steps,
+            shard.world_size,
+            pace.ordered(request, start // shard.world_size, steps),
+            pace.ahead,
         )
-        return steps, shard.world_size, requests, pace.ahead
 
-    def _sampled(self) -> tuple[int, int, Iterator[Callable[[], Request]], int]:
-        length = len(self._dataset)
+    def _sampled(self) -> tuple[int, int, Requests, int]:
         # Each list is copied as it comes, because a sampler may reuse it.
-        batches = (request_of([indices], length) for indices in self._batch_sampler)
-        first = next(batches, None)
-        ahead = pace_of(self._engine, 1 if first is None else len(first.frames)).ahead
+        batches = (batch_frames(indices, len(self._dataset)) for indices in self._batch_sampler)
+        first = list(itertools.islice(batches, 1))
+        pace = Pace(self._engine, sum(map(len, first)))
+        # The end is found by running out: some samplers have no length, or only a rough one.
+        return -1, 1, pace.sampled(itertools.chain(first, batches)), pace.ahead
 
-        def requests() -> Iterator[Callable[[], Request]]:
-            pending, frames, limit = [], 0, 1
-            for batch in itertools.chain([first], batches):
-                if batch is not None:
-                    pending.append(batch.frames)
-                    frames += len(batch.frames)
-                    if len(pending) >= min(
-                        limit, pace_of(self._engine, frames / len(pending)).batches
-                    ):
-                        yield partial(Request.of, pending)
-                        pending, frames, limit = [], 0, 2 * len(pending)
-            if pending:
-                yield partial(Request.of, pending)
-
-        steps = len(self._batch_sampler) if hasattr(self._batch_sampler, "__len__") else -1
-        return steps, 1, requests(), ahead
-
-    def _prefetched(
-        self, requests: Iterator[Callable[[], Request]], ahead: int
-    ) -> Generator[Iterator[Batch], None, None]:
+    def _prefetched(self, requests: Requests, ahead: int) -> Generator[Iterator[Batch], None, None]:
         queue: deque[Pending] = deque()
         try:
             queue.extend(map(self._engine.submit, itertools.islice(requests, ahead)))
@@ -251,9 +241,14 @@ class Loader(IterableDataset[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with the batch after the last one handed over, on any number of ranks."""
         epoch, position = checkpoint.restore(state, self._identity)
+        batches = len(self._epoch(epoch))
+        if position > batches:
+            raise ValueError(
+                f"The state's position is {position}, but its epoch has {batches} batches."
+            )
+        if position and not self._shard()._replace(rank=0).steps(batches, position):
+            epoch, position = epoch + 1, 0
         self._place._move(epoch, position)
-        if position and not self._shard()._replace(rank=0).steps(len(self._epoch()), position):
-            self._place._move(epoch + 1, 0)
 
     def close(self) -> None:
         """Stop the threads and release files and buffers. Batches already taken stay valid."""

@@ -1,16 +1,14 @@
-"""From a Loader's ordering options and its dataset to an Order, and to chunks of its batches."""
+"""From a Loader's ordering options and its dataset to an Order."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from framefeed.column import Column
 from framefeed.datasets.dataset import Contents, is_atomistic
 from framefeed.elements import Array
-from framefeed.engine import CHUNKS_AHEAD, Engine
 from framefeed.errors import whole_number
 from framefeed.indices import as_array
 from framefeed.layout import Layout
@@ -19,10 +17,6 @@ from framefeed.order.epoch import Order, Pools
 from framefeed.order.membership import Membership, crossed
 from framefeed.order.shuffle import Blocks
 from framefeed.tables import PACK, SHAPE, STACK
-
-# A chunk is large enough to hide its Python, and on the CPU small enough to stay in cache.
-_CHUNK_BYTES = {"cpu": 8 << 20, "cuda": 48 << 20}
-_MOST_BATCHES = 512
 
 
 class Ordering(NamedTuple):
@@ -119,41 +113,3 @@ def _require_fit(budget: Budget, data: Contents, field: str | None) -> None:
             f"Frame {frame[0]} ({data.part_names[data.membership.of(frame)[0]]}) has size "
             f"{sizes.max()} in {field!r}, which is over the budget of {budget.n}."
         )
-
-
-class Pace(NamedTuple):
-    """How many batches make a chunk, and how many chunks are loaded ahead."""
-
-    batches: float
-    ahead: int
-    ramps: bool = True
-
-    def chunks(self, done: int, steps: Any) -> Iterator[tuple[int, int]]:
-        """Ranges of `steps` steps, when `done` steps of the epoch came before them.
-
-        The first chunks are small, so that the first batch comes soon.
-        """
-        first, limit = 0, 1 if self.ramps else math.inf
-        while first < steps:
-            edge = math.floor((done + first) / self.batches + 1e-9) + 1
-            stop = min(
-                max(math.ceil(edge * self.batches - 1e-9) - done, first + 1), first + limit, steps
-            )
-            yield first, int(stop)
-            first, limit = int(stop), 2 * limit
-
-
-def pace_of(engine: Engine, batch_frames: float, window_steps: float = 0) -> Pace:
-    """Fit chunks to the buffer. Chunks hold whole shuffle windows of `window_steps`, if those
-    fit."""
-    settings = engine.settings
-    batch_bytes = max(1.0, batch_frames * engine.layout.frame_bytes)
-    room = settings.buffer_bytes / (CHUNKS_AHEAD + 1)
-    batches: float = min(
-        max(1, min(room, _CHUNK_BYTES[settings.device.type]) // batch_bytes), _MOST_BATCHES
-    )
-    whole_windows = 1 < window_steps <= settings.buffer_bytes / 2 / batch_bytes
-    if whole_windows:
-        batches = window_steps * max(1, batches // window_steps)
-    ahead = int(settings.buffer_bytes / (batches * batch_bytes)) - 1
-    return Pace(batches, min(max(ahead, 1), CHUNKS_AHEAD), ramps=not whole_windows)

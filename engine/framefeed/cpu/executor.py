@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise, repeat
 from typing import Any
@@ -12,7 +13,16 @@ import torch
 from framefeed.buffers import Pool
 from framefeed.cpu import image, rows
 from framefeed.cpu.memory import available_bytes
-from framefeed.elements import UNKNOWN_TO_NUMPY, Array, Ints, address_of, carrier, torch_dtype
+from framefeed.elements import (
+    UNKNOWN_TO_NUMPY,
+    Array,
+    Element,
+    Ints,
+    address_of,
+    carrier,
+    size_of,
+    torch_dtype,
+)
 from framefeed.executor import Batch, Chunk
 from framefeed.jit import call, compile_kernel, compiled
 from framefeed.layout import Layout
@@ -20,13 +30,16 @@ from framefeed.plan import Output, Plan
 from framefeed.read.gds import POSIX
 from framefeed.read.host import HostReader
 from framefeed.read.transport import Transport
-from framefeed.stages import Variant
+from framefeed.stages import Rows, Stage, Variant
 from framefeed.tables import JOB_WIDTH
 from framefeed.workers import Crew
 
 _BYTES = np.dtype(np.uint8)
+_COPY = Variant("copy", Element("uint8"), "uint8", "uint8")
 _KERNELS = {
-    "rows": rows.rows_kernel,
+    "copy": rows.copy_kernel,
+    "convert": rows.convert_kernel,
+    "gather": rows.gather_kernel,
     "types": rows.types_kernel,
     "sums": rows.sums_kernel,
     "random": rows.random_kernel,
@@ -69,20 +82,22 @@ class CpuExecutor:
         self._placed: list[Array] = []
         self._constants = address_of(layout.constants)
         self._reader = HostReader(layout.sources, self._constants, io)
-        program = [
-            (
-                _kernel_address(stage.variant),
-                self._place(np.array(stage.params(self._place), np.int64)),
-            )
-            for stage in layout.stages
-        ]
-        self._program = np.array(program, np.int64)
+        self._program = np.array([self._prepared(stage) for stage in layout.stages], np.int64)
         self._carriers = [carrier(column.dtype) for column in layout.columns.values()]
-        self._itemsizes = np.array([[dtype.itemsize] for dtype in self._carriers], np.int64)
+        self._itemsizes = np.array([dtype.itemsize for dtype in self._carriers], np.int64)
         # A pool for each field, so that a small tensor that is kept does not pin a large one.
         self._pools = [Pool(keep) for _ in self._carriers]
         self._staging, self._between = Pool(keep), Pool(keep)
         self._transports: list[Transport] | None = [Transport(None)] if backend == "dali" else None
+
+    def _prepared(self, stage: Stage) -> tuple[int, int]:
+        """The addresses of a stage's kernel and of its parameters."""
+        variant, params = stage.variant, stage.params(self._place)
+        if isinstance(stage, Rows):
+            variant = variant._replace(kernel="gather" if stage.width else "convert")
+            if replace(stage, count=None) == Rows(Element(stage.target), stage.target):
+                variant, params = _COPY, [size_of(stage.target)]
+        return _kernel_address(variant), self._place(np.array(params, np.int64))
 
     def _place(self, array: Array) -> int:
         self._placed.append(np.ascontiguousarray(array))
@@ -91,14 +106,12 @@ class CpuExecutor:
     def load(self, plan: Plan, crew: Crew, stream: Any = None) -> Chunk:
         counts = plan.before[:, -1].tolist()
         arrays, addresses = zip(*map(Pool.take, self._pools, counts, self._carriers), strict=True)
-        targets = plan.before * self._itemsizes
-        nbytes = int(targets[:, -1].sum())
-        targets += np.array(addresses)[:, None]
-        routes = self._fill(plan, targets, crew, nbytes)
+        targets = plan.before * self._itemsizes[:, None] + np.array(addresses)[:, None]
+        routes = self._fill(plan, targets, crew, sum(array.nbytes for array in arrays))
         return Chunk(_batches(self._layout.names, plan.outputs(), arrays), routes)
 
     def fill(self, plan: Plan, targets: Ints, crew: Crew) -> Counter[str]:
-        return self._fill(plan, targets, crew, int(plan.before[:, -1] @ self._itemsizes[:, 0]))
+        return self._fill(plan, targets, crew, int(plan.before[:, -1] @ self._itemsizes))
 
     def _fill(self, plan: Plan, targets: Ints, crew: Crew, nbytes: int) -> Counter[str]:
         transports = self._transports

@@ -5,13 +5,12 @@ import numpy as np
 from framefeed import tables as t
 from framefeed.cpu.convert import convert, storage
 from framefeed.cpu.rows import Kernel
-from framefeed.cpu.vector import LINE_BYTES, blend_lanes, fence, stream_line
+from framefeed.cpu.vector import STREAM_FROM_BYTES, blend_line, fence, prefetch, stream_bytes
 from framefeed.elements import COMPLEX, INTEGERS, size_of
 from framefeed.jit import copy_bytes, view
 from framefeed.stages import Variant
 
-# Output this large leaves the cache before anyone reads it.
-_STREAM_BYTES = 1 << 22
+_PIECE_BYTES = 4096  # Output is streamed once this much has gathered.
 
 
 def image_kernel(variant: Variant) -> Kernel:
@@ -33,19 +32,19 @@ def image_kernel(variant: Variant) -> Kernel:
         y_weights = view(p[t.Y_WEIGHTS], 2 * taps_y, work_storage)
         x_weights = view(p[t.X_WEIGHTS], 2 * taps_x, work_storage)
         y_next, x_next = p[t.Y_NEXT], p[t.X_NEXT]
-        narrow = resamples
+        rise = 0  # The most that the source index rises within a vector of outputs.
         for x in range(0, taps_x if resamples else 0, t.TAP_LANES):
-            narrow &= x_index[x + t.TAP_LANES - 1] - x_index[x] < t.TAP_LANES
+            rise = max(rise, x_index[x + t.TAP_LANES - 1] - x_index[x])
 
-        # A canvas line, two resampled lines, and an output line after the bytes not yet streamed.
-        line_bytes = ((canvas_width + 2 * t.TAP_LANES) * work_size + 63) & -64
+        # A canvas line, two resampled lines, and the output that has not been streamed yet.
+        line_bytes = ((canvas_width + 3 * t.TAP_LANES) * work_size + 63) & -64
         wide_bytes, out_bytes = (taps_x * work_size + 63) & -64, out_width * target_size
-        scratch = np.empty(line_bytes + 2 * wide_bytes + out_bytes + 4 * LINE_BYTES, np.uint8)
+        scratch = np.empty(line_bytes + 2 * wide_bytes + out_bytes + _PIECE_BYTES + 64, np.uint8)
         line_at = (np.int64(scratch.ctypes.data) + 63) & -64
         wide_at, pending_at = line_at + line_bytes, line_at + line_bytes + 2 * wide_bytes
-        line = view(line_at, canvas_width + 2 * t.TAP_LANES, work_storage)
+        line = view(line_at, canvas_width + 3 * t.TAP_LANES, work_storage)
         window = view(line_at + left * work_size, width, work_storage)
-        streams = job_count * planes * out_height * out_bytes >= _STREAM_BYTES
+        streams = job_count * planes * out_height * out_bytes >= STREAM_FROM_BYTES
 
         for number in range(job_count):
             job = view(jobs_address + number * t.JOB_WIDTH * 8, t.JOB_WIDTH, "int64")
@@ -72,6 +71,7 @@ def image_kernel(variant: Variant) -> Kernel:
                             if step_x == 1:
                                 at = job[t.JOB_SOURCE] + first * source_size
                                 values = view(at, width, source_storage)
+                                prefetch(at + 4 * p[t.STEP_Y] * source_size, width * source_size)
                                 for x in range(width):
                                     window[x] = convert(values[x], source, swapped, work)
                             else:
@@ -101,13 +101,19 @@ def image_kernel(variant: Variant) -> Kernel:
                             even_row, odd_row = (even_row, row) if row & 1 else (row, odd_row)
                             line[canvas_width] = line[canvas_width - 1]
                             to = wide_at + (row & 1) * wide_bytes
-                            if permutes and narrow:
+                            if permutes and rise < 2 * t.TAP_LANES:
                                 index_at, weights_at = p[t.X_INDEX], p[t.X_WEIGHTS]
-                                for x in range(0, 4 * taps_x, 4 * t.TAP_LANES):
-                                    w = weights_at + x
-                                    blend_lanes(
-                                        to + x, line_at, x_next, index_at + x, w, w + 4 * taps_x
-                                    )
+                                addresses = (
+                                    to,
+                                    line_at,
+                                    index_at,
+                                    weights_at,
+                                    weights_at + 4 * taps_x,
+                                )
+                                if rise < t.TAP_LANES:
+                                    blend_line(addresses, taps_x, x_next, 1)
+                                else:
+                                    blend_line(addresses, taps_x, x_next, 2)
                             else:
                                 wide = view(to, out_width, work_storage)
                                 for x in range(out_width):
@@ -129,20 +135,15 @@ def image_kernel(variant: Variant) -> Kernel:
                             out[x] = convert(line[x], work, False, target)
                     if streams:
                         pending += out_bytes
-                        head = min(-out_at & (LINE_BYTES - 1), pending)
-                        if head:
-                            copy_bytes(out_at, pending_at, head)
-                        done = head + ((pending - head) & -LINE_BYTES)
-                        for at in range(head, done, LINE_BYTES):
-                            stream_line(out_at + at, pending_at + at)
-                        out_at, pending = out_at + done, pending - done
-                        if done and pending:
-                            rest = view(pending_at, done + pending, "uint8")
-                            for at in range(pending):
-                                rest[at] = rest[np.uint64(done + at)]
+                        if pending >= _PIECE_BYTES:
+                            # Only whole cache lines, so that none is written twice.
+                            done = pending - (out_at + pending) % 64
+                            stream_bytes(out_at, pending_at, done)
+                            out_at, pending = out_at + done, pending - done
+                            copy_bytes(pending_at, pending_at + done, pending)
                     else:
                         out_at += out_bytes
-            copy_bytes(out_at, pending_at, pending)
+            stream_bytes(out_at, pending_at, pending)
         fence()
         # Reading the scratch array here keeps Numba from freeing it any earlier.
         return min(-1, int(scratch[0]))

@@ -9,6 +9,8 @@ from typing import TypeAlias
 import numpy as np
 
 from framefeed.cpu.convert import convert, storage
+from framefeed.cpu.vector import STREAM_FROM_BYTES, fence, prefetch, stack_bytes, stream_bytes
+from framefeed.elements import size_of
 from framefeed.jit import copy_bytes, view
 from framefeed.stages import Variant
 from framefeed.tables import (
@@ -24,65 +26,124 @@ from framefeed.tables import (
 Kernel: TypeAlias = Callable[[int, int, int], int]
 
 _UNBOUNDED = 1 << 40  # The length given to a source whose rows a table picks.
+_PIECE_BYTES = 12 << 10
+_LEAST_STREAM_BYTES = 512
+_PREFETCH_BYTES = 2560  # Of the next frame. The processor finds the rest of a long one by itself.
 
 
-def rows_kernel(variant: Variant) -> Kernel:
-    (source, swapped), target = variant.source, variant.target
-    source_storage, target_storage = storage(source), storage(target)
-    plain, itemsize = source == target and not swapped, variant.source.size
-    integers = "int" in target
+# `Rows` has three kernels, so that the usual cases compile quickly.
 
-    def rows(params_address: int, jobs_address: int, job_count: int) -> int:
-        params = view(params_address, 6, "int64")
-        width, repeat, broadcast, hessian = params[0], params[1], params[2], params[3]
-        fill, zero = convert(params[5], "int64", False, target), convert(0, "int64", False, target)
+
+def copy_kernel(_: Variant) -> Kernel:
+    """Frames of any type as they lie, padded with zeros. Its one parameter is the element size."""
+
+    def copy(params_address: int, jobs_address: int, job_count: int) -> int:
+        itemsize = view(params_address, 1, "int64")[0]
         for number in range(job_count):
             job = view(jobs_address + number * JOB_WIDTH * 8, JOB_WIDTH, "int64")
-            count = job[JOB_COUNT]
-            values = view(job[JOB_SOURCE], _UNBOUNDED, source_storage)
-            out = view(job[JOB_TARGET], job[JOB_ROOM], target_storage)
-            if job[JOB_TABLE] == 0 and repeat == 1 and not broadcast:
-                if plain and count > 16:
-                    copy_bytes(job[JOB_TARGET], job[JOB_SOURCE], count * itemsize)
-                else:
-                    for i in range(count):
-                        out[i] = convert(values[i], source, swapped, target)
+            nbytes = job[JOB_COUNT] * itemsize
+            ahead = view(jobs_address, job_count * JOB_WIDTH, "int64")[
+                min(number + 1, job_count - 1) * JOB_WIDTH
+            ]
+            if ahead != job[JOB_SOURCE]:
+                prefetch(ahead, min(nbytes, _PREFETCH_BYTES))
+            if nbytes >= _LEAST_STREAM_BYTES and nbytes * job_count >= STREAM_FROM_BYTES:
+                stream_bytes(job[JOB_TARGET], job[JOB_SOURCE], nbytes)
             else:
-                # Unsigned indices spare the test for negative ones.
-                table = view(job[JOB_TABLE], _UNBOUNDED, "int32")
-                vectors = width == 3 and repeat == 1 and not broadcast and not hessian
-                for row in range(count // width):
-                    if hessian:
-                        atoms = job[JOB_AUX]
-                        line = row // atoms
-                        picked = (table[line // 3] * 3 + line % 3) * atoms + table[row % atoms]
-                    else:
-                        picked = table[row] if job[JOB_TABLE] else 0 if broadcast else row
-                    if picked < 0:
-                        for k in range(width):
-                            out[np.uint64(row * width + k)] = zero
-                    elif vectors:
+                copy_bytes(job[JOB_TARGET], job[JOB_SOURCE], nbytes)
+            rest = view(job[JOB_TARGET] + nbytes, job[JOB_ROOM] * itemsize - nbytes, "uint8")
+            for i in range(len(rest)):
+                rest[i] = 0
+        fence()
+        return -1
+
+    return copy
+
+
+def convert_kernel(variant: Variant) -> Kernel:
+    """Frames whose rows stay in order."""
+    return _rows_kernel(variant, mapped=False)
+
+
+def gather_kernel(variant: Variant) -> Kernel:
+    """Frames whose rows are picked, repeated or broadcast."""
+    return _rows_kernel(variant, mapped=True)
+
+
+def _rows_kernel(variant: Variant, mapped: bool) -> Kernel:
+    (source, swapped), target = variant.source, variant.target
+    source_storage, target_storage = storage(source), storage(target)
+    source_size, target_size, integers = variant.source.size, size_of(target), "int" in target
+
+    def rows(params_address: int, jobs_address: int, job_count: int) -> int:
+        params, scratch = view(params_address, 6, "int64"), stack_bytes(_PIECE_BYTES)
+        width, repeat, broadcast, hessian = max(params[0], 1), params[1], params[2], params[3]
+        fill = convert(params[5], "int64", False, target)
+        for number in range(job_count):
+            job = view(jobs_address + number * JOB_WIDTH * 8, JOB_WIDTH, "int64")
+            count, table_at = job[JOB_COUNT], job[JOB_TABLE]
+            ahead = view(jobs_address, job_count * JOB_WIDTH, "int64")[
+                min(number + 1, job_count - 1) * JOB_WIDTH
+            ]
+            if ahead != job[JOB_SOURCE]:
+                prefetch(ahead, min(count * source_size, _PREFETCH_BYTES))
+            # A large output is made a piece at a time in cache, and streamed from there.
+            piece, nbytes = _PIECE_BYTES // target_size // width * width, count * target_size
+            streams = (
+                piece > 0
+                and nbytes >= _LEAST_STREAM_BYTES
+                and nbytes * job_count >= STREAM_FROM_BYTES
+            )
+            first = 0
+            while first < count:
+                length = min(piece, count - first) if streams else count
+                out_at = job[JOB_TARGET] + first * target_size
+                out = view(scratch if streams else out_at, length, target_storage)
+                if mapped:
+                    values, table = (
+                        view(job[JOB_SOURCE], _UNBOUNDED, source_storage),
+                        view(table_at, _UNBOUNDED, "int32"),
+                    )
+                    skipped = first // width
+                    vectors = width == 3 and repeat == 1 and table_at != 0 and not hessian
+                    # Unsigned indices spare the test for negative ones.
+                    for row in range(length // 3 if vectors else 0):
+                        picked = table[np.uint64(skipped + row)]
                         for k in range(3):
-                            value = values[np.uint64(picked * 3 + k)]
-                            out[np.uint64(row * 3 + k)] = convert(value, source, swapped, target)
-                    elif repeat == 1:
+                            value = convert(0, "int64", False, target)
+                            if picked >= 0:
+                                value = convert(
+                                    values[np.uint64(picked * 3 + k)], source, swapped, target
+                                )
+                            out[np.uint64(row * 3 + k)] = value
+                    for row in range(0 if vectors else length // width):
+                        picked = 0 if broadcast else skipped + row
+                        if hessian:
+                            line, atom = divmod(picked, job[JOB_AUX])
+                            picked = (table[line // 3] * 3 + line % 3) * job[JOB_AUX] + table[atom]
+                        elif table_at:
+                            picked = table[picked]
                         for k in range(width):
-                            value = values[np.uint64(picked * width + k)]
-                            out[np.uint64(row * width + k)] = convert(
-                                value, source, swapped, target
-                            )
-                    else:
-                        for k in range(width):
-                            value = values[np.uint64((picked * width + k) // repeat)]
-                            out[np.uint64(row * width + k)] = convert(
-                                value, source, swapped, target
-                            )
-            if integers and params[4]:
-                shift = convert(job[JOB_AUX], "int64", False, target)
-                for i in range(count):
-                    out[i] += shift
-            for i in range(count, job[JOB_ROOM]):
-                out[np.uint64(i)] = fill
+                            value, at = convert(0, "int64", False, target), picked * width + k
+                            if picked >= 0:
+                                at = at if repeat == 1 else at // repeat
+                                value = convert(values[np.uint64(at)], source, swapped, target)
+                            out[np.uint64(row * width + k)] = value
+                else:
+                    values = view(job[JOB_SOURCE] + first * source_size, length, source_storage)
+                    for i in range(length):
+                        out[i] = convert(values[i], source, swapped, target)
+                if integers:
+                    shift = convert(job[JOB_AUX], "int64", False, target)
+                    for i in range(length if params[4] else 0):
+                        out[i] += shift
+                if streams:
+                    stream_bytes(out_at, scratch, length * target_size)
+                first += length
+            rest = view(job[JOB_TARGET] + nbytes, job[JOB_ROOM] - count, target_storage)
+            for i in range(len(rest)):
+                rest[i] = fill
+        fence()
         return -1
 
     return rows

@@ -1,73 +1,143 @@
-"""Two vector operations that LLVM does not find by itself, written in its portable form."""
+"""Vector operations that LLVM does not find by itself."""
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from framefeed.jit import I64, intrinsic, widened
 from framefeed.tables import TAP_LANES
 
 _I32 = ir.IntType(32)
-LINE_BYTES = 64
+_LINE_BYTES = 64
+
+STREAM_FROM_BYTES = 1 << 22
+"""Output this large leaves the cache before anyone reads it."""
 
 
 @intrinsic
-def blend_lanes(_: Any, out: Any, line: Any, step: Any, index: Any, lower: Any, upper: Any) -> Any:
-    """`out[k] = lower[k] * line[index[k]] + upper[k] * line[index[k] + step]` for eight float32.
+def blend_line(_: Any, addresses: Any, count: Any, step: Any, reach: Any) -> Any:
+    """`out[k] = lower[k] * line[index[k]] + upper[k] * line[index[k] + step]`, in float32.
 
-    The arguments are addresses. `index` must rise by less than eight, so that two loads and two
-    in-register permutations replace sixteen gathered loads.
+    `addresses` is `(out, line, index, lower, upper)`. Within each vector of eight, `index` must
+    rise by less than `reach` vectors, so that whole loads and in-register permutations can
+    replace gathered loads.
     """
+    if not isinstance(reach, types.IntegerLiteral):
+        return None
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        out, line, step, index, lower, upper = widened(context, builder, args, signature.args)
+        given = cgutils.unpack_tuple(builder, args[0])
+        out, line, index, lower, upper = widened(context, builder, given, addresses)
         floats, integers = ir.VectorType(ir.FloatType(), TAP_LANES), ir.VectorType(_I32, TAP_LANES)
 
         def load(address: Any, kind: Any) -> Any:
             return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
-        indices = load(index, integers)
-        first = builder.extract_element(indices, _I32(0))
-        spread = builder.shuffle_vector(indices, indices, integers([0] * TAP_LANES))
-        lanes = builder.sub(indices, spread)
-        products = []
-        for skip, weights in ((I64(0), lower), (step, upper)):
-            start = builder.add(builder.sext(first, I64), skip)
+        def permuted(start: Any, lanes: Any) -> Any:
             values = load(builder.add(line, builder.mul(start, I64(4))), floats)
+            if "+avx2" in context.codegen().magic_tuple()[2]:
+                kind = ir.FunctionType(floats, [floats, integers])
+                permute = cgutils.get_or_insert_function(
+                    builder.module, kind, "llvm.x86.avx2.permps"
+                )
+                return builder.call(permute, [values, lanes])
             picked = floats(ir.Undefined)
             for k in range(TAP_LANES):
                 value = builder.extract_element(values, builder.extract_element(lanes, _I32(k)))
                 picked = builder.insert_element(picked, value, _I32(k))
-            products.append(builder.fmul(load(weights, floats), picked))
-        builder.store(builder.fadd(*products), builder.inttoptr(out, floats.as_pointer()), align=1)
+            return picked
+
+        with cgutils.for_range_slice(builder, I64(0), builder.mul(args[1], I64(4)), I64(32)) as (
+            at,
+            _,
+        ):
+            indices = load(builder.add(index, at), integers)
+            first = builder.sext(builder.extract_element(indices, _I32(0)), I64)
+            lanes = builder.sub(
+                indices, builder.shuffle_vector(indices, indices, integers([0] * 8))
+            )
+            within = builder.and_(lanes, integers([TAP_LANES - 1] * 8))
+            products = []
+            for start, weights in ((first, lower), (builder.add(first, args[2]), upper)):
+                picked = permuted(start, within)
+                for skip in range(TAP_LANES, reach.literal_value * TAP_LANES, TAP_LANES):
+                    further = builder.icmp_signed(">=", lanes, integers([skip] * 8))
+                    other = permuted(builder.add(start, I64(skip)), within)
+                    picked = builder.select(further, other, picked)
+                products.append(builder.fmul(load(builder.add(weights, at), floats), picked))
+            builder.store(
+                builder.fadd(*products),
+                builder.inttoptr(builder.add(out, at), floats.as_pointer()),
+                align=1,
+            )
         return context.get_dummy_value()
 
-    return types.void(out, line, step, index, lower, upper), generate
+    return types.void(addresses, types.int64, types.int64, reach), generate
 
 
 @intrinsic
-def stream_line(_: Any, target: Any, source: Any) -> Any:
-    """Copy one cache line to an aligned address, past the cache: the old content is not fetched."""
+def stream_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
+    """`memcpy` past the cache, so that the target's old content is not fetched. `fence` follows."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        line = ir.VectorType(I64, LINE_BYTES // 8).as_pointer()
-        to, start = (
-            builder.inttoptr(a, line) for a in widened(context, builder, args, signature.args)
-        )
-        store = builder.store(builder.load(start, align=1), to, align=LINE_BYTES)
-        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+        to, start, length = widened(context, builder, args, signature.args)
+
+        def pointers(offset: Any, kind: Any) -> list[Any]:
+            return [builder.inttoptr(builder.add(base, offset), kind) for base in (to, start)]
+
+        head = builder.and_(builder.neg(to), I64(_LINE_BYTES - 1))
+        head = builder.select(builder.icmp_signed("<", head, length), head, length)
+        tail = builder.add(head, builder.and_(builder.sub(length, head), I64(-_LINE_BYTES)))
+        with cgutils.for_range_slice(builder, head, tail, I64(_LINE_BYTES)) as (offset, _):
+            line_to, line_from = pointers(offset, ir.VectorType(I64, _LINE_BYTES // 8).as_pointer())
+            store = builder.store(builder.load(line_from, align=1), line_to, align=_LINE_BYTES)
+            store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+        for offset, size in ((I64(0), head), (tail, builder.sub(length, tail))):
+            with builder.if_then(builder.icmp_signed(">", size, I64(0))):
+                cgutils.raw_memcpy(builder, *pointers(offset, cgutils.voidptr_t), size, 1)
         return context.get_dummy_value()
 
-    return types.void(target, source), generate
+    return types.void(target, source, count), generate
 
 
 @intrinsic
 def fence(_: Any) -> Any:
-    """Make streamed lines visible to other threads."""
+    """Make streamed bytes visible to other threads."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         builder.fence("seq_cst")
         return context.get_dummy_value()
 
     return types.void(), generate
+
+
+@intrinsic
+def prefetch(_: Any, address: Any, count: Any) -> Any:
+    """Ask for bytes that will soon be read. Any address is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start, length = widened(context, builder, args, signature.args)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        with cgutils.for_range_slice(builder, I64(0), length, I64(_LINE_BYTES)) as (offset, _):
+            line = builder.inttoptr(builder.add(start, offset), cgutils.voidptr_t)
+            builder.call(hint, [line, _I32(0), _I32(3), _I32(1)])
+        return context.get_dummy_value()
+
+    return types.void(address, count), generate
+
+
+@intrinsic
+def stack_bytes(_: Any, count: Any) -> Any:
+    """The address of scratch memory on the stack. `count` is known at compile time."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        memory = cgutils.alloca_once(builder, ir.IntType(8), size=count.literal_value)
+        memory.align = _LINE_BYTES
+        return builder.ptrtoint(memory, I64)
+
+    return types.int64(count), generate

@@ -47,11 +47,12 @@ class Files:
         With `announce` the kernel first hears of all of them, and can fetch many at once.
         """
 
+        read = partial(system.read_extents, system.functions(), self._table)
+        if announce:
+            read(extents, targets, True, system.status_room())
+
         def read_share(share: int, shares: int) -> None:
             start, stop = (len(extents) * edge // shares for edge in (share, share + 1))
-            read = partial(system.read_extents, system.functions(), self._table)
-            if announce:
-                read(extents[start:stop], targets[start:stop], True, system.status_room())
             while start < stop:
                 failed = read(extents[start:stop], targets[start:stop], False, system.status_room())
                 if failed < 0:
