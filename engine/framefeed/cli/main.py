@@ -13,7 +13,8 @@ import framefeed
 from framefeed.cli.output import say, say_json
 
 app = typer.Typer(
-    help="Stream .npy frames into torch batches. Exit codes: 0 success, 1 problems found, 2 bad usage or input.",
+    help="Stream .npy frames into torch batches.",
+    epilog="Exit codes: 0 success, 1 problems found, 2 bad usage or input.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -70,7 +71,7 @@ def _options(
 
 @app.command()
 def demo(device: _Device = "auto", as_json: _Json = False) -> None:
-    """Make a small scan and a small molecular data set, and stream both."""
+    """Stream a small made-up scan and molecular data set."""
     from framefeed.cli.demo import demo
 
     _finish(demo, device, as_json=as_json)

@@ -57,39 +57,34 @@ def _real(tensor: torch.Tensor) -> Array:
 
 
 def _images(dataset: Dataset) -> tuple[list[_Panel], str]:
-    panels: list[_Panel] = [
-        partial(_image, _real(dataset[i]["frames"]), f"Frame {i:,}")
-        for i in _spread(len(dataset), 5)
-    ]
+    from matplotlib import colors
+
     sample = dataset.subset(_spread(len(dataset), 5 * _MOST_FRAMES))
-    label = (
-        f"Mean of {len(sample):,} of {len(dataset):,} frames"
-        if len(sample) < len(dataset)
-        else "Mean of all frames"
-    )
-    panels.append(partial(_image, _real(statistics(sample, "frames").mean), label))
-    return panels, f"{len(dataset):,} frames of {dataset.fields['frames'].shape}"
-
-
-def _image(values: Array, title: str, axes: Any) -> None:
-    from matplotlib import colors, ticker
-
-    if values.ndim > 2:
-        values, title = (
-            values.reshape(-1, *values.shape[-2:]).mean(axis=0),
-            f"{title}, planes averaged",
-        )
-    finite = values[np.isfinite(values)]
-    positive = finite[finite > 0]
+    images = {f"Frame {i:,}": dataset[i]["frames"] for i in _spread(len(dataset), 5)}
+    images[f"Mean of {len(sample):,} frames"] = statistics(sample, "frames").mean
+    stack = np.stack([_real(image) for image in images.values()])
+    planes = stack.reshape(len(images), -1, *stack.shape[-2:]).mean(axis=1)
+    finite = np.append(planes[np.isfinite(planes)], [] if np.isfinite(planes).any() else [0])
+    low, high = float(finite.min()), float(finite.max())
     # Diffraction patterns span many decades, and a linear scale would show only their centre.
-    floor = float(np.median(positive)) if len(positive) else 0
-    logarithmic = floor and finite.max() > 50 * floor and finite.min() > -10 * floor
+    typical = float(np.median(finite[finite > 0])) if high > 0 else 0
+    logarithmic = high > 50 * typical > 0 and low > -10 * typical
     norm = (
-        colors.SymLogNorm(floor, 0.3, max(finite.min(), 0), finite.max()) if logarithmic else None
+        colors.SymLogNorm(typical, 0.3, max(low, 0), high)
+        if logarithmic
+        else colors.Normalize(low, high)
     )
+    notes = ", planes averaged" * (stack.ndim > 3) + ", logarithmic colours" * logarithmic
+    panels: list[_Panel] = [
+        partial(_image, *pair, norm) for pair in zip(planes, images, strict=True)
+    ]
+    return panels, f"{len(dataset):,} frames of {dataset.fields['frames'].shape}{notes}"
+
+
+def _image(values: Array, title: str, norm: Any, axes: Any) -> None:
     shown = axes.imshow(values, norm=norm, cmap="magma", interpolation="nearest")
-    axes.figure.colorbar(shown, ax=axes, shrink=0.85, format=ticker.FormatStrFormatter("%g"))
-    axes.set_title(title + " (log)" * bool(logarithmic), fontsize=10)
+    axes.figure.colorbar(shown, ax=axes, shrink=0.85, format="%g")
+    axes.set_title(title, fontsize=10)
 
 
 def _distributions(dataset: Dataset) -> tuple[list[_Panel], str]:
