@@ -1,6 +1,7 @@
 """Interleaved timing, and the results that benchmarks report."""
 
 import gc
+import json
 import os
 import statistics
 import sys
@@ -8,12 +9,14 @@ import tempfile
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 
 CORES = len(os.sched_getaffinity(0))
+RESULTS_VARIABLE = "FRAMEFEED_BENCH_RESULTS"
+"""Names a file to save a module's results in."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,10 @@ def anonymous_bytes():
 def main(run):
     """Run one module's benchmarks. Data goes in a temporary folder, under the first argument if
     given."""
+    results = []
     with tempfile.TemporaryDirectory(dir=(sys.argv[1:] or [None])[0]) as folder:
         for result in run(Path(folder)):
             print(result, flush=True)
+            results.append(asdict(result))
+    if RESULTS_VARIABLE in os.environ:
+        Path(os.environ[RESULTS_VARIABLE]).write_text(json.dumps(results, default=float))

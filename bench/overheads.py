@@ -1,0 +1,153 @@
+"""What surrounds the kernels: ordering, block shuffles on a cold file, waiting, starting, growing.
+
+The frames are those of the 192-atom workload unless a row says otherwise. Start-up times are of
+new processes, counted from after `import torch`. The training step is a sleep that frees the
+cores, as a step on a GPU does.
+"""
+
+import itertools
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+
+import numpy as np
+import torch
+
+import framefeed as ff
+from bench import atoms
+from bench.harness import Result, drained, evict, main, race, same
+
+_START = """
+import sys, time
+import torch
+began = time.perf_counter()
+import framefeed as ff
+from bench.harness import anonymous_bytes
+before = anonymous_bytes()
+dataset = {dataset}
+batches = iter(ff.Loader(dataset, 32, shuffle=True, device="cpu"))
+next(batches)
+print(time.perf_counter() - began)
+for _ in zip(range({steps}), batches):
+    pass
+print((anonymous_bytes() - before) / 1e6)
+"""
+
+
+def _fresh(dataset, steps=0, cache=None):
+    """The seconds to the first batch in a new process, and its megabytes after `steps` more."""
+    environment = {**os.environ, **({"NUMBA_CACHE_DIR": str(cache)} if cache else {})}
+    command = [sys.executable, "-c", _START.format(dataset=dataset, steps=steps)]
+    output = subprocess.run(command, env=environment, capture_output=True, check=True).stdout
+    return tuple(map(float, output.split()))
+
+
+def _loader(system):
+    return ff.Loader(ff.open_deepmd(system, fields=atoms.LABELS), 32, shuffle=True, device="cpu")
+
+
+def ordering(system):
+    loader = _loader(system)
+
+    def order_alone():
+        _, _, requests, _ = loader._ordered(0)
+        return sum(len(request().frames) for request in requests)
+
+    times = race({"all": drained(lambda: loader, atoms.FRAMES), "order": order_alone})
+    yield Result("Working out the order", "the whole load", times["order"], times["all"], 20)
+
+
+def waiting(system):
+    loader = _loader(system)
+    step = 2 * race({"alone": drained(lambda: loader, atoms.FRAMES)})["alone"] * 1e-6
+    shares = []
+    for _ in range(7):
+        waited, began, owed = loader.stats.wait_seconds, time.perf_counter(), 0.0
+        for _ in loader:
+            # One step is shorter than a sleep can be, so the steps' time is slept in lumps.
+            owed += step * 32
+            if owed > 1e-3:
+                before = time.perf_counter()
+                time.sleep(owed)
+                owed -= time.perf_counter() - before
+        shares.append(100 * (loader.stats.wait_seconds - waited) / (time.perf_counter() - began))
+    label = "Waiting beside a step twice as long as loading"
+    yield Result(label, "the limit", statistics.median(shares), 2, 1, "% of the time")
+
+
+def starting(folder, system):
+    np.save(scan := folder / "scan.npy", np.ones((64, 128, 128), np.uint16))
+    datasets = {
+        "192 atoms": f"ff.open_deepmd({str(system)!r})",
+        "pad and resample": f"ff.open({str(scan)!r}).transform('frames', ff.Cast('float32'), "
+        "ff.Pad((32,) * 4), ff.Resample(2))",
+    }
+    for number, (label, dataset) in enumerate(datasets.items()):
+        first, *later = (_fresh(dataset, cache=folder / f"cache{number}")[0] for _ in range(4))
+        yield Result(f"First batch, {label}, kernels to compile", "the limit", first, 6, 1, "s")
+        yield Result(f"First batch, {label}", "the limit", statistics.median(later), 1, 1, "s")
+    small, large = (f"ff.synthetic({length}, {{'x': 3}})" for length in (10**3, 10**9))
+    (_, _), (_, little), *runs = map(_fresh, [small, small, large, large, large])
+    seconds, megabytes = map(statistics.median, zip(*runs, strict=True))
+    yield Result("First batch of a billion shuffled frames", "the limit", seconds, 1, 1, "s")
+    yield Result(
+        "Its memory, as it differs from that for a thousand",
+        "the limit",
+        abs(megabytes - little),
+        50,
+        1,
+        "MB",
+    )
+
+
+def growing(folder, system):
+    large = atoms.write(folder / "large", 10 * atoms.FRAMES)
+    loaders = {1: _loader(system), 10: _loader(large)}
+    times = race(
+        {n: drained(loader.__iter__, n * atoms.FRAMES) for n, loader in loaders.items()}, 5
+    )
+    label = "192 atoms, ten times the frames"
+    yield Result(label, f"{atoms.FRAMES:,} frames", times[10], times[1], 1 / 1.2)
+    small, big = (_fresh(f"ff.open_deepmd({str(path)!r})", 10**6)[1] for path in (system, large))
+    yield Result(f"{label}, anonymous memory", f"{atoms.FRAMES:,} frames", big, small, 0.9, "MB")
+    shutil.rmtree(large)
+
+
+def blocks(folder, frames=400_000):
+    values = np.random.default_rng(0).random((frames, 576), np.float32)
+    np.save(path := folder / "small.npy", values)
+    dataset, buffer = ff.open_frames(path), bytearray(4 << 20)
+
+    def epoch(shuffle):
+        with ff.Loader(dataset, 32, shuffle=shuffle, device="cpu") as loader:
+            yield from loader
+
+    def sequential():
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+        return frames
+
+    shuffle = ff.Blocks(256, 16)
+    for batch in itertools.islice(epoch(shuffle), 0, None, 97):
+        same(batch["frames"], torch.from_numpy(values[batch["frame_index"]]))
+    contenders = {"blocks": drained(lambda: epoch(shuffle), frames), "read": sequential}
+    times = race(contenders, 5, before=lambda: evict(path))
+    label = "2.3 KB frames, cold, Blocks(256, 16)"
+    yield Result(label, "a sequential read", times["blocks"], times["read"], 0.7)
+
+
+def run(folder):
+    system = atoms.write(folder / "water")
+    yield from ordering(system)
+    yield from waiting(system)
+    yield from starting(folder, system)
+    yield from growing(folder, system)
+    yield from blocks(folder)
+
+
+if __name__ == "__main__":
+    main(run)

@@ -1,0 +1,138 @@
+"""The page of figures and its chart."""
+
+import ast
+import json
+import os
+import platform
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from bench.harness import CORES, RESULTS_VARIABLE, Result, figure
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "build" / "bench"
+MODULES = {
+    "atoms": "Atomistic frames",
+    "deepmd_scale": "Many DeePMD systems",
+    "deepmd_trainer": "DeePMD's trainer",
+    "patterns": "Diffraction patterns",
+    "scans": "The PtyRAD stand-in",
+    "scans_large": "Cold and large scans",
+    "folders": "Feature folders",
+    "graphs": "Atomic graphs",
+    "general": "General-purpose loaders",
+    "overheads": "Ordering, waiting, start-up and growth",
+}
+_PEERS = (
+    "deepmd-kit",
+    "ptyrad",
+    "nvalchemi-toolkit",
+    "omniloader",
+    "tensordict",
+    "nvidia-dali-cuda120",
+)
+
+
+def measure(module):
+    """Each module has a process of its own, so that none inherits another's memory or threads."""
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    environment = {**os.environ, RESULTS_VARIABLE: str(RESULTS / f"{module}.json")}
+    subprocess.run([sys.executable, "-m", f"bench.{module}"], env=environment, cwd=ROOT, check=True)
+
+
+def _machine():
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    processor = next(
+        (line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine()
+    )
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    versions = ", ".join(
+        f"{name} {metadata.version(name)}" for name in ("torch", "numpy", "numba", *_PEERS)
+    )
+    return (
+        f"{CORES} cores ({processor}), {memory:.0f} GiB, no GPU; Python "
+        f"{platform.python_version()}, {versions}"
+    )
+
+
+def _section(module, results):
+    method = ast.get_docstring(ast.parse((ROOT / "bench" / f"{module}.py").read_text()))
+    lines = [f"## {MODULES[module]}", "", method, ""]
+    lines += [
+        "| Workload | Against | Ours | Theirs | Unit | Ratio | Target |",
+        "|---|---|--:|--:|---|--:|---|",
+    ]
+    for r in results:
+        verdict = "**missed**" if r.verdict == "missed" else r.verdict
+        target = "" if r.target is None else f"{figure(r.target)}, {verdict}"
+        cells = (
+            r.workload,
+            r.against,
+            figure(r.ours),
+            figure(r.theirs),
+            r.unit,
+            figure(r.ratio),
+            target,
+        )
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def _chart(results, path):
+    """Each timed workload: ours, the fastest peer, and the floor where one was measured."""
+    from matplotlib.figure import Figure
+
+    rows = {}
+    for r in results:
+        if r.unit.startswith("µs"):
+            row = rows.setdefault(r.workload, {"framefeed": r.ours})
+            kind = "floor" if r.against.startswith("floor") else "fastest alternative"
+            row[kind] = min(row.get(kind, r.theirs), r.theirs)
+    rows = {
+        name: row
+        for name, row in rows.items()
+        if "fastest alternative" in row and "backend=" not in name
+    }
+    picture = Figure((10, 0.33 * len(rows) + 1.3), layout="constrained")
+    axes = picture.add_subplot(xscale="log", xlabel="µs per frame (less is better)")
+    for y, row in enumerate(rows.values()):
+        axes.plot([min(row.values()), max(row.values())], [y, y], color="0.8", zorder=1)
+    for kind, style in (("framefeed", "oC0"), ("fastest alternative", "sC1"), ("floor", "|k")):
+        points = [(row[kind], y) for y, row in enumerate(rows.values()) if kind in row]
+        axes.plot(*zip(*points, strict=True), style, label=kind, markersize=8)
+    axes.set_yticks(range(len(rows)), list(rows), fontsize=9)
+    axes.invert_yaxis()
+    axes.grid(axis="x", color="0.92")
+    picture.legend(loc="outside upper center", ncols=3, frameon=False)
+    picture.savefig(path, dpi=100)
+
+
+def write_page(folder=ROOT / "docs"):
+    if missing := [module for module in MODULES if not (RESULTS / f"{module}.json").exists()]:
+        print(f"The page is written once these have run too: {' '.join(missing)}")
+        return
+    results = {
+        m: [Result(**row) for row in json.loads((RESULTS / f"{m}.json").read_text())]
+        for m in MODULES
+    }
+    _chart(
+        [r for m, rows in results.items() if m != "overheads" for r in rows],
+        folder / "benchmarks.png",
+    )
+    introduction = f"""# Benchmarks
+
+`make bench` measures everything here and writes this page. All of it is the CPU path with default
+settings; [nothing has been timed on a GPU](gpu.md).
+
+Each time is a median of interleaved runs on the same cores, after outputs were checked equal. The
+ratio is theirs over ours, so above 1 framefeed is ahead, and the target is the least ratio aimed
+for. A floor is the time to move the same bytes and do nothing else. [Tuning](tuning.md) says why
+targets are missed.
+
+Machine: {_machine()}.
+
+![Time per frame, beside the fastest alternative and the floor](benchmarks.png)"""
+    sections = [_section(module, rows) for module, rows in results.items()]
+    (folder / "benchmarks.md").write_text("\n\n".join([introduction, *sections]) + "\n")
