@@ -17,7 +17,7 @@ lint: .venv/ready
 	.venv/bin/mypy
 
 test: .venv/ready
-	.venv/bin/pytest $(PYTEST_FLAGS)
+	.venv/bin/pytest $(PYTEST_FLAGS) -m 'not hosts and not packaging'
 
 test-all: .venv-all/ready
 	FRAMEFEED_NO_SKIPS=1 .venv-all/bin/pytest $(PYTEST_FLAGS)
