@@ -4,6 +4,7 @@
 """
 
 import io
+import itertools
 import math
 import os
 import tokenize
@@ -21,6 +22,7 @@ from tests.scans.files import header, npy_bytes, written
 from tests.support import assert_same, load, noise, run_python
 
 X = noise((6, 4, 3), "u2")
+numbers = itertools.count()
 fuzz = settings(max_examples=int(os.environ.get("FRAMEFEED_FUZZ_EXAMPLES", 150)))
 sides = st.integers(0, 6) | st.sampled_from([-1, 2**31, 2**32, 2**56, 2**63, 2**64 + 1, 10**40])
 
@@ -32,7 +34,7 @@ def folder(tmp_path_factory):
 
 def fresh(path, content):
     """Under a name of its own, since two writes may fall in one tick of the file system's clock."""
-    return written(path.with_stem(f"bad{len(os.listdir(path.parent))}"), content)
+    return written(path.with_stem(f"bad{next(numbers)}"), content)
 
 
 def ends_of(source, **options):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,7 +12,14 @@ import numpy as np
 
 from framefeed.elements import Shape
 from framefeed.errors import DataError
-from framefeed.formats.sources import File, StoredArray, absolute, choose_member, require_shape
+from framefeed.formats.sources import (
+    File,
+    StoredArray,
+    absolute,
+    blames_content,
+    choose_member,
+    require_shape,
+)
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
@@ -32,7 +40,7 @@ def reading(path: str) -> Iterator[Any]:
         with h5py.File(path, "r") as handle:
             yield handle
     except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
-        if isinstance(error, DataError | FileNotFoundError | PermissionError):
+        if not blames_content(error):
             raise
         raise DataError(f"{path} is a truncated, damaged or locked HDF5 file ({error}).") from None
 
@@ -57,7 +65,8 @@ def _node(handle: Any, address: str) -> Any:
     """What is at an address, or None."""
     import h5py
 
-    if not address.isprintable():  # HDF5 would read only as far as a NUL.
+    # HDF5 would read only as far as a NUL, and h5py takes no surrogates.
+    if re.search("[\0\ud800-\udfff]", address):
         return None
     node = handle.get(address)
     link = handle.get(address, getlink=True) if node is None and address in handle else None

@@ -13,7 +13,7 @@ from framefeed.elements import Array
 from framefeed.errors import DataError
 from framefeed.formats import cache
 from framefeed.formats.npy import described, header_length, npy_within, parse_header
-from framefeed.formats.sources import File, StoredArray, choose_member
+from framefeed.formats.sources import File, StoredArray, blames_content, choose_member
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BLOCK_BYTES = 1 << 20
@@ -43,10 +43,10 @@ def open_npz(path: str, member: str | None) -> StoredArray:
                     lead += content.read(max(header_length(lead, name) - len(lead), 0))
             stream.seek(entry.header_offset)
             _, *extras = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
-        except DataError:
-            raise
         except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError,
                 NotImplementedError, OverflowError) as error:  # fmt: skip
+            if not blames_content(error):
+                raise
             raise DataError(f"{path} is a truncated or damaged npz archive ({error}).") from None
         start = entry.header_offset + _LOCAL_HEADER.size + sum(extras)
         if entry.compress_type == zipfile.ZIP_STORED:

@@ -1,6 +1,7 @@
 """The places that frames are read from, and the description of an array held in one."""
 
 import difflib
+import errno
 import math
 import os
 import stat
@@ -128,6 +129,13 @@ class StoredArray(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+def blames_content(error: Exception) -> bool:
+    """Whether a library's error is about a file's content, and not the system's or already ours."""
+    about_offsets = errno.EINVAL, errno.EOVERFLOW, errno.EFBIG
+    code = getattr(error, "errno", None)
+    return not isinstance(error, DataError) and (not code or code in about_offsets)
 
 
 def require_shape(name: str, shape: Shape) -> None:
