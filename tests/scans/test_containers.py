@@ -210,6 +210,7 @@ def test_an_ambiguous_container_lists_its_arrays(tmp_path):
         assert_same(frames_of(f"{tmp_path}/{address}"), FRAMES)
 
 
+@pytest.mark.filterwarnings("ignore:.*slow to read")
 @pytest.mark.parametrize("large", [False, True])
 def test_damage_in_a_deflated_member_is_found(request, tmp_path, large):
     if large:

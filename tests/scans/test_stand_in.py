@@ -35,7 +35,8 @@ def test_every_kind_of_index(executor, preload):
     loader = MeasDataLoader(X, preload, executor["device"])
     assert len(loader) == loader.N_scans == 10 and loader.meas_arr is X
     for index in INDICES:
-        if executor["device"] == "cpu" or np.size(X[index]):
+        # Nothing is loaded for an empty index, and torch knows no simulated device.
+        if executor["device"] == "cpu" or torch.cuda.is_available() or np.size(X[index]):
             expected = X[index.numpy() if isinstance(index, torch.Tensor) else index]
             assert_same(loader[index], expected)
 
@@ -113,6 +114,17 @@ def test_results_belong_to_the_caller_and_the_loader_can_be_copied():
     assert np.array_equal(scan, X)
     for twin in copy.deepcopy(loader), pickle.loads(pickle.dumps(loader)):
         assert_same(twin[:], X)
+
+
+def test_torchs_default_device_changes_nothing(executor):
+    """PtyRAD's command line makes the GPU the default."""
+    arguments = {"device": executor["device"], "meas_scale_factors": (2, 2), **PAD}
+    expected = MeasDataLoader(X, **arguments)[[4, 1]].cpu()
+    with torch.device("meta"):
+        patterns = MeasDataLoader(X, **arguments)[[4, 1]]
+        mean = ff.statistics(ff.open_frames(X).transform("frames", ff.Clip(0)), "frames").mean
+    assert_same(patterns, expected)
+    np.testing.assert_allclose(mean, X.mean(0, np.float64))
 
 
 def test_bad_arguments_are_named(tmp_path):
