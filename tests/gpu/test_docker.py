@@ -1,0 +1,38 @@
+"""What the image installs, and the command that runs it."""
+
+import os
+import runpy
+import subprocess
+
+import pytest
+
+from tests.support import ROOT
+
+plan = runpy.run_path(str(ROOT / "docker/install.py"))["plan"]
+
+
+@pytest.mark.parametrize("major", ["12", "13"])
+def test_torch_and_dali_are_pinned_and_the_rest_matches_cuda(major):
+    present = {"torch": "2.8.0a0+5228986c39.nv25.6", "nvidia-dali-cuda120": "1.50.0", "rich": "13"}
+    assert plan(present, f"{major}.9") == (
+        [f"cupy-cuda{major}x", f"kvikio-cu{major}"],
+        ["torch==2.8.0a0+5228986c39.nv25.6", "nvidia-dali-cuda120==1.50.0"],
+    )
+
+
+def test_an_images_own_kvikio_is_kept_and_an_old_cuda_refused():
+    assert plan({"kvikio": "25.4.0"}, "12.9")[0] == ["cupy-cuda12x"]
+    with pytest.raises(SystemExit, match="CUDA 11.8"):
+        plan({}, "11.8")
+
+
+def test_the_run_command_has_the_gds_flags(tmp_path):
+    (tmp_path / "docker").write_text('#!/bin/sh\nprintf "%s|" "$@"\n')
+    (tmp_path / "docker").chmod(0o755)
+    (data := tmp_path.resolve() / "my data").mkdir()
+    command = [ROOT / "docker/run.sh", data, "make", "gpu-check"]
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    given = subprocess.check_output(command, env=environment, text=True)
+    assert "|--gpus|all|--ipc=host|--ulimit|memlock=-1|--cap-add|IPC_LOCK|" in given
+    assert f"|-v|/run/udev:/run/udev:ro|-v|{data}:/data|" in given
+    assert given.endswith("|framefeed|make|gpu-check|")

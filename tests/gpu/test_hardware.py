@@ -1,0 +1,56 @@
+"""What only a card can show. The shared suite's `gpu` cases cover values."""
+
+import itertools
+
+import pytest
+import torch
+
+import framefeed as ff
+from framefeed.cli.doctor import doctor
+from tests.support import assert_same, noise, run_python, saved
+
+pytestmark = pytest.mark.gpu
+
+
+def test_the_doctor_finds_no_mismatch(tmp_path):
+    assert doctor(tmp_path, as_json=False) == 0
+
+
+@pytest.mark.parametrize("backend", ["native", "dali"])
+def test_a_slow_consumer_on_another_stream_reads_its_own_batches(tmp_path, backend):
+    if backend == "dali":
+        pytest.importorskip("nvidia.dali")
+    frames, stream, copies = noise((256, 64, 64)), torch.cuda.Stream(), []
+    dataset = ff.open_frames(saved(tmp_path / "scan.npy", frames))
+    loader = ff.Loader(dataset, 8, shuffle=True, backend=backend, buffer_bytes=2 << 20)
+    with loader, torch.cuda.stream(stream):
+        for batch in itertools.chain(loader, loader):
+            torch.cuda._sleep(10_000_000)
+            copies.append((batch["frame_index"].clone(), batch["frames"].clone()))
+    stream.synchronize()
+    for indices, copy in copies:
+        assert_same(copy, frames[indices.cpu().numpy()])
+
+
+def test_a_batch_of_over_2_to_the_31_elements_is_whole():
+    if torch.cuda.mem_get_info()[0] < 6 << 30:
+        pytest.skip("this needs 6 GiB of free GPU memory")
+    frames, margin = noise((1, 64, 64), "uint8") + 1, 46_400
+    dataset = ff.open_frames(frames).transform("frames", ff.Pad((margin, 0, margin, 0)))
+    with ff.Feed(dataset, device="cuda") as feed:
+        padded = feed.load_batches([[0]])[0]["frames"]
+    assert_same(padded[:, margin:, margin:], frames)
+    padded[:, margin:, margin:] = 0
+    assert padded.max() == 0
+
+
+def test_the_second_gpu_is_used_without_a_context_on_the_first():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("this needs two GPUs")
+    script = """
+        import numpy as np, torch, framefeed as ff
+        for batch in ff.Loader(ff.open_frames(np.ones((64, 9))), 4, device=1, backend="native"):
+            frames = batch["frames"]
+        print(frames.device, torch._C._cuda_hasPrimaryContext(0))
+    """
+    assert run_python(script).stdout.split() == ["cuda:1", "False"]
