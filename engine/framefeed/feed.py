@@ -4,14 +4,16 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.engine import Engine, Pending, Stats
 from framefeed.executor import Batch
-from framefeed.indices import batch_frames
+from framefeed.indices import batch_frames, frame_numbers
 from framefeed.layout import Collate
 from framefeed.plan import Request
 from framefeed.settings import Options
@@ -137,5 +139,11 @@ class Feed:
 
 def request_of(index_lists: Iterable[Any], length: int) -> Request | None:
     """Check and copy users' lists of indices. None if there are no lists."""
-    batches = [batch_frames(indices, length) for indices in index_lists]
-    return Request.of(batches) if batches else None
+    lists = list(index_lists)
+    if not lists:
+        return None
+    if all(type(indices) is list and indices and type(indices[0]) is int for indices in lists):
+        # What torch's samplers give. One conversion for the chunk costs less than one for each.
+        bounds = np.array([0, *accumulate(map(len, lists))])
+        return Request(frame_numbers(list(chain.from_iterable(lists)), length), bounds)
+    return Request.of([batch_frames(indices, length) for indices in lists])

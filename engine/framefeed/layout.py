@@ -11,7 +11,18 @@ from framefeed.column import Column, merge
 from framefeed.elements import Element, Ints, size_of
 from framefeed.errors import did_you_mean, one_of
 from framefeed.stages import Recipe, Rows, Stage
-from framefeed.tables import ABSENT, CONSTANTS, ELEMENTS, NBYTES, PACK, PAD, SHAPE, SOURCE, STACK
+from framefeed.tables import (
+    ABSENT,
+    CONSTANTS,
+    ELEMENTS,
+    NBYTES,
+    PACK,
+    PAD,
+    ROWS,
+    SHAPE,
+    SOURCE,
+    STACK,
+)
 
 Collate: TypeAlias = str | Mapping[str, str]
 
@@ -74,6 +85,8 @@ class Layout:
             np.array(first_stage, np.int64),
             np.array(stages, np.int64),
         )
+        self.cell_rows = self.tables.shapes[cells[:, SHAPE], ROWS]
+        """The first-axis length of each cell's frames."""
         self.frame_bytes = self._mean_frame_bytes()
         """Roughly what one frame takes while it is loaded: stored, planned and delivered."""
 

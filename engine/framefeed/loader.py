@@ -132,6 +132,12 @@ class Loader(IterableDataset[Batch]):
         return self._place
 
     @property
+    def batch_sampler(self) -> Iterable[Any] | None:
+        """The one given. Lightning expects this wherever there is a `sampler`."""
+        sampler: Iterable[Any] | None = self._batch_sampler
+        return sampler
+
+    @property
     def stats(self) -> Stats:
         return self._engine.stats
 

@@ -10,8 +10,8 @@ from framefeed import planner
 from framefeed.elements import Array, Ints, Shape, carrier
 from framefeed.errors import DataError
 from framefeed.formats.sources import File
-from framefeed.layout import FRAME_INDEX, Layout
-from framefeed.tables import EXTENT_WIDTH, FIRST, JOB_WIDTH, PACK, PAD, RECIPE, ROWS, SHAPE, TABLE
+from framefeed.layout import Layout
+from framefeed.tables import EXTENT_WIDTH, FIRST, JOB_WIDTH, PACK, PAD, RECIPE, SHAPE, TABLE
 
 
 class Request(NamedTuple):
@@ -52,7 +52,7 @@ class Plan:
         self._cells = np.empty((fields, len(frames)), np.int64)
         self.extents = np.empty((self._cells.size, EXTENT_WIDTH), np.int64)
         """Of each frame of the first field, then of the second, and so on."""
-        rows = stored[0][None] if len(stored) == 1 else np.stack(stored)
+        rows = stored[0][None] if len(stored) == 1 else np.array(stored)
         planner.locate(*tables[:3], rows, self._cells, self.extents)
 
         self._batches = np.zeros((3, fields, len(bounds)), np.int64)
@@ -89,12 +89,13 @@ class Plan:
                 shapes = self._shapes(field, name, sizes)
             outputs.append(Output(column.dtype, shapes, self.before[field]))
         outputs += [self._companion(key, names, sizes) for key, names in layout.companions.items()]
-        assert layout.names[-1] == FRAME_INDEX
         return [*outputs, Output("int64", [(size,) for size in sizes], bounds, frames)]
 
     def _shapes(self, field: int, name: str, sizes: list[int]) -> list[Shape]:
         layout = self.layout
         mode, column = layout.modes[name], layout.columns[name]
+        if mode == PACK and None not in (tail := column.shape[1:]):
+            return [(length, *tail) for length in self._batches[1, field, :-1].tolist()]  # type: ignore[arg-type]
         lengths, ids = self._batches[1:, field].tolist()
         shapes: list[Shape] = []
         for size, length, shape_id in zip(sizes, lengths, ids, strict=False):
@@ -113,7 +114,7 @@ class Plan:
         """The mask or the offsets that go with padded or packed fields."""
         layout, bounds = self.layout, self.request.bounds
         field = layout.names.index(names[0])
-        rows = layout.tables.shapes[layout.tables.cells[self._cells[field], SHAPE], ROWS]
+        rows = layout.cell_rows.take(self._cells[field])
         if layout.modes[names[0]] == PACK:
             before = bounds + np.arange(len(bounds))
             ends = np.zeros(before[-1], np.int64)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 _Result = TypeVar("_Result")
 
-_LEAST_SHARE_BYTES = 1 << 19  # Below this, waking a thread costs about as much as it saves.
+_LEAST_SHARE_BYTES = 1 << 20  # Below this, waking a thread costs about as much as it saves.
 _MOST_THREADS = 16  # Memory bandwidth is spent by then.
 
 

@@ -143,7 +143,7 @@ def _histogram(values: Array, title: str, axes: Any) -> None:
         axes.hist(finite, np.arange(low - 0.5, high + 1), rwidth=0.9)
     else:
         margin = max(abs(low), abs(high)) * 1e-9
-        axes.hist(finite, 50, (low - margin, high + margin))
+        axes.hist(finite, 50, range=(low - margin, high + margin))
     bad = f" ({len(values) - len(finite):,} not finite)" if len(finite) < len(values) else ""
     axes.set(title=printable(title) + bad, ylabel="count")
     axes.locator_params(axis="x", nbins=5)

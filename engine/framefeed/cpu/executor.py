@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise, repeat
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -163,8 +163,8 @@ def _tensors(output: Output, content: Array) -> Iterator[torch.Tensor]:
     if shapes.count(shapes[0]) == len(shapes):
         parts = content.reshape(len(shapes), *shapes[0])
     else:
-        edges = pairwise(output.before.tolist())
-        parts = (content[a:b].reshape(shape) for (a, b), shape in zip(edges, shapes, strict=True))
+        offsets = (output.before * content.itemsize).tolist()
+        parts = map(np.ndarray, shapes, repeat(content.dtype), repeat(content), offsets)
     tensors = map(torch.from_numpy, parts)
     if output.dtype in UNKNOWN_TO_NUMPY:
         return (tensor.view(torch_dtype(output.dtype)) for tensor in tensors)
