@@ -173,3 +173,18 @@ def test_more_files_than_descriptors(tmp_path):
             print(len({energy for batch in loader for energy in batch["energy"][:, 0].tolist()}))
     """
     assert run_python(script, tmp_path).stdout.split() == ["300", "300"]
+
+
+def test_many_files_with_like_headers_keep_their_own_values_and_errors(tmp_path, monkeypatch):
+    box = write_system(tmp_path / "s", [0], (2,) * 140)["box"]
+    saved(tmp_path / "s/set.100/box.npy", np.asfortranarray(box[200:202]))
+    monkeypatch.chdir(tmp_path)
+    assert_same(load(ff.open_deepmd("s"))["box"], box.astype(np.float64))
+    last = tmp_path / "s/set.139/box.npy"
+    last.write_bytes(last.read_bytes()[:-4])
+    with pytest.raises(ff.DataError, match="set.139/box.npy is truncated"):
+        ff.open_deepmd("s")
+    last.unlink()
+    last.symlink_to("nowhere")
+    with pytest.raises(FileNotFoundError, match="set.139/box.npy"):
+        ff.open_deepmd("s")
