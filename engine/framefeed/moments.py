@@ -16,6 +16,7 @@ from framefeed.ops import Cast
 from framefeed.progress import progress_bar
 
 _BATCH_ELEMENTS = 1 << 18
+_BUFFER_BYTES = 32 << 20  # Reading in order needs little ahead.
 _PIECE = 1024
 
 
@@ -112,7 +113,15 @@ def host_batches(
     collate = "pack" if len(column.shapes) > 1 else "stack"
     size = max(4, _BATCH_ELEMENTS // max(largest, 1))
     with (
-        Loader(alone, size, rank=0, world_size=1, device="cpu", collate=collate) as loader,
+        Loader(
+            alone,
+            size,
+            rank=0,
+            world_size=1,
+            device="cpu",
+            collate=collate,
+            buffer_bytes=_BUFFER_BYTES,
+        ) as loader,
         progress_bar(label, len(dataset), progress) as advance,
     ):
         for batch in loader:

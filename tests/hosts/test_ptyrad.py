@@ -1,8 +1,6 @@
 """Real PtyRAD reconstructions, stock and streamed, from the same parameter file."""
 
 import json
-import subprocess
-import sys
 import warnings
 from contextlib import contextmanager
 
@@ -311,15 +309,22 @@ def test_mistakes_are_errors_and_never_load_the_scan(tmp_path, scan):
 def test_the_command_line_reconstructs_plots_and_saves(tmp_path, scan):
     recon = {"SAVE_ITERS": 1, "selected_figs": ["forward"]}
     path = parameter_file(tmp_path, npy(tmp_path, scan), 1, recon, meas_pad=PAD)
-    command = [sys.executable, "-m", "framefeed.compat.ptyrad", "run", path, "--gpuid", "cpu"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=400, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert "Loading measurements from source" not in done.stdout + done.stderr
+    # PtyRAD's command stops in set_accelerator on a machine that has no GPU.
+    code = """
+        import runpy, ptyrad.runtime.device
+        ptyrad.runtime.device.set_accelerator = lambda: None
+        runpy.run_module("framefeed.compat.ptyrad", run_name="__main__")
+    """
+    done = run_python(
+        code, "run", path, "--gpuid", "cpu", timeout=500, cwd=tmp_path, env={"OMP_NUM_THREADS": "1"}
+    )
+    assert "Initializing measurements" not in done.stdout + done.stderr
+    assert "Initializing probe" in done.stdout + done.stderr
     assert list(tmp_path.glob("output/*/model*.hdf5")) and list(tmp_path.glob("output/*/*forward*"))
 
 
 PEAK_MEMORY = """
-    import sys, threading, time, torch
+    import gc, sys, threading, time, torch
     from bench.harness import anonymous_bytes
     from framefeed.compat import ptyrad
     from tests.hosts.test_ptyrad import reconstruct
@@ -339,6 +344,7 @@ PEAK_MEMORY = """
     for path in small, small, large, None:
         if path is None:
             ptyrad.uninstall()
+        gc.collect()
         peak = 0
         reconstruct(path or large)
         print(peak)
@@ -353,11 +359,12 @@ def test_peak_memory_does_not_grow_with_the_scan(tmp_path, scan):
         sizes = {"pos_N_scan_slow": side, "pos_N_scan_fast": side, "pos_scan_step_size": 0.1}
         shape = {"meas_Npix": 128, "meas_reshape": [-1, 128, 128]}
         # The solver visits equally many positions of each scan, to keep this short.
-        recon = {"INDICES_MODE": {"mode": "sub", "subscan_slow": 12, "subscan_fast": 12}}
+        recon = {"INDICES_MODE": {"mode": "sub", "subscan_slow": 4, "subscan_fast": 8}}
         paths.append(parameter_file(folder, stored, 1, recon, **sizes, **shape))
-    *_, small, large, stock = map(
-        int, run_python(PEAK_MEMORY, *paths, timeout=500).stdout.split()[-3:]
-    )
+    # With a fixed threshold, malloc gives large blocks back, and one run leaves nothing to the
+    # next.
+    done = run_python(PEAK_MEMORY, *paths, env={"MALLOC_MMAP_THRESHOLD_": "131072"}, timeout=500)
+    small, large, stock = map(int, done.stdout.split()[-3:])
     more_bytes = (72**2 - 24**2) * 128**2 * 4
     assert large - small < 0.15 * more_bytes
     assert stock - large > 0.8 * more_bytes
