@@ -10,7 +10,9 @@ import hypothesis
 import pytest
 import torch
 
+from framefeed import settings
 from framefeed.cuda import device, lane
+from framefeed.optional import installed
 from framefeed.read import direct
 from tests.simulation.gpu import Gpu, device_class
 from tests.simulation.libraries import Kvikio, PoisoningTransport
@@ -44,6 +46,7 @@ def simulated(monkeypatch, request):
     monkeypatch.setattr(device, "Device", device_class(gpu))
     monkeypatch.setattr(device, "device_count", lambda: gpu.count)
     monkeypatch.setattr(device, "chosen_index", lambda: None)
+    monkeypatch.setattr(settings, "installed", lambda name: name == "cupy" or installed(name))
     monkeypatch.setattr(lane, "Transport", PoisoningTransport)
     monkeypatch.setattr(direct, "_first_user", None)
     for name, module in gpu.kvikio.modules().items():

@@ -292,6 +292,12 @@ def test_auto_takes_the_gpu_and_dali_where_they_are(simulated, data):
         )
 
 
+def test_auto_warns_when_only_cupy_is_missing(simulated, data, monkeypatch):
+    monkeypatch.setattr("framefeed.settings.installed", lambda _: False)
+    with pytest.warns(UserWarning, match="pip install cupy"), ff.Feed(data[0]) as feed:
+        assert "device=cpu" in repr(feed)
+
+
 def test_a_closed_feed_says_so_and_may_be_closed_again(data):
     feed = ff.Feed(data[0], device="cpu")
     feed.close()

@@ -1,6 +1,7 @@
 """The options that Feed and Loader share, checked, and with "auto" decided."""
 
 import os
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,13 @@ def settle(options: Options) -> Settings:
     backend = one_of("backend", options.backend, ("auto", "dali", "native"))
     io = one_of("io", options.io, ("auto", "mmap", "pread", "direct"))
     device = choose_device(options.device)
+    if device.type == "cuda" and options.device == "auto" and not installed("cupy"):
+        warnings.warn(
+            f"There is a GPU, but without CuPy batches stay on the CPU: {install_hint('cupy')}. "
+            'Pass device="cpu" if that is what you want.',
+            stacklevel=5,
+        )
+        device = torch.device("cpu")
     on_gpu = device.type == "cuda"
     if backend == "auto":
         backend = "dali" if on_gpu and installed("nvidia.dali") else "native"
