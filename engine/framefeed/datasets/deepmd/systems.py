@@ -1,5 +1,6 @@
 """Find systems in directories and HDF5 files, and read their side files and headers."""
 
+import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -150,8 +151,9 @@ def _hdf5_systems(path: str, member: str | None, wanted: Wanted, nested: bool) -
     with hdf5.reading(path) as handle:
         address = "/" + (member or "").strip("/")
         if address not in handle:
+            members = ", ".join(list(handle)[:30])
             raise FileNotFoundError(
-                f"{path} has no group {address}. It has: {', '.join(list(handle)[:30])}."
+                errno.ENOENT, f"{path} has no group {address}. It has: {members}."
             )
         for group in _groups(handle[address], nested):
             name = f"{path}#{group.name.rstrip('/')}"
