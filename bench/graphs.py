@@ -74,9 +74,9 @@ def best_threads(batch):
 
     def with_threads(count):
         torch.set_num_threads(count)
-        return len(batch.index_select(torch.randperm(GRAPHS)[:BATCH]))
+        return sum(len(batch[indices]) for indices in torch.randint(GRAPHS, (20, BATCH)))
 
-    times = race({count: partial(with_threads, count) for count in {1, CORES}})
+    times = race({count: partial(with_threads, count) for count in {1, CORES}}, 3)
     return min(times, key=times.get)
 
 
@@ -99,7 +99,9 @@ def compare(edges_per_atom):
         for level in ("atoms", "edges"):
             same(ours.level_ptr(level), theirs.level_ptr(level))
     del epochs, ours, theirs
-    times = race({name: drained(loader.__iter__, GRAPHS) for name, loader in loaders.items()})
+    gc.freeze()  # Collecting nvalchemi's imports before each run would take longer than the run.
+    times = race({name: drained(each.__iter__, GRAPHS) for name, each in loaders.items()}, 11)
+    gc.unfreeze()
     label = f"Resident graphs, {edges_per_atom} edges per atom, batch {BATCH}"
     return Result(
         label, "nvalchemi's InMemoryDataset", times["ours"], times["theirs"], 12, "µs/graph"

@@ -61,6 +61,7 @@ def test_batches_equal_nvalchemis(pair, target, resident):
     assert_same_batches(*pair(graphs(), resident=resident, **target))
 
 
+@pytest.mark.filterwarnings("error:AtomicData field")
 def test_without_validation_types_are_kept_and_nothing_is_added(pair, executor):
     samples = graphs()
     for sample in samples:

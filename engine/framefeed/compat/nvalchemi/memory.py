@@ -55,11 +55,15 @@ class InMemoryDataset(Graphs):
             raise ValueError("The batch needs at least one graph, with positions.")
         device = batch.device if device is None else device
         options.setdefault("resident", batch.device.type == "cuda" and str(device) != "cpu")
-        schema, data_class = batch.get_level_schema(), type(batch.get_data(0))
+        schema, data_class = batch.get_level_schema(), getattr(batch, "_data_class", AtomicData)
         subclass = None if data_class is AtomicData else data_class
         super().__init__(_levels(batch, schema), schema, subclass, device=device, **options)
-        self._field_names = original.field_names
         self._group_sizes = np.bincount(to_numpy(batch[_GROUPS])) if _GROUPS in batch else None
+
+    @property
+    def field_names(self) -> list[str]:
+        """Every name that a graph has, absent fields included, as in nvalchemi."""
+        return [name for name in self[0][0].to_dict() if not name.startswith("__")]
 
     def _batch(self, tensors: Batch) -> Any:
         batch = self._form.batch(tensors)
