@@ -1,5 +1,7 @@
 """192-atom frames (coord, force, box, energy, virial), float32 to float64, shuffled, warm cache."""
 
+from itertools import islice
+
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate
@@ -67,7 +69,7 @@ class DeepmdFrames(torch.utils.data.Dataset):
         return {key: frame[key] for key in [*SHAPES, "atype", *(f"find_{k}" for k in LABELS)]}
 
 
-def floor(system, order):
+def floor(order):
     """Copying the output's bytes between two buffers of a chunk's size, on every core."""
     frame_bytes = sum(8 * np.prod(shape) for shape in SHAPES.values()) + 4 * ATOMS
     buffers = np.ones((CORES, 2, 400 * frame_bytes), np.uint8)
@@ -83,6 +85,10 @@ def floor(system, order):
 def compare(system, label, batch_size, deepmd_target, hand_target):
     dataset = ff.open_deepmd(system, fields=LABELS)
     loader = ff.Loader(dataset, batch_size, shuffle=True, device="cpu")
+    through_dali = ff.Loader(dataset, batch_size, shuffle=True, device="cpu", backend="dali")
+    for ours, carried in zip(loader, islice(through_dali, 50), strict=False):
+        for key in ours:
+            same(carried[key], ours[key])
     order = np.concatenate([batch["frame_index"] for batch in loader])
     loader.set_epoch(0)
     hand, peer = by_hand(system, batch_size), DeepmdFrames(system)
@@ -108,7 +114,8 @@ def compare(system, label, batch_size, deepmd_target, hand_target):
         {
             "ours": drained(lambda: loader, FRAMES),
             "hand": drained(lambda: hand(np.random.default_rng().permutation(FRAMES)), FRAMES),
-            "floor": floor(system, order),
+            **({"dali": drained(lambda: through_dali, FRAMES)} if batch_size > 1 else {}),
+            "floor": floor(order),
             **{workers: drained(batches.__iter__, len(few)) for workers, batches in peers.items()},
         }
     )
@@ -118,6 +125,7 @@ def compare(system, label, batch_size, deepmd_target, hand_target):
     yield Result(label, "hand-written NumPy memmap loop", ours, times["hand"], hand_target)
     if batch_size > 1:
         yield Result(label, "floor: copying the output's bytes", ours, times["floor"])
+        yield Result(f'{label}, backend="dali"', "the native backend", times["dali"], ours, 0.5)
 
 
 def run(folder):

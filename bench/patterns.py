@@ -1,5 +1,7 @@
 """Diffraction patterns through ff.Loader, beside PtyRAD's MeasDataLoader; shuffled, warm cache."""
 
+from itertools import chain
+
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
@@ -41,20 +43,24 @@ def transformed(folder, label, frames, side, dtype, margin, scale, targets=(None
     window = (margin, margin + side) * 2
     peer = MeasDataLoader(scan, True, "cpu", torch.float32, template, window, (scale, scale))
     ops = ff.Cast(torch.float32), ff.Pad((margin,) * 4, template), ff.Resample(scale, True)
-    loader = ff.Loader(
-        ff.open_frames(path).transform("frames", *ops), BATCH, shuffle=True, device="cpu"
-    )
-    for batch in loader:
+    dataset = ff.open_frames(path).transform("frames", *ops)
+    loader = ff.Loader(dataset, BATCH, shuffle=True, device="cpu")
+    through_dali = ff.Loader(dataset, BATCH, shuffle=True, device="cpu", backend="dali")
+    for batch in chain(loader, through_dali):
         same(batch["frames"], peer[batch["frame_index"]], 1e-5)
     times = race(
         {
             "ours": drained(lambda: loader, frames),
+            "dali": drained(lambda: through_dali, frames),
             "peer": drained(lambda: (peer[indices] for indices in shuffled(frames)), frames),
             "floor": floor(frames, batch["frames"][0].nbytes),
         }
     )
     yield Result(label, "PtyRAD, preloaded", times["ours"], times["peer"], targets[0])
     yield Result(label, "floor: writing the output", times["ours"], times["floor"], targets[1])
+    yield Result(
+        f'{label}, backend="dali"', "the native backend", times["dali"], times["ours"], 0.5
+    )
 
 
 class _Batches(torch.utils.data.Dataset):

@@ -16,6 +16,7 @@ RESULTS = ROOT / "build" / "bench"
 MODULES = {
     "atoms": "Atomistic frames",
     "deepmd_scale": "Many DeePMD systems",
+    "deepmd_files": "Very many files",
     "deepmd_trainer": "DeePMD's trainer",
     "patterns": "Diffraction patterns",
     "scans": "The PtyRAD stand-in",

@@ -213,6 +213,10 @@ class Pipeline(IterableDataset[Batch]):
         return self._loader.sampler
 
     @property
+    def batch_sampler(self) -> Any:
+        return self._loader.batch_sampler
+
+    @property
     def stats(self) -> Stats:
         return self._loader.stats
 

@@ -53,8 +53,7 @@ class _Running:
         self.executor = _executor(layout, settings)
         # Its threads start on first use, and end when it is dropped.
         self.pool = ThreadPoolExecutor(settings.threads, "framefeed")
-        self.whole_crew = Crew(self.pool, settings.threads)
-        self.half_crew = Crew(self.pool, settings.threads // 2)
+        self.crew = Crew(self.pool, settings.threads)
 
 
 class _Tally:
@@ -133,7 +132,7 @@ class Engine:
         running, began = self._current(), time.perf_counter()
         try:
             return _load(
-                running.layout, running.executor, self._tally, request, running.whole_crew, stream
+                running.layout, running.executor, self._tally, request, running.crew, stream
             )
         finally:
             self._waited_since(began)
@@ -141,7 +140,7 @@ class Engine:
     def submit(self, request: Callable[[], Request], stream: Any = None) -> "Pending":
         """Start loading a chunk in the background."""
         running = self._current()
-        work = running.layout, running.executor, self._tally, request, running.half_crew, stream
+        work = running.layout, running.executor, self._tally, request, running.crew, stream
         return Pending(self, request, stream, running.pool.submit(_load, *work))
 
     def _waited_since(self, began: float) -> None:

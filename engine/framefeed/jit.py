@@ -18,6 +18,8 @@ from numba.extending import intrinsic as numba_intrinsic
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 I64 = ir.IntType(64)
+# These functions allocate nothing. Without reference counts they compile sooner.
+_LEAN = {"no_cfunc_wrapper": True, "_nrt": False}
 
 # Compiled code takes in constants and primitives from these files, but Numba's cache notices
 # changes only in the file that defines a function.
@@ -53,12 +55,12 @@ def _cached(decorator: Callable[..., Any], function: Any, variant: str, **option
 
 def compiled(function: _Function) -> _Function:
     """Compile on first use. The function runs without the GIL."""
-    return cast(_Function, _cached(numba.njit, function, "", nogil=True, no_cfunc_wrapper=True))
+    return cast(_Function, _cached(numba.njit, function, "", nogil=True, **_LEAN))
 
 
 def compiled_brief(function: _Function) -> _Function:
     """Compile a function so brief that giving up the GIL and waiting for it would cost more."""
-    return cast(_Function, _cached(numba.njit, function, "", no_cfunc_wrapper=True))
+    return cast(_Function, _cached(numba.njit, function, "", **_LEAN))
 
 
 def compile_kernel(function: Callable[[int, int, int], int], variant: str) -> Any:

@@ -14,7 +14,7 @@ Requests: TypeAlias = Iterator[Callable[[], Request]]
 
 _CHUNK_BYTES = 48 << 20  # Large enough to hide the Python that each chunk costs.
 _MOST_BATCHES = 512
-_GROWTH = 4  # Chunks start at one batch, so that the first comes soon.
+_GROWTH = 2  # Chunks start at one batch, and grow no faster than they can be hidden.
 _SLAB_FRAMES = 1 << 14
 
 
@@ -53,7 +53,7 @@ class Pace:
             stop = min(max(math.ceil(windows * self._window - 1e-9) - done, first + 1), steps)
             if stop > slab_stop:
                 # The order of many chunks costs little more than that of one.
-                many = first + int(_SLAB_FRAMES / self._batch_frames) * bool(first)
+                many = first + min(int(_SLAB_FRAMES / self._batch_frames), 4 * first)
                 slab_first, slab_stop = first, min(max(stop, many), steps)
                 slab = cache(partial(request, slab_first, slab_stop))
             yield partial(_cut, slab, first - slab_first, stop - slab_first)

@@ -5,6 +5,7 @@ import dataclasses
 import h5py
 import numpy as np
 import pytest
+import torch
 
 import framefeed as ff
 from tests.support import assert_same, load, saved, write_system
@@ -80,7 +81,7 @@ def assert_equals_peer(path, labels, executor=None, reader="frame", **options):
     for key, ours in batch.items():
         theirs = np.stack([part["type" if key == "atype" else key] for part in parts])
         if key in sums:  # NumPy adds in pairs.
-            np.testing.assert_allclose(ours.numpy(), theirs, rtol=1e-14, strict=True)
+            torch.testing.assert_close(ours, torch.from_numpy(theirs), rtol=1e-14, atol=0)
         else:
             assert_same(ours, theirs if reader == "frame" else theirs.reshape(ours.shape))
     return batch

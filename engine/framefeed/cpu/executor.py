@@ -114,25 +114,23 @@ class CpuExecutor:
         return self._fill(plan, targets, crew, int(plan.before[:, -1] @ self._itemsizes))
 
     def _fill(self, plan: Plan, targets: Ints, crew: Crew, nbytes: int) -> Counter[str]:
-        transports = self._transports
         take = partial(self._staging.take, dtype=_BYTES)
-        fetched = self._reader.fetch(plan.extents, take, crew, pack=transports is not None)
-        keep: list[object] = []
-        if transports is not None and fetched.buffer is not None:
-            try:
-                transport = transports.pop()
-            except IndexError:
-                transport = Transport(None)
-            owner, address = transport.deliver(fetched.buffer)
-            transports.append(transport)
-            keep.append(owner)
-            fetched.move(address)
+        fetched = self._reader.fetch(plan.extents, take, crew, pack=self._transports is not None)
         between = 0
         if plan.between_bytes:
-            scratch, between = self._between.take(plan.between_bytes, _BYTES)
-            keep.append(scratch)
+            _scratch, between = self._between.take(plan.between_bytes, _BYTES)
+        transport = None
+        if self._transports is not None and fetched.buffer is not None:
+            try:
+                transport = self._transports.pop()
+            except IndexError:
+                transport = Transport(None)
+            _owner, address = transport.deliver(fetched.buffer)
+            fetched.move(address)
         jobs = plan.jobs(fetched.addresses, targets, self._constants, between)
         bad = max(crew.split(partial(_run_share, self._program, plan.first_job, jobs), nbytes))
+        if self._transports is not None and transport is not None:
+            self._transports.append(transport)
         self._reader.finish(fetched)
         if bad >= 0:
             raise plan.bad_value(bad)

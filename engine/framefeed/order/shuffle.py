@@ -50,40 +50,44 @@ def permute(positions: Ints, lengths: Ints, keys: Array) -> Ints:
 
     `lengths` and `keys` have one entry, or one for each position.
     """
-    values = np.empty_like(positions)
-    _permute(positions, lengths, keys, values)
+    values = positions.copy()
+    _permute(values, lengths, keys, np.empty_like(values))
     return values
 
 
 @compiled_brief
-def _permute(positions: Ints, lengths: Ints, keys: Array, values: Ints) -> None:
-    """A Feistel network permutes the next power of two; values past the end go round again."""
-    one, length, bits = np.uint64(1), 0, 0
-    for i in range(len(positions)):
-        if lengths[min(i, len(lengths) - 1)] != length:
-            length, bits = lengths[min(i, len(lengths) - 1)], 6
-            while 1 << bits < length:
-                bits += 1
-        key, x = keys[min(i, len(keys) - 1)], np.uint64(positions[i])
-        low_bits, high_bits = np.uint64(bits // 2), np.uint64(bits - bits // 2)
-        while length > 1:
-            high, low, round_key = x >> low_bits, x & ((one << low_bits) - one), key
+def _permute(values: Ints, lengths: Ints, keys: Array, pending: Ints) -> None:
+    """A Feistel network permutes the next power of two; values past the end go round again.
+
+    Each pass takes every pending value once, so the processor can overlap them.
+    """
+    one, length, bits, count = np.uint64(1), 0, 0, len(values)
+    for i in range(count):
+        pending[i] = i
+    while count:
+        passing, count = count, 0
+        for number in range(passing):
+            i = pending[number]
+            if lengths[min(i, len(lengths) - 1)] != length:
+                length, bits = lengths[min(i, len(lengths) - 1)], 6
+                while 1 << bits < length:
+                    bits += 1
+            key, x = keys[min(i, len(keys) - 1)], np.uint64(values[i])
+            low_bits, high_bits = np.uint64(bits // 2), np.uint64(bits - bits // 2)
+            high, low = x >> low_bits, x & ((one << low_bits) - one)
             # Narrow halves need more rounds to mix well.
             for _ in range(3 if bits >= 16 else 6):
-                h = (low + round_key) * np.uint64(_ODD[1])
-                high ^= ((h ^ (h >> np.uint64(32))) * np.uint64(_ODD[2])) >> (
-                    np.uint64(64) - high_bits
-                )
-                round_key += np.uint64(_ODD[0])
-                h = (high + round_key) * np.uint64(_ODD[1])
-                low ^= ((h ^ (h >> np.uint64(32))) * np.uint64(_ODD[2])) >> (
-                    np.uint64(64) - low_bits
-                )
-                round_key += np.uint64(_ODD[0])
-            x = (high << low_bits) | low
-            if np.int64(x) < length:
-                break
-        values[i] = x
+                h = (low + key) * np.uint64(_ODD[1])
+                h = (h ^ (h >> np.uint64(32))) * np.uint64(_ODD[2])
+                high ^= h >> (np.uint64(64) - high_bits)
+                key += np.uint64(_ODD[0])
+                h = (high + key) * np.uint64(_ODD[1])
+                h = (h ^ (h >> np.uint64(32))) * np.uint64(_ODD[2])
+                low ^= h >> (np.uint64(64) - low_bits)
+                key += np.uint64(_ODD[0])
+            values[i] = np.int64((high << low_bits) | low) if length > 1 else 0
+            pending[count] = i
+            count += values[i] >= max(length, 1)
 
 
 def permute_blocks(positions: Ints, lengths: Ints, keys: Array, blocks: Blocks) -> Ints:

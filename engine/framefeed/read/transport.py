@@ -14,8 +14,7 @@ def external_pipeline(batch_size: int, device_id: int | None, threads: int, **op
         device_id=device_id,
         prefetch_queue_depth=1,
         # Only the dynamic executor's outputs outlive the next iteration.
-        exec_dynamic=True,
-        **options,
+        **{"exec_dynamic": True, **options},
     )
 
 
@@ -26,17 +25,21 @@ class Transport:
     """
 
     def __init__(self, device_id: int | None) -> None:
-        self._pipeline = external_pipeline(1, device_id, threads=1)
+        on_cpu = device_id is None
+        # On the CPU the dynamic executor takes new pages for every chunk, which costs five copies'
+        # time. On a GPU `no_copy` would record no event.
+        plain = dict.fromkeys(["exec_dynamic", "exec_async", "exec_pipelined"] * on_cpu, False)
+        self._pipeline = external_pipeline(1, device_id, threads=1, **plain)
         with self._pipeline:
-            device = "cpu" if device_id is None else "gpu"
+            device = "cpu" if on_cpu else "gpu"
             source = require("nvidia.dali").fn.external_source
-            self._pipeline.set_outputs(source(name="chunk", device=device, no_copy=False))
+            self._pipeline.set_outputs(source(name="chunk", device=device, no_copy=on_cpu))
         self._pipeline.build()
 
     def deliver(self, data: Any, stream: int | None = None) -> tuple[object, int]:
-        """Copy a 1-D uint8 array, on the host or the device, into DALI's memory.
+        """Pass a 1-D uint8 array through DALI, and give the owner and address of the result.
 
-        The copy is complete on return. Gives the owner of that memory, and its address.
+        That is complete on return, and valid until the next call while it and `data` are kept.
         """
         self._pipeline.feed_input("chunk", [data], cuda_stream=stream)
         (delivered,) = self._pipeline.run()
