@@ -1,15 +1,21 @@
 """The public interface, which has to last, and the direction of imports."""
 
 import ast
+import importlib
 import inspect
 import json
-from pathlib import Path
+
+import pytest
+from typer.main import get_command
 
 import framefeed as ff
-import framefeed.dali
+from framefeed.cli.main import app
 from tests.support import ROOT
 
 PACKAGE = ROOT / "engine/framefeed"
+PINNED = ROOT / "tests/fixtures/interface.json"
+MODULES = ["framefeed", "framefeed.dali"]
+MODULES += [f"framefeed.compat.{peer}" for peer in ("deepmd", "nvalchemi", "omniloader", "ptyrad")]
 # Each part imports only from those on its own line or above.
 LAYERS = [
     "errors tables optional progress workers",
@@ -35,28 +41,36 @@ def _parameters(function):
     return str(inspect.Signature(bare))
 
 
-def interface():
-    """Every public name, with its parameters."""
+def interface(module):
+    """Every public name of a module, with its parameters."""
     found = {}
-    for prefix, module in (("ff", ff), ("dali", framefeed.dali)):
-        for name in module.__all__:
-            thing = getattr(module, name)
-            found[f"{prefix}.{name}"] = (
-                "" if name in ("DataError", "Dataset") else _parameters(thing)
-            )
-            for member, value in vars(thing).items() if inspect.isclass(thing) else ():
-                if not member.startswith("_"):
-                    found[f"{prefix}.{name}.{member}"] = (
-                        _parameters(value) if inspect.isfunction(value) else ""
-                    )
+    for name in module.__all__:
+        thing = getattr(module, name)
+        found[name] = "" if thing in (ff.DataError, ff.Dataset) else _parameters(thing)
+        bases = [base for base in getattr(thing, "__mro__", ()) if "framefeed" in base.__module__]
+        for member, value in (item for base in bases[::-1] for item in vars(base).items()):
+            if not member.startswith("_"):
+                found[f"{name}.{member}"] = _parameters(value) if inspect.isfunction(value) else ""
     return found
 
 
-def test_the_public_interface_is_the_pinned_one():
+def commands():
+    return {
+        name: " ".join(option for parameter in command.params for option in parameter.opts)
+        for name, command in get_command(app).commands.items()
+    }
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_the_public_interface_is_the_pinned_one(name):
     """Names and optional parameters may be added to the file. None may leave it or change."""
-    assert interface() == json.loads(
-        (Path(__file__).parent / "fixtures/interface.json").read_text()
-    )
+    if name.endswith("nvalchemi"):
+        pytest.importorskip("nvalchemi")
+    assert interface(importlib.import_module(name)) == json.loads(PINNED.read_text())[name]
+
+
+def test_the_commands_are_the_pinned_ones():
+    assert commands() == json.loads(PINNED.read_text())["commands"]
 
 
 def test_imports_point_one_way():
