@@ -1,15 +1,14 @@
 """Many DeePMD files: shuffled batches of data shaped like OMat24, and opening small systems.
 
 Reading: 2,000 mixed-type sets of 6 files and 32 frames, in systems of 8 to 32 atoms (20 on
-average), 89 elements,
-float64, batches of 32 from one system, warm cache, at most 256 open files. DeePMD's frame reader
-gets the same batches, and torch's collate. Its LMDB reader gets the same frames, written by dpdata,
-and batches them with its own sampler, in this process and with a decoding process for each core.
-Samples of all three are checked equal.
+average), 89 elements, float64, batches of 32 from one system, warm cache, at most 256 open files.
+DeePMD's frame reader gets the same batches, and torch's collate. Its LMDB reader gets the same
+frames, written by dpdata, and batches them with its own sampler, in this process and with a
+decoding process for each core. Samples of all three are checked equal.
 
-Opening: 10,000 systems of one set, until the first frame could be read. DeePMD's side is its
-search for systems and one `DeepmdData` for each, which reads only the header of coord.npy; ours
-reads and checks every header. Its discovery and ours find the same systems and frames.
+Opening: 10,000 systems of one set, until the first frame could be read. DeePMD's side is its search
+for systems and one `DeepmdData` for each, which reads only the header of coord.npy; ours reads and
+checks every header. Its discovery and ours find the same systems and frames.
 """
 
 import functools

@@ -2,8 +2,7 @@
 
 A sample has `video` (16, 64), `audio` (32, 16) and a scalar `label`. omniloader's dataset runs in
 torch's DataLoader with its default collate, with no workers and with half, once and twice as many
-as
-cores; it is timed on a part of the order, with workers that are already running. The first-epoch
+as cores; it is timed on a part of the order, with workers that are already running. The first-epoch
 row times everything for both: opening the folder, framefeed's scan of every header, and one epoch.
 """
 

@@ -1,7 +1,7 @@
 """General-purpose loaders on work that they can do too; shuffled, batch 32, warm cache.
 
-TensorDict gets the data converted to its own memory-mapped format, outside the timing. DALI's
-NumPy reader takes a file as one sample, so both sides read a folder with a file for each frame.
+TensorDict gets the data converted to its own memory-mapped format, outside the timing. DALI's NumPy
+reader takes a file as one sample, so both sides read a folder with a file for each frame.
 """
 
 import numpy as np

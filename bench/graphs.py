@@ -2,9 +2,9 @@
 
 Both datasets are built from equal batches of eight fields, and both loaders have the default
 settings; torch has the number of threads that is best for nvalchemi. A time is that of whole
-epochs, the sampler included. Memory is the growth of anonymous
-memory in a new process that builds the dataset, lets go of the batch and runs an epoch; a small
-dataset is run first, so that imported and compiled code is not counted.
+epochs, the sampler included. Memory is the growth of anonymous memory in a new process that builds
+the dataset, lets go of the batch and runs an epoch; a small dataset is run first, so that imported
+and compiled code is not counted.
 """
 
 import ctypes

@@ -1,8 +1,8 @@
 """What surrounds the kernels: ordering, block shuffles on a cold file, waiting, starting, growing.
 
-The frames are those of the 192-atom workload unless a row says otherwise. Start-up times are of
-new processes, counted from after `import torch`. The training step is a sleep that frees the
-cores, as a step on a GPU does.
+The frames are those of the 192-atom workload unless a row says otherwise. Start-up times are of new
+processes, counted from after `import torch`. The training step is a sleep that frees the cores, as
+a step on a GPU does.
 """
 
 import itertools

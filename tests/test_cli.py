@@ -191,3 +191,15 @@ def test_the_real_program_prints_no_traceback(tmp_path):
     )
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "a.npy is not an .npy file" in done.stderr
+
+
+def test_check_reads_the_good_files_next_to_a_damaged_one(tmp_path):
+    values = noise((10, 500))
+    values[[1, 8], 0] = np.nan
+    for name in "abc":
+        np.savez_compressed(tmp_path / f"{name}.npz", values)
+    content = bytearray((tmp_path / "a.npz").read_bytes())
+    content[-2000] ^= 1
+    (tmp_path / "a.npz").write_bytes(content)
+    report = as_json("check", tmp_path / "*.npz", code=1)
+    assert (len(report["errors"]), len(report["not_finite"]), report["frames_read"]) == (1, 4, 20)

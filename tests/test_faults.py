@@ -10,8 +10,10 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -352,3 +354,19 @@ def test_no_index_leaves_its_array_under_numbas_bounds_checks():
     ]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:]
+
+
+def test_work_queued_for_a_thread_that_could_not_start_never_runs_late():
+    with ff.Feed(
+        ff.open_frames(np.ones((16, 1 << 18), np.float32)), device="cpu", threads=2
+    ) as feed:
+        usual = threading.stack_size(1 << 46)
+        try:
+            frames = feed.load_batches([range(16)])[0]["frames"]
+        finally:
+            threading.stack_size(usual)
+        assert frames.all()
+        frames.zero_()
+        feed.prefetch_fused_batches([[0]])
+        next(feed.get_fused_batches())
+    assert not frames.any()

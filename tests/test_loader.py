@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 import framefeed as ff
-from tests.support import assert_same, noise, order_of, saved
+from tests.support import assert_same, load, noise, order_of, saved, write_system
 
 VALUES = noise((10, 3))
 
@@ -79,11 +79,12 @@ def test_two_live_iterators_do_not_disturb_each_other(loader):
     assert loader.epoch == 1
 
 
-def test_a_pickled_loader_goes_on_from_where_it_was(loader):
-    batches = iter(loader)
-    next(batches)
+def test_a_pickled_loader_iterates_as_the_original_would(loader):
+    loader.load_state_dict({**loader.state_dict(), "epoch": 2, "position": 1})
+    next(iter(loader))
     with pickle.loads(pickle.dumps(loader)) as copy:
-        assert order_of(copy) == order_of(batches)
+        assert len(batches := order_of(copy)) == 2
+    assert batches == order_of(loader)
 
 
 def test_any_torch_batch_sampler_decides_the_order(target, dataset):
@@ -164,3 +165,21 @@ def test_memory_is_used_again_only_once_it_is_free(tmp_path):
         second = load().data_ptr()
         assert abs(second - kept.ctypes.data) > kept.nbytes
         assert load().data_ptr() == second
+
+
+@pytest.mark.parametrize("subset", [False, True])
+def test_a_run_of_large_frames_is_loaded_in_small_chunks(subset):
+    dataset = ff.concat([ff.synthetic(300, {"x": (250_000,)}), ff.synthetic(10**6, {"x": (4,)})])
+    dataset = dataset.subset(slice(300)) if subset else dataset
+    with ff.Loader(dataset, device="cpu", buffer_bytes=16 << 20) as loader:
+        for step, _ in zip(range(200), loader, strict=False):
+            assert loader.stats.frames - step <= 17
+
+
+def test_a_field_whose_rows_are_no_longer_atoms_gets_its_own_offsets(tmp_path):
+    for atoms in (4, 6):
+        write_system(tmp_path / str(atoms), [0] * atoms, (1,), force=3 * atoms)
+    dataset = ff.open_deepmd(tmp_path).transform("force", ff.Pad((0, 2, 0, 0)))
+    batch = load(dataset.transform("coord", ff.Scale(2)), collate="pack")
+    assert (batch["atom_ptr"].tolist(), batch["force_ptr"].tolist()) == ([0, 4, 10], [0, 6, 14])
+    assert "coord_ptr" not in batch

@@ -238,6 +238,8 @@ def test_a_budget_of_atoms_stacks_systems_of_one_size(systems):
         ({"weights": [0, 0, 0]}, "not all zero"),
         ({"weights": [1, np.nan, 1]}, "finite"),
         ({"rank": 2, "world_size": 2}, "rank is 2, but a world_size of 2"),
+        ({"weights": [1e308, 0, 1e307]}, "finite"),
+        ({"batch_size": 2**63}, "batch_size is too large"),
         ({"rank": 1}, "rank is 1, but a world_size of 1"),
         ({"world_size": 2}, "world_size is 2, but"),
         ({"batch_size": 0}, "batch_size must be at least 1, not 0"),
@@ -248,3 +250,7 @@ def test_a_budget_of_atoms_stacks_systems_of_one_size(systems):
 def test_bad_ordering_options_are_refused_with_their_values(systems, options, message):
     with pytest.raises(ValueError, match=message):
         ff.Loader(systems, device="cpu", **options)
+
+
+def test_a_budget_ignores_parts_that_are_never_drawn(systems):
+    assert len(epoch_of(systems, ff.Budget(2), weights=[1, 0, 1])) == 23

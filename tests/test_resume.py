@@ -163,3 +163,11 @@ def test_a_state_of_version_one_on_many_frames_continues_as_it_always_did():
     record = json.loads(FIXTURE.read_text())["many frames"]
     loader = loader_of(ff.synthetic(10**9, {"x": ()}), "shuffled", record["state"])
     assert order_of(itertools.islice(loader, 3)) == record["batches"]
+
+
+def test_a_budget_refuses_frames_whose_sizes_an_op_has_changed():
+    dataset = ff.synthetic(12, {"x": (4, 4)})
+    state = loader_of(dataset, "budget").state_dict()
+    assert loader_of(dataset.transform("x", ff.Scale(2)), "budget", state).state_dict() == state
+    with pytest.raises(ValueError, match="batch_size is .*sizes"):
+        loader_of(dataset.transform("x", ff.Pad((2, 2, 0, 0))), "budget", state)

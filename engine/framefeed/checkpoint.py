@@ -14,10 +14,11 @@ from framefeed.elements import Array
 from framefeed.errors import whole_number
 from framefeed.layout import Layout
 from framefeed.order import ALGORITHM
+from framefeed.order.budget import Budget
 from framefeed.order.epoch import Order
 from framefeed.plan import Plan, Request
 from framefeed.resident import stored_bytes
-from framefeed.schedule import Ordering
+from framefeed.schedule import Ordering, size_runs
 from framefeed.workers import ALONE
 
 VERSION = 1
@@ -42,6 +43,12 @@ def _fingerprint(data: Contents) -> str:
     return _digest(*arrays)
 
 
+def _budget(budget: Budget, data: Contents, order: Order) -> dict[str, Any]:
+    """Batches are cut by the frames' sizes, which ops can change."""
+    sizes = size_runs(data, budget.field or data.sized_field())
+    return {**asdict(budget), "padded": order.padded, "sizes": _digest(*sizes)}
+
+
 def identity(ordering: Ordering, data: Contents, order: Order) -> dict[str, Any]:
     """What has to be the same for a position to mean the same batch."""
     batch_size, shuffle, weights = ordering.batch_size, ordering.shuffle, ordering.weights
@@ -53,7 +60,7 @@ def identity(ordering: Ordering, data: Contents, order: Order) -> dict[str, Any]
         "dataset": _fingerprint(data),
         "batch_size": batch_size
         if isinstance(batch_size, int)
-        else {**asdict(batch_size), "padded": order.padded},
+        else _budget(batch_size, data, order),
         "shuffle": shuffle if isinstance(shuffle, bool) else asdict(shuffle),
         "seed": ordering.seed,
         "drop_last": ordering.drop_last,
@@ -80,6 +87,8 @@ def restore(state: Any, known: Mapping[str, Any]) -> tuple[int, int]:
         for key, value in known.items()
         if state.get(key) != value
     ]
+    if state.get("dataset") != known["dataset"]:
+        differences.append("that covers two frames of the first field, which may not be random")
     if differences:
         raise ValueError(
             f"The state was saved with other data or settings: {'; '.join(differences)}."

@@ -89,7 +89,7 @@ class Column:
         inverse = inverse.reshape(-1)
         recipes: dict[Recipe, int] = {}
         shapes: dict[Shape | None, int] = {}
-        absent, dtype = [], self.dtype
+        absent, dtype, axis = [], self.dtype, self.axis
         for pair, (recipe_id, shape_id) in enumerate(pairs):
             shape = self.shapes[shape_id]
             if shape is None:
@@ -104,12 +104,16 @@ class Column:
                     f"frames have shape {shape} at that point: {reason}."
                 ) from None
             dtype = recipe[-1].target
+            if axis and shape[:1] != (self.shapes[shape_id] or ())[:1]:
+                axis = ""  # Its rows no longer match those of the fields that it shared them with.
             pairs[pair] = _id(recipes, recipe), _id(shapes, shape)
         for pair in absent:
             pairs[pair] = _id(recipes, cast(self.recipes[pairs[pair, 0]], dtype)), _id(shapes, None)
         cells = self.cells.copy()
         cells[:, [RECIPE, SHAPE]] = pairs[inverse]
-        return replace(self, dtype=dtype, cells=cells, recipes=tuple(recipes), shapes=tuple(shapes))
+        return replace(
+            self, dtype=dtype, axis=axis, cells=cells, recipes=tuple(recipes), shapes=tuple(shapes)
+        )
 
 
 class Constants:

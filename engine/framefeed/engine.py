@@ -60,6 +60,7 @@ class _Tally:
     def __init__(self) -> None:
         self.frames, self.waited, self.gds = 0, 0.0, POSIX
         self.quickest = self.timely_frames = math.inf
+        self.frame_bytes = 0.0
         self.routes: Counter[str] = Counter()
         self.lock = threading.Lock()
 
@@ -81,6 +82,7 @@ def _load(
         # Where even the smallest chunk is slow, smaller ones would only pay that cost more often.
         allowed = max(_CHUNK_SECONDS, 4 * tally.quickest)
         tally.timely_frames = len(plan.request.frames) * allowed / max(seconds, 1e-9)
+        tally.frame_bytes = (plan.output_bytes + routes.total()) / len(plan.request.frames)
         tally.routes.update(routes)
         if executor.gds != POSIX:
             tally.gds = executor.gds
@@ -146,6 +148,11 @@ class Engine:
     def _waited_since(self, began: float) -> None:
         with self._tally.lock:
             self._tally.waited += time.perf_counter() - began
+
+    @property
+    def frame_bytes(self) -> float:
+        """What a frame takes: on average, or in the latest chunk if its frames were larger."""
+        return max(self.layout.frame_bytes, self._tally.frame_bytes)
 
     @property
     def timely_frames(self) -> float:

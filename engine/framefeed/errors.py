@@ -17,6 +17,8 @@ def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
         raise TypeError(f"{name} must be a whole number, not {value!r}.") from None
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}.")
+    if minimum is not None and number >= 1 << 62:
+        raise ValueError(f"{name} is too large: {number}.")
     return number
 
 

@@ -85,6 +85,7 @@ class Layout:
             np.array(first_stage, np.int64),
             np.array(stages, np.int64),
         )
+        self.itemsizes = np.array([size_of(column.dtype) for column in columns.values()])
         self.cell_rows = self.tables.shapes[cells[:, SHAPE], ROWS]
         """The first-axis length of each cell's frames."""
         self.frame_bytes = self._mean_frame_bytes()
@@ -119,7 +120,11 @@ class Layout:
             cells = self.tables.cells[first:last]
             sizes = self.tables.shapes[cells[:, SHAPE], ELEMENTS] * size_of(column.dtype)
             sizes += np.where(cells[:, SOURCE] == CONSTANTS, 0, cells[:, NBYTES])
-            total += np.average(sizes, weights=np.diff(column.starts) + 1e-9) + _PLAN_BYTES
+            if column.index is not None and len(cells) > 1 and len(column):
+                sample = np.arange(0, len(column), 1 + len(column) // 10_000)
+                total += sizes[column.cell_of(sample)].mean() + _PLAN_BYTES
+            else:
+                total += np.average(sizes, weights=np.diff(column.starts) + 1e-9) + _PLAN_BYTES
         between = sum(
             (self.stages[stage].count or 0) * size_of(self.stages[stage].target)
             for stage in set(range(len(self.stages))) - set(self.tables.first_stage - 1)

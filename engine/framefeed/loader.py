@@ -99,7 +99,7 @@ class Loader(IterableDataset[Batch]):
             self._options,
             self._batch_sampler,
             place.epoch,
-            place._position,
+            place._start,
         )
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -176,10 +176,10 @@ class Loader(IterableDataset[Batch]):
         place._mover = me = object()
         place._position = start
         if self._batch_sampler is None:
-            steps, stride, requests, ahead = self._ordered(start)
+            steps, stride, requests, pace = self._ordered(start)
         else:
-            steps, stride, requests, ahead = self._sampled()
-        with closing(self._prefetched(requests, ahead)) as chunks:
+            steps, stride, requests, pace = self._sampled()
+        with closing(self._prefetched(requests, pace)) as chunks:
             for step, batch in enumerate(itertools.chain.from_iterable(chunks), 1):
                 # A batch counts when it is handed over: trainers stop without asking for another.
                 if place._mover is me:
@@ -190,7 +190,7 @@ class Loader(IterableDataset[Batch]):
         if place._mover is me:
             place._move(number + 1, 0)
 
-    def _ordered(self, start: int) -> tuple[int, int, Requests, int]:
+    def _ordered(self, start: int) -> tuple[int, int, Requests, Pace]:
         """The steps to take, how far each moves the position, their chunks, and how many to load
         ahead."""
         epoch, shard, shuffle = self._epoch(self.epoch), self._shard(), self._ordering.shuffle
@@ -207,24 +207,25 @@ class Loader(IterableDataset[Batch]):
             steps,
             shard.world_size,
             pace.ordered(request, start // shard.world_size, steps),
-            pace.ahead,
+            pace,
         )
 
-    def _sampled(self) -> tuple[int, int, Requests, int]:
+    def _sampled(self) -> tuple[int, int, Requests, Pace]:
         # Each list is copied as it comes, because a sampler may reuse it.
         batches = (batch_frames(indices, len(self._dataset)) for indices in self._batch_sampler)
         first = list(itertools.islice(batches, 1))
         pace = Pace(self._engine, sum(map(len, first)))
         # The end is found by running out: some samplers have no length, or only a rough one.
-        return -1, 1, pace.sampled(itertools.chain(first, batches)), pace.ahead
+        return -1, 1, pace.sampled(itertools.chain(first, batches)), pace
 
-    def _prefetched(self, requests: Requests, ahead: int) -> Generator[Iterator[Batch], None, None]:
+    def _prefetched(self, requests: Requests, pace: Pace) -> Generator[Iterator[Batch], None, None]:
         queue: deque[Pending] = deque()
         try:
-            queue.extend(map(self._engine.submit, itertools.islice(requests, ahead)))
+            queue.extend(map(self._engine.submit, itertools.islice(requests, pace.ahead())))
             while queue:
                 batches = queue.popleft().result()
-                queue.extend(map(self._engine.submit, itertools.islice(requests, 1)))
+                more = itertools.islice(requests, max(pace.ahead() - len(queue), 0))
+                queue.extend(map(self._engine.submit, more))
                 yield batches
                 del batches
         finally:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from framefeed.elements import Ints
 from framefeed.engine import CHUNKS_AHEAD, Engine
+from framefeed.formats.sources import File
 from framefeed.plan import Request
 
 Requests: TypeAlias = Iterator[Callable[[], Request]]
@@ -26,21 +27,27 @@ class Pace:
 
     def __init__(self, engine: Engine, batch_frames: float, window_steps: float = 0) -> None:
         self._engine, self._batch_frames = engine, max(batch_frames, 1)
-        buffer, batch_bytes = (
-            engine.settings.buffer_bytes,
-            self._batch_frames * engine.layout.frame_bytes,
-        )
-        room = min(buffer / (CHUNKS_AHEAD + 1), _CHUNK_BYTES)
-        self._batches: float = min(max(1, room // batch_bytes), _MOST_BATCHES)
-        self._window = window_steps if 1 < window_steps <= buffer / 2 / batch_bytes else 1
-        self._batches = max(self._batches, self._window)
-        self.ahead = min(max(int(buffer / (self._batches * batch_bytes)) - 1, 1), CHUNKS_AHEAD)
+        self._buffer = engine.settings.buffer_bytes
+        fits = 1 < window_steps <= self._buffer / 2 / self._batch_bytes()
+        by_extent = any(isinstance(source, File) for source in engine.layout.sources)
+        self._window = window_steps if fits and by_extent else 1
+
+    def _batch_bytes(self) -> float:
+        return self._batch_frames * self._engine.frame_bytes
+
+    def _most_batches(self) -> float:
+        room = min(self._buffer / (CHUNKS_AHEAD + 1), _CHUNK_BYTES)
+        return max(min(room // self._batch_bytes(), _MOST_BATCHES), self._window)
+
+    def ahead(self) -> int:
         """How many chunks may be loaded ahead of the one being consumed."""
+        chunks = int(self._buffer / (self._most_batches() * self._batch_bytes()))
+        return min(max(chunks - 1, 1), CHUNKS_AHEAD)
 
     def _after(self, batches: float) -> float:
         """The batches for the chunk after one of this many."""
         in_time = self._engine.timely_frames / self._batch_frames
-        return max(1, min(_GROWTH * batches, self._batches, in_time))
+        return max(1, min(_GROWTH * batches, self._most_batches(), in_time))
 
     def ordered(self, request: Callable[[int, int], Request], done: int, steps: int) -> Requests:
         """Chunks of `steps` batches that follow `done` others. `request` takes a range of steps."""

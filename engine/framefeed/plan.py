@@ -66,6 +66,7 @@ class Plan:
         """Memory that holds frames between two stages."""
         self.before = self._batches[0]
         """For each field, the elements before each batch, then the total."""
+        self.output_bytes = int(self.before[:, -1] @ layout.itemsizes)
 
     def jobs(self, sources: Ints, targets: Ints, constants: int, between: int) -> Ints:
         """The kernels' jobs, given device addresses: of each extent, each field's batches, the

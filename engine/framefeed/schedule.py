@@ -44,7 +44,11 @@ def checked(ordering: Ordering, data: Contents) -> Ordering:
             )
         shuffle = bool(shuffle)
     if weights is not None:
-        weights = _checked_weights(as_array(weights).astype(np.float64), data).tolist()
+        if (given := as_array(weights)).dtype.kind not in "biuf":
+            raise TypeError(
+                f"weights must be a list with a number for each part, not {weights!r:.80}."
+            )
+        weights = _checked_weights(given.astype(np.float64), data).tolist()
     seed = whole_number("seed", seed)
     return Ordering(batch_size, shuffle, seed, bool(drop_last), weights, *ordering[5:])
 
@@ -57,7 +61,7 @@ def _checked_weights(weights: Array, data: Contents) -> Array:
             "parts; "
             "see dataset.parts."
         )
-    if not np.isfinite(weights.sum()) or (weights < 0).any() or not weights.any():
+    if not ((weights >= 0) & (weights < 1e200)).all() or not weights.any():
         raise ValueError(
             f"weights must be finite, not negative and not all zero, but they are {listed}."
         )
@@ -74,7 +78,7 @@ def order_of(ordering: Ordering, data: Contents, layout: Layout) -> Order:
     budget, field = ordering.batch_size, None
     if isinstance(budget, Budget):
         field = budget.field or data.sized_field()
-        _require_fit(budget, data, field)
+        _require_fit(budget, data, field, ordering.weights)
     weights = None if ordering.weights is None else np.array(ordering.weights)
     return Order(
         Pools.of(_stackable(data, layout), data.membership, weights),
@@ -102,14 +106,23 @@ def _stackable(data: Contents, layout: Layout) -> Membership:
     return crossed(groups)
 
 
-def _require_fit(budget: Budget, data: Contents, field: str | None) -> None:
-    if field is None or not len(data):
-        return
-    firsts = _by_shape(data.column(field)).starts[:-1]
-    sizes = data.sizes(firsts, field)
-    if sizes.max() > budget.n:
-        frame = firsts[[sizes.argmax()]]
+def size_runs(data: Contents, field: str | None) -> Membership:
+    """The frames' sizes in `field`, as the longest runs of equal size."""
+    starts = np.array([0, len(data)]) if field is None else _by_shape(data.column(field)).starts
+    starts = np.unique(starts)
+    firsts, sizes = Membership.from_frames(data.sizes(starts[:-1], field))
+    return Membership(starts[firsts], sizes)
+
+
+def _require_fit(
+    budget: Budget, data: Contents, field: str | None, weights: Sequence[float] | None
+) -> None:
+    sizes = size_runs(data, field)
+    frames = np.union1d(sizes.starts, data.membership.starts)[:-1]
+    if weights is not None:
+        frames = frames[np.array(weights)[data.membership.of(frames)] > 0]
+    for frame in frames[sizes.of(frames) > budget.n][:1]:
         raise ValueError(
-            f"Frame {frame[0]} ({data.part_names[data.membership.of(frame)[0]]}) has size "
-            f"{sizes.max()} in {field!r}, which is over the budget of {budget.n}."
+            f"Frame {frame} ({data.part_names[data.membership.of(frame)]}) has size "
+            f"{sizes.of(frame)} in {field!r}, which is over the budget of {budget.n}."
         )

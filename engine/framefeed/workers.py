@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
@@ -31,14 +31,14 @@ class Crew:
         shares = min(self._size, nbytes // _LEAST_SHARE_BYTES)
         if shares <= 1 or self._pool is None:
             return [work(0, 1)]
-        futures = []
+        # Our own futures, because a `submit` that fails to start a thread has still queued its
+        # work.
+        futures: list[Future[_Result]] = [Future() for _ in range(1, shares)]
         try:
-            for share in range(1, shares):
-                try:
-                    futures.append(self._pool.submit(work, share, shares))
-                except RuntimeError:  # The pool has shut down, as it does when Python exits.
-                    break
-            results = [work(share, shares) for share in (0, *range(len(futures) + 1, shares))]
+            with suppress(RuntimeError):  # No thread can start, or Python is exiting.
+                for share, future in enumerate(futures, 1):
+                    self._pool.submit(_run_unless_cancelled, future, work, share, shares)
+            results = [work(0, shares)]
             for share, future in enumerate(futures, 1):
                 # A share that no helper has taken yet is done sooner here.
                 results.append(work(share, shares) if future.cancel() else future.result())
@@ -47,6 +47,16 @@ class Crew:
             wait([future for future in futures if not future.cancel()])
             raise
         return results
+
+
+def _run_unless_cancelled(
+    future: Future[_Result], work: Callable[[int, int], _Result], *share: int
+) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work(*share))
+        except BaseException as error:
+            future.set_exception(error)
 
 
 ALONE = Crew()

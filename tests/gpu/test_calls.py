@@ -131,12 +131,10 @@ def test_dali_has_the_gpu_calls_that_are_made():
     assert dali.types._raw_cuda_stream(HANDLE) == HANDLE
 
 
-def test_what_dali_delivered_outlives_later_deliveries():
+def test_a_transport_delivers_chunks_of_any_size_one_after_another():
     pytest.importorskip("nvidia.dali")
-    transport, source = Transport(None), np.empty(5000, np.uint8)
-    delivered = []
-    for value in range(6):
-        source[:] = value
-        delivered.append(transport.deliver(source))
-    for value, (_, address) in enumerate(delivered):
-        assert ctypes.string_at(address, 5000) == bytes([value]) * 5000
+    transport = Transport(None)
+    for size in (5000, 16, 90_000, 5000):
+        data = np.random.default_rng(size).integers(0, 256, size, np.uint8)
+        _owner, address = transport.deliver(data)
+        assert ctypes.string_at(address, size) == data.tobytes()

@@ -161,8 +161,10 @@ def _examine(dataset: Dataset, feed: Feed, frames: range, findings: _Findings) -
     try:
         (batch,) = feed.load_batches([frames])
     except (DataError, OSError) as error:
-        # Halving cannot narrow down an error that names no frame and has been seen before.
-        if len(frames) == 1 or str(error) in findings.errors:
+        # Within one file, halving cannot narrow down an error that has been seen before.
+        ends, columns = np.array([frames[0], frames[-1]]), contents(dataset).columns.values()
+        one_file = all(len(set(column.cell_of(ends))) == 1 for column in columns)
+        if len(frames) == 1 or (one_file and str(error) in findings.errors):
             findings.errors[str(error)] = None
             return
     else:

@@ -84,7 +84,6 @@ class CpuExecutor:
         self._reader = HostReader(layout.sources, self._constants, io)
         self._program = np.array([self._prepared(stage) for stage in layout.stages], np.int64)
         self._carriers = [carrier(column.dtype) for column in layout.columns.values()]
-        self._itemsizes = np.array([dtype.itemsize for dtype in self._carriers], np.int64)
         # A pool for each field, so that a small tensor that is kept does not pin a large one.
         self._pools = [Pool(keep) for _ in self._carriers]
         self._staging, self._between = Pool(keep), Pool(keep)
@@ -106,14 +105,11 @@ class CpuExecutor:
     def load(self, plan: Plan, crew: Crew, stream: Any = None) -> Chunk:
         counts = plan.before[:, -1].tolist()
         arrays, addresses = zip(*map(Pool.take, self._pools, counts, self._carriers), strict=True)
-        targets = plan.before * self._itemsizes[:, None] + np.array(addresses)[:, None]
-        routes = self._fill(plan, targets, crew, sum(array.nbytes for array in arrays))
+        targets = plan.before * self._layout.itemsizes[:, None] + np.array(addresses)[:, None]
+        routes = self.fill(plan, targets, crew)
         return Chunk(_batches(self._layout.names, plan.outputs(), arrays), routes)
 
     def fill(self, plan: Plan, targets: Ints, crew: Crew) -> Counter[str]:
-        return self._fill(plan, targets, crew, int(plan.before[:, -1] @ self._itemsizes))
-
-    def _fill(self, plan: Plan, targets: Ints, crew: Crew, nbytes: int) -> Counter[str]:
         take = partial(self._staging.take, dtype=_BYTES)
         fetched = self._reader.fetch(plan.extents, take, crew, pack=self._transports is not None)
         between = 0
@@ -128,7 +124,9 @@ class CpuExecutor:
             _owner, address = transport.deliver(fetched.buffer)
             fetched.move(address)
         jobs = plan.jobs(fetched.addresses, targets, self._constants, between)
-        bad = max(crew.split(partial(_run_share, self._program, plan.first_job, jobs), nbytes))
+        bad = max(
+            crew.split(partial(_run_share, self._program, plan.first_job, jobs), plan.output_bytes)
+        )
         if self._transports is not None and transport is not None:
             self._transports.append(transport)
         self._reader.finish(fetched)
