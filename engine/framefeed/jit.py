@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -12,14 +12,18 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic as numba_intrinsic
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 I64 = ir.IntType(64)
-# These functions allocate nothing. Without reference counts they compile sooner.
-_LEAN = {"no_cfunc_wrapper": True, "_nrt": False}
+_OPTIONS = {"error_model": "numpy"}
+# These functions allocate nothing and have no branch to drop, and so compile sooner.
+_LEAN = {**_OPTIONS, "no_cfunc_wrapper": True, "_nrt": False, "no_rewrites": True}
 
 # Compiled code takes in constants and primitives from these files, but Numba's cache notices
 # changes only in the file that defines a function.
@@ -41,32 +45,43 @@ def _edition() -> str:
     return hashlib.sha256(text).hexdigest()[:8]
 
 
-def _cached(decorator: Callable[..., Any], function: Any, variant: str, **options: Any) -> Any:
+class _Cache(FunctionCache):
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first import all that it can compile, and SciPy: half of a start-up."""
+        if not hasattr(self, "_load_overload"):
+            return super().load_overload(signature, context)
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
+
+
+def _cached(make: Callable[[Any], Any], function: Any, variant: str = "") -> Any:
     # Cache files and symbols are named after the function, so each variant needs its own name.
     function.__qualname__ = f"{function.__name__}_{variant}{_edition()}"
-    options["error_model"] = "numpy"
+    made = make(function)
     try:
-        return decorator(cache=True, **options)(function)
+        made._cache = _Cache(function)
     except RuntimeError as error:
-        if "no locator available" not in str(error):
+        if "no locator available" not in str(error):  # Nowhere to write a cache.
             raise
-        return decorator(**options)(function)  # Nowhere to write a cache.
+    return made
 
 
 def compiled(function: _Function) -> _Function:
     """Compile on first use. The function runs without the GIL."""
-    return cast(_Function, _cached(numba.njit, function, "", nogil=True, **_LEAN))
+    return cast(_Function, _cached(numba.njit(nogil=True, **_LEAN), function))
 
 
 def compiled_brief(function: _Function) -> _Function:
     """Compile a function so brief that giving up the GIL and waiting for it would cost more."""
-    return cast(_Function, _cached(numba.njit, function, "", **_LEAN))
+    return cast(_Function, _cached(numba.njit(**_LEAN), function))
 
 
 def compile_kernel(function: Callable[[int, int, int], int], variant: str) -> Any:
     """Compile `function(params, jobs, count)` so that `call` can run it by its `.address`."""
-    signature = types.int64(types.int64, types.int64, types.int64)
-    return _cached(lambda **options: numba.cfunc(signature, **options), function, variant + "_")
+    make = partial(CFunc, sig=((types.int64,) * 3, types.int64), locals={}, options=_OPTIONS)
+    kernel = _cached(make, function, variant + "_")
+    kernel.compile()
+    return kernel
 
 
 def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
