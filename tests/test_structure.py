@@ -20,7 +20,7 @@ MODULES += [f"framefeed.compat.{peer}" for peer in ("deepmd", "nvalchemi", "omni
 LAYERS = [
     "errors tables optional progress workers",
     "elements",
-    "jit buffers indices formats ops stages",
+    "jit copying buffers indices formats ops stages",
     "fuse column",
     "layout planner plan executor",
     "order read",

@@ -27,7 +27,7 @@ _LEAN = {**_OPTIONS, "no_cfunc_wrapper": True, "_nrt": False, "no_rewrites": Tru
 
 # Compiled code takes in constants and primitives from these files, but Numba's cache notices
 # changes only in the file that defines a function.
-_SHARED_SOURCES = ("jit.py", "tables.py", "cpu/convert.py", "cpu/vector.py")
+_SHARED_SOURCES = ("jit.py", "copying.py", "tables.py", "cpu/convert.py", "cpu/vector.py")
 
 
 # A child forked while another thread compiles would find this lock taken for good.
@@ -74,6 +74,11 @@ def compiled(function: _Function) -> _Function:
 def compiled_brief(function: _Function) -> _Function:
     """Compile a function so brief that giving up the GIL and waiting for it would cost more."""
     return cast(_Function, _cached(numba.njit(**_LEAN), function))
+
+
+def compiled_inner(function: _Function) -> _Function:
+    """Compile a function that only compiled code calls."""
+    return cast(_Function, _cached(numba.njit(no_cpython_wrapper=True, **_LEAN), function))
 
 
 def compile_kernel(function: Callable[[int, int, int], int], variant: str) -> Any:

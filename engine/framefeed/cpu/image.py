@@ -3,9 +3,10 @@
 import numpy as np
 
 from framefeed import tables as t
+from framefeed.copying import STREAM_FROM_BYTES, fence, prefetch, stream_bytes
 from framefeed.cpu.convert import convert, storage
 from framefeed.cpu.rows import Kernel
-from framefeed.cpu.vector import STREAM_FROM_BYTES, blend_line, fence, prefetch, stream_bytes
+from framefeed.cpu.vector import blend_line
 from framefeed.elements import COMPLEX, INTEGERS, size_of
 from framefeed.jit import copy_bytes, view
 from framefeed.stages import Variant

@@ -8,10 +8,18 @@ from typing import TypeAlias
 
 import numpy as np
 
+from framefeed.copying import (
+    LEAST_STREAM_BYTES,
+    PREFETCH_BYTES,
+    STREAM_FROM_BYTES,
+    fence,
+    prefetch,
+    stream_bytes,
+)
 from framefeed.cpu.convert import convert, storage
-from framefeed.cpu.vector import STREAM_FROM_BYTES, fence, prefetch, stack_bytes, stream_bytes
+from framefeed.cpu.vector import stack_bytes
 from framefeed.elements import size_of
-from framefeed.jit import copy_bytes, view
+from framefeed.jit import compiled_inner, copy_bytes, view
 from framefeed.stages import Variant
 from framefeed.tables import (
     JOB_AUX,
@@ -27,8 +35,17 @@ Kernel: TypeAlias = Callable[[int, int, int], int]
 
 _UNBOUNDED = 1 << 40  # The length given to a source whose rows a table picks.
 _PIECE_BYTES = 12 << 10
-_LEAST_STREAM_BYTES = 512
-_PREFETCH_BYTES = 2560  # Of the next frame. The processor finds the rest of a long one by itself.
+_LEAD = 8  # Short frames are done sooner than memory answers, so they are asked for this far ahead.
+
+
+@compiled_inner
+def _look_ahead(jobs_address: int, number: int, job_count: int, nbytes: int) -> None:
+    """Prefetch the source of a later job, taking it to be as long as this one's."""
+    later = number + (_LEAD if nbytes * _LEAD <= PREFETCH_BYTES else 1)
+    if later < job_count:
+        sources = view(jobs_address + JOB_SOURCE * 8, job_count * JOB_WIDTH, "int64")
+        if sources[later * JOB_WIDTH] != sources[number * JOB_WIDTH]:
+            prefetch(sources[later * JOB_WIDTH], nbytes)
 
 
 # `Rows` has three kernels, so that the usual cases compile quickly.
@@ -42,12 +59,8 @@ def copy_kernel(_: Variant) -> Kernel:
         for number in range(job_count):
             job = view(jobs_address + number * JOB_WIDTH * 8, JOB_WIDTH, "int64")
             nbytes = job[JOB_COUNT] * itemsize
-            ahead = view(jobs_address, job_count * JOB_WIDTH, "int64")[
-                min(number + 1, job_count - 1) * JOB_WIDTH
-            ]
-            if ahead != job[JOB_SOURCE]:
-                prefetch(ahead, min(nbytes, _PREFETCH_BYTES))
-            if nbytes >= _LEAST_STREAM_BYTES and nbytes * job_count >= STREAM_FROM_BYTES:
+            _look_ahead(jobs_address, number, job_count, nbytes)
+            if nbytes >= LEAST_STREAM_BYTES and nbytes * job_count >= STREAM_FROM_BYTES:
                 stream_bytes(job[JOB_TARGET], job[JOB_SOURCE], nbytes)
             else:
                 copy_bytes(job[JOB_TARGET], job[JOB_SOURCE], nbytes)
@@ -82,16 +95,12 @@ def _rows_kernel(variant: Variant, mapped: bool) -> Kernel:
         for number in range(job_count):
             job = view(jobs_address + number * JOB_WIDTH * 8, JOB_WIDTH, "int64")
             count, table_at = job[JOB_COUNT], job[JOB_TABLE]
-            ahead = view(jobs_address, job_count * JOB_WIDTH, "int64")[
-                min(number + 1, job_count - 1) * JOB_WIDTH
-            ]
-            if ahead != job[JOB_SOURCE]:
-                prefetch(ahead, min(count * source_size, _PREFETCH_BYTES))
+            _look_ahead(jobs_address, number, job_count, count * source_size)
             # A large output is made a piece at a time in cache, and streamed from there.
             piece, nbytes = _PIECE_BYTES // target_size // width * width, count * target_size
             streams = (
                 piece > 0
-                and nbytes >= _LEAST_STREAM_BYTES
+                and nbytes >= LEAST_STREAM_BYTES
                 and nbytes * job_count >= STREAM_FROM_BYTES
             )
             first = 0

@@ -6,14 +6,11 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from framefeed.copying import LINE_BYTES
 from framefeed.jit import I64, intrinsic, widened
 from framefeed.tables import TAP_LANES
 
 _I32 = ir.IntType(32)
-_LINE_BYTES = 64
-
-STREAM_FROM_BYTES = 1 << 22
-"""Output this large leaves the cache before anyone reads it."""
 
 
 @intrinsic
@@ -78,58 +75,6 @@ def blend_line(_: Any, addresses: Any, count: Any, step: Any, reach: Any) -> Any
 
 
 @intrinsic
-def stream_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
-    """`memcpy` past the cache, so that the target's old content is not fetched. `fence` follows."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        to, start, length = widened(context, builder, args, signature.args)
-
-        def pointers(offset: Any, kind: Any) -> list[Any]:
-            return [builder.inttoptr(builder.add(base, offset), kind) for base in (to, start)]
-
-        head = builder.and_(builder.neg(to), I64(_LINE_BYTES - 1))
-        head = builder.select(builder.icmp_signed("<", head, length), head, length)
-        tail = builder.add(head, builder.and_(builder.sub(length, head), I64(-_LINE_BYTES)))
-        with cgutils.for_range_slice(builder, head, tail, I64(_LINE_BYTES)) as (offset, _):
-            line_to, line_from = pointers(offset, ir.VectorType(I64, _LINE_BYTES // 8).as_pointer())
-            store = builder.store(builder.load(line_from, align=1), line_to, align=_LINE_BYTES)
-            store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
-        for offset, size in ((I64(0), head), (tail, builder.sub(length, tail))):
-            with builder.if_then(builder.icmp_signed(">", size, I64(0))):
-                cgutils.raw_memcpy(builder, *pointers(offset, cgutils.voidptr_t), size, 1)
-        return context.get_dummy_value()
-
-    return types.void(target, source, count), generate
-
-
-@intrinsic
-def fence(_: Any) -> Any:
-    """Make streamed bytes visible to other threads."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.fence("seq_cst")
-        return context.get_dummy_value()
-
-    return types.void(), generate
-
-
-@intrinsic
-def prefetch(_: Any, address: Any, count: Any) -> Any:
-    """Ask for bytes that will soon be read. Any address is harmless."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        start, length = widened(context, builder, args, signature.args)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        with cgutils.for_range_slice(builder, I64(0), length, I64(_LINE_BYTES)) as (offset, _):
-            line = builder.inttoptr(builder.add(start, offset), cgutils.voidptr_t)
-            builder.call(hint, [line, _I32(0), _I32(3), _I32(1)])
-        return context.get_dummy_value()
-
-    return types.void(address, count), generate
-
-
-@intrinsic
 def stack_bytes(_: Any, count: Any) -> Any:
     """The address of scratch memory on the stack. `count` is known at compile time."""
     if not isinstance(count, types.IntegerLiteral):
@@ -137,7 +82,7 @@ def stack_bytes(_: Any, count: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         memory = cgutils.alloca_once(builder, ir.IntType(8), size=count.literal_value)
-        memory.align = _LINE_BYTES
+        memory.align = LINE_BYTES
         return builder.ptrtoint(memory, I64)
 
     return types.int64(count), generate

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from framefeed.copying import LEAST_STREAM_BYTES, STREAM_FROM_BYTES, fence, prefetch, stream_bytes
 from framefeed.elements import Array, Ints
-from framefeed.jit import call, compiled, compiled_brief, copy_bytes, view
+from framefeed.jit import call, compiled, compiled_brief, compiled_inner, copy_bytes, view
 from framefeed.tables import NBYTES, OFFSET, SOURCE
 
 LIBC = ctypes.CDLL(None, use_errno=True)
@@ -71,7 +72,7 @@ def functions() -> Ints:
     return np.array([ctypes.cast(f, ctypes.c_void_p).value for f in chosen], np.int64)
 
 
-@compiled
+@compiled_inner
 def _identify(libc: Ints, descriptor: Any, path: Any, status: Ints) -> tuple[int, int, int]:
     """The size, time and inode of an open file, or else of the one at `path`; size -1 on failure.
 
@@ -164,9 +165,16 @@ def read_leads(libc: Ints, files: Ints, leads: Array, status: Ints) -> None:
 
 @compiled
 def gather(extents: Ints, sources: Ints, targets: Ints) -> None:
-    """Copy extents from one set of addresses to another."""
+    """Copy extents from anywhere to rising addresses in one buffer."""
     for i in range(len(extents)):
-        copy_bytes(targets[i], sources[i], extents[i, NBYTES])
+        if i + 1 < len(extents):
+            prefetch(sources[i + 1], extents[i + 1, NBYTES])
+        nbytes = extents[i, NBYTES]
+        if nbytes >= LEAST_STREAM_BYTES and targets[-1] - targets[0] >= STREAM_FROM_BYTES:
+            stream_bytes(targets[i], sources[i], nbytes)
+        else:
+            copy_bytes(targets[i], sources[i], nbytes)
+    fence()
 
 
 @compiled_brief
