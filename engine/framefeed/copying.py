@@ -13,9 +13,8 @@ STREAM_FROM_BYTES = 1 << 22
 """Output this large leaves the cache before anyone reads it."""
 LEAST_STREAM_BYTES = 512
 """Of one piece. Shorter ones are mostly the partial lines at their ends."""
-PREFETCH_BYTES = 2560
-"""Of the next frame. The processor finds the rest of a long one by itself."""
 
+_PREFETCH_BYTES = 2560  # The processor finds the rest of a long frame by itself.
 _I32 = ir.IntType(32)
 
 
@@ -62,7 +61,7 @@ def prefetch(_: Any, address: Any, count: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         start, length = widened(context, builder, args, signature.args)
-        most = I64(PREFETCH_BYTES)
+        most = I64(_PREFETCH_BYTES)
         length = builder.select(builder.icmp_signed("<", length, most), length, most)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
         hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")

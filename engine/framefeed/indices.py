@@ -20,6 +20,8 @@ def frame_numbers(indices: Any, length: int) -> Ints:
         return np.empty(0, np.int64)
     if array.dtype.kind not in "iu" and not all(type(i) is int for i in array.tolist()):
         raise TypeError(f"Frame indices must be whole numbers, not {array.dtype}: {indices!r:.80}.")
+    if array.dtype == np.int64 and np.maximum.reduce(array.view(np.uint64)) < length:
+        return array.copy()  # The usual case, in one pass: unsigned, a negative index is huge.
     low, high = int(array.min()), int(array.max())
     if low < -length or high >= length:
         bad = high if high >= length else low

@@ -8,14 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from framefeed.copying import (
-    LEAST_STREAM_BYTES,
-    PREFETCH_BYTES,
-    STREAM_FROM_BYTES,
-    fence,
-    prefetch,
-    stream_bytes,
-)
+from framefeed.copying import LEAST_STREAM_BYTES, STREAM_FROM_BYTES, fence, prefetch, stream_bytes
 from framefeed.cpu.convert import convert, storage
 from framefeed.cpu.vector import stack_bytes
 from framefeed.elements import size_of
@@ -35,17 +28,17 @@ Kernel: TypeAlias = Callable[[int, int, int], int]
 
 _UNBOUNDED = 1 << 40  # The length given to a source whose rows a table picks.
 _PIECE_BYTES = 12 << 10
-_LEAD = 8  # Short frames are done sooner than memory answers, so they are asked for this far ahead.
+_LEAD = 4  # Short frames are done sooner than memory answers.
 
 
 @compiled_inner
-def _look_ahead(jobs_address: int, number: int, job_count: int, nbytes: int) -> None:
-    """Prefetch the source of a later job, taking it to be as long as this one's."""
-    later = number + (_LEAD if nbytes * _LEAD <= PREFETCH_BYTES else 1)
-    if later < job_count:
-        sources = view(jobs_address + JOB_SOURCE * 8, job_count * JOB_WIDTH, "int64")
-        if sources[later * JOB_WIDTH] != sources[number * JOB_WIDTH]:
-            prefetch(sources[later * JOB_WIDTH], nbytes)
+def _look_ahead(jobs_address: int, number: int, job_count: int, itemsize: int) -> None:
+    """Prefetch the source of a later job."""
+    if number + _LEAD < job_count:
+        job = view(jobs_address + number * JOB_WIDTH * 8, JOB_WIDTH, "int64")
+        later = view(jobs_address + (number + _LEAD) * JOB_WIDTH * 8, JOB_WIDTH, "int64")
+        if later[JOB_SOURCE] != job[JOB_SOURCE]:
+            prefetch(later[JOB_SOURCE], later[JOB_COUNT] * itemsize)
 
 
 # `Rows` has three kernels, so that the usual cases compile quickly.
@@ -59,7 +52,7 @@ def copy_kernel(_: Variant) -> Kernel:
         for number in range(job_count):
             job = view(jobs_address + number * JOB_WIDTH * 8, JOB_WIDTH, "int64")
             nbytes = job[JOB_COUNT] * itemsize
-            _look_ahead(jobs_address, number, job_count, nbytes)
+            _look_ahead(jobs_address, number, job_count, itemsize)
             if nbytes >= LEAST_STREAM_BYTES and nbytes * job_count >= STREAM_FROM_BYTES:
                 stream_bytes(job[JOB_TARGET], job[JOB_SOURCE], nbytes)
             else:
@@ -95,7 +88,7 @@ def _rows_kernel(variant: Variant, mapped: bool) -> Kernel:
         for number in range(job_count):
             job = view(jobs_address + number * JOB_WIDTH * 8, JOB_WIDTH, "int64")
             count, table_at = job[JOB_COUNT], job[JOB_TABLE]
-            _look_ahead(jobs_address, number, job_count, count * source_size)
+            _look_ahead(jobs_address, number, job_count, source_size)
             # A large output is made a piece at a time in cache, and streamed from there.
             piece, nbytes = _PIECE_BYTES // target_size // width * width, count * target_size
             streams = (
