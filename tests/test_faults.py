@@ -334,6 +334,18 @@ def test_it_works_with_nowhere_to_write_a_cache(tmp_path, path):
     assert not list(package.rglob("*.nbi"))
 
 
+def test_a_second_run_compiles_nothing_and_leaves_numbas_compiler_unloaded(path):
+    program = """
+        import sys, framefeed as ff
+        dataset = ff.open(sys.argv[1]).transform("frames", ff.Cast("float64"))
+        (batch,) = ff.Loader(dataset, 64, device="cpu", io="pread")
+        print(float(batch["frames"].sum()), "numba.np.linalg" in sys.modules)
+    """
+    run_python(program, path)
+    total, loaded = run_python(program, path).stdout.split()
+    assert (float(total), loaded) == (pytest.approx(VALUES.sum(dtype=np.float64)), "False")
+
+
 def test_no_index_leaves_its_array_under_numbas_bounds_checks():
     chosen = "cpu-native and (any_order or atoms_are or padding_and or mixed_types or odd_widths)"
     chosen += " or ranks_take or budget_is or weights_give"

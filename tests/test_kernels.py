@@ -118,6 +118,15 @@ def test_resampling_stays_exact_far_along_a_wide_frame(executor):
     )
 
 
+@pytest.mark.parametrize("shape", [(71, 65_537), (9001, 517)])
+def test_large_chunks_of_odd_frames_are_whole(target, tmp_path, shape):
+    array, order = noise(shape, "uint8"), np.random.default_rng(0).permutation(shape[0])
+    dataset = ff.open_frames({"file": saved(tmp_path / "x.npy", array), "memory": array})
+    batch = load(dataset, order, threads=1, **target)
+    assert_same(batch["file"], array[order])
+    assert_same(batch["memory"], array[order])
+
+
 @pytest.mark.parametrize("shape", [(301, 211), (90001, 3)])
 def test_large_outputs_of_odd_widths_are_whole(executor, shape):
     array = noise((5, *shape))

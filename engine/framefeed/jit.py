@@ -45,7 +45,7 @@ def _edition() -> str:
     return hashlib.sha256(text).hexdigest()[:8]
 
 
-class _Cache(FunctionCache):
+class _Cache(FunctionCache):  # type: ignore[misc]
     def load_overload(self, signature: Any, context: Any) -> Any:
         """Numba would first import all that it can compile, and SciPy: half of a start-up."""
         if not hasattr(self, "_load_overload"):

@@ -8,9 +8,15 @@ import pytest
 import torch
 
 import framefeed as ff
-from framefeed.datasets import folder
+from framefeed.read import headers
 from tests.samples.support import assert_collated, clips, packed, padded, write_folder
 from tests.support import assert_same, load, noise, saved
+
+
+@pytest.fixture(autouse=True, params=["as few files", "as many files"])
+def header_scan(request, monkeypatch):
+    if request.param == "as many files":
+        monkeypatch.setattr(headers, "_FEW", 0)
 
 
 def test_equal_samples_stack_and_keep_their_types(tmp_path, target):
@@ -107,13 +113,14 @@ def test_opening_touches_no_file_and_fields_need_only_headers(tmp_path, monkeypa
     write_folder(tmp_path, [{"x": noise((1 << 16,))}] * 20)
     asked = []
 
-    def read_leads(paths, nbytes, crew, original=folder.read_leads):
+    def read_leads(paths, nbytes, crew, original=headers.read_leads):
         asked.extend([nbytes] * len(paths))
         return original(paths, nbytes, crew)
 
-    monkeypatch.setattr(folder, "read_leads", read_leads)
-    monkeypatch.setattr(folder, "open_npy", None)
-    monkeypatch.setattr(folder, "_SCAN_STEP", 8)
+    monkeypatch.setattr(headers, "read_leads", read_leads)
+    monkeypatch.setattr(headers, "open_npy", None)
+    monkeypatch.setattr(headers, "_STEP", 8)
+    monkeypatch.setattr(headers, "_FEW", 0)
     dataset = ff.open_folder(tmp_path)
     assert (len(dataset), len(dataset.names), asked) == (20, 20, [])
     assert dataset.fields["x"].shape == (1 << 16,)

@@ -1,5 +1,6 @@
 """Feature folders: one directory for each sample, one .npy file for each value."""
 
+import errno
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -14,14 +15,11 @@ from framefeed.datasets.fields import common_type
 from framefeed.datasets.runs import absent_run, conversion, frame_runs, reshaped_run
 from framefeed.elements import Element, stored_element
 from framefeed.errors import DataError, did_you_mean
-from framefeed.formats.npy import LEAD_BYTES, described, header_length, open_npy, parse_header
 from framefeed.formats.sources import File, Memory, Source, StoredArray, absolute
 from framefeed.order.membership import Membership
-from framefeed.read.files import read_leads
+from framefeed.read.headers import scan_headers
 from framefeed.tables import CONSTANTS, SOURCE
-from framefeed.workers import default_threads, temporary_crew
 
-_SCAN_STEP = 1 << 14
 _NOTHING = np.empty(0)
 
 
@@ -101,49 +99,18 @@ class Scan:
         """A missing file is an empty array with its name, for error messages."""
         self._models: list[tuple[StoredArray, Element] | None] = []
         """The first file of each kind; None for the samples that lack the value."""
-        self._ids: dict[object, int] = {}
-        kinds = []
-        with temporary_crew(default_threads()) as crew:
-            for first in range(0, len(names), _SCAN_STEP):
-                paths = [f"{root}/{name}/{key}.npy" for name in names[first : first + _SCAN_STEP]]
-                for path, entry in zip(paths, read_leads(paths, LEAD_BYTES, crew), strict=True):
-                    source: File | Memory
-                    if entry and (kind := self._ids.get((entry[1], entry[0].size))) is not None:
-                        source = entry[0]
-                    else:
-                        source, kind = self._examine(path, entry)
-                    self._sources.append(source)
-                    kinds.append(kind)
+        paths, kinds = [f"{root}/{name}/{key}.npy" for name in names], []
+        ids: dict[int, int] = {}
+        for path, found in zip(paths, scan_headers(paths), strict=True):
+            source, model = found or (_missing(path), None)
+            if id(model) not in ids:
+                ids[id(model)] = len(self._models)
+                self._models.append(model and (model, _element(model)))
+            self._sources.append(source)
+            kinds.append(ids[id(model)])
         self._kinds = np.array(kinds, np.int64)
         self.dtypes = sorted({model[1].name for model in self._models if model})
         """The stored types."""
-
-    def _examine(self, path: str, entry: tuple[File, bytes] | None) -> tuple[File | Memory, int]:
-        """The file, and its kind, where its first bytes have not been seen before."""
-        if entry is not None:
-            file, lead = entry
-            if (length := header_length(lead[: file.size], path)) <= len(lead):
-                header = parse_header(lead[: min(length, file.size)], path, file.size)
-                return file, self._kind(
-                    (lead[:length], file.size), described(header, path, file, 0)
-                )
-        elif not os.path.lexists(path) and os.path.isdir(os.path.dirname(path)):
-            return Memory(path, _NOTHING), self._kind(None, None)
-        array = open_npy(path)  # A long header, or a failure whose cause this raises.
-        assert isinstance(array.holder, File)
-        return array.holder, self._kind(array._replace(name="", holder=File("", 0, 0, 0)), array)
-
-    def _kind(self, mark: object, array: StoredArray | None) -> int:
-        if mark not in self._ids:
-            try:
-                model = array and (array, stored_element(array.dtype, array.name, array.known_as))
-            except DataError as error:
-                raise DataError(
-                    f"{error} To leave it out, name the other values in keys."
-                ) from None
-            self._ids[mark] = len(self._models)
-            self._models.append(model)
-        return self._ids[mark]
 
     def column(self, dtype: str, *, only_stored: bool = False) -> Column:
         """The values as `dtype`. With `only_stored`, files of other types count as missing."""
@@ -165,6 +132,20 @@ class Scan:
         return replace(
             kinds, starts=np.arange(len(cells) + 1), cells=cells, sources=(None, *sources)
         )
+
+
+def _missing(path: str) -> Memory:
+    """A value that a sample lacks. A broken link, or a sample that is gone, is an error."""
+    if os.path.lexists(path) or not os.path.isdir(os.path.dirname(path)):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    return Memory(path, _NOTHING)
+
+
+def _element(array: StoredArray) -> Element:
+    try:
+        return stored_element(array.dtype, array.name, array.known_as)
+    except DataError as error:
+        raise DataError(f"{error} To leave it out, name the other values in keys.") from None
 
 
 def _run(array: StoredArray, element: Element, dtype: str) -> Run:
