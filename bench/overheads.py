@@ -1,10 +1,11 @@
 """What surrounds the kernels: ordering, block shuffles on a cold file, waiting, starting, growing.
 
 The frames are those of the 192-atom workload unless a row says otherwise. Start-up times are of new
-processes, counted from after `import torch`. The training step is a sleep that frees the cores, as
-a step on a GPU does.
+processes, counted from after `import torch`, with Python's bytecode in place as pip leaves it. The
+training step is a sleep that frees the cores, as a step on a GPU does.
 """
 
+import compileall
 import itertools
 import os
 import shutil
@@ -12,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -79,6 +81,7 @@ def waiting(system):
 
 
 def starting(folder, system):
+    compileall.compile_dir(Path(ff.__file__).parent, quiet=1)
     np.save(scan := folder / "scan.npy", np.ones((64, 128, 128), np.uint16))
     datasets = {
         "192 atoms": f"ff.open_deepmd({str(system)!r})",
@@ -86,9 +89,12 @@ def starting(folder, system):
         "ff.Pad((32,) * 4), ff.Resample(2))",
     }
     for number, (label, dataset) in enumerate(datasets.items()):
-        first, *later = (_fresh(dataset, cache=folder / f"cache{number}")[0] for _ in range(4))
+        caches = [folder / f"cache{number}-{run}" for run in range(3)]
+        first, later = (
+            statistics.median(_fresh(dataset, cache=cache)[0] for cache in caches) for _ in range(2)
+        )
         yield Result(f"First batch, {label}, kernels to compile", "the limit", first, 6, 1, "s")
-        yield Result(f"First batch, {label}", "the limit", statistics.median(later), 1, 1, "s")
+        yield Result(f"First batch, {label}", "the limit", later, 1, 1, "s")
     small, large = (f"ff.synthetic({length}, {{'x': 3}})" for length in (10**3, 10**9))
     (_, _), (_, little), *runs = map(_fresh, [small, small, large, large, large])
     seconds, megabytes = map(statistics.median, zip(*runs, strict=True))
