@@ -34,6 +34,12 @@ _PEERS = (
     "tensordict",
     "nvidia-dali-cuda120",
 )
+_MARKERS = {
+    "peer at its best": "sC1",
+    "best general-purpose loader": "^C2",
+    "framefeed": "oC0",
+    "floor": "|k",
+}
 
 
 def measure(module):
@@ -81,32 +87,39 @@ def _section(module, results):
     return "\n".join(lines)
 
 
+def _kind(against):
+    """None where framefeed is compared with itself."""
+    if against in ("the native backend", "a 1 GB scan"):
+        return None
+    if against.startswith("floor"):
+        return "floor"
+    general = against.startswith(("hand-written", "memmap in", "TensorDict", "DALI"))
+    return "best general-purpose loader" if general else "peer at its best"
+
+
 def _chart(results, path):
-    """Each timed workload: ours, the fastest peer, and the floor where one was measured."""
+    """Each timed workload: ours, the fastest rival of each kind, and any floor."""
     from matplotlib.figure import Figure
 
     rows = {}
     for r in results:
-        if r.unit.startswith("µs"):
+        if r.unit.startswith("µs") and (kind := _kind(r.against)):
             row = rows.setdefault(r.workload, {"framefeed": r.ours})
-            kind = "floor" if r.against.startswith("floor") else "fastest alternative"
-            row[kind] = min(row.get(kind, r.theirs), r.theirs)
-    rows = {
-        name: row
-        for name, row in rows.items()
-        if "fastest alternative" in row and "backend=" not in name
-    }
+            if r.ours == row["framefeed"]:  # Times of different runs are not comparable.
+                row[kind] = min(row.get(kind, r.theirs), r.theirs)
     picture = Figure((10, 0.33 * len(rows) + 1.3), layout="constrained")
-    axes = picture.add_subplot(xscale="log", xlabel="µs per frame (less is better)")
+    axes = picture.add_subplot(
+        xscale="log", xlabel="µs per frame, graph or system (less is better)"
+    )
     for y, row in enumerate(rows.values()):
         axes.plot([min(row.values()), max(row.values())], [y, y], color="0.8", zorder=1)
-    for kind, style in (("framefeed", "oC0"), ("fastest alternative", "sC1"), ("floor", "|k")):
+    for kind, style in _MARKERS.items():
         points = [(row[kind], y) for y, row in enumerate(rows.values()) if kind in row]
-        axes.plot(*zip(*points, strict=True), style, label=kind, markersize=8)
+        axes.plot(*zip(*points, strict=True), style, label=kind, markersize=7)
     axes.set_yticks(range(len(rows)), list(rows), fontsize=9)
     axes.invert_yaxis()
     axes.grid(axis="x", color="0.92")
-    picture.legend(loc="outside upper center", ncols=3, frameon=False)
+    picture.legend(loc="outside upper center", ncols=4, frameon=False)
     picture.savefig(path, dpi=100)
 
 
@@ -134,6 +147,6 @@ targets are missed.
 
 Machine: {_machine()}.
 
-![Time per frame, beside the fastest alternative and the floor](benchmarks.png)"""
+![Time per frame, beside other loaders and the floor](benchmarks.png)"""
     sections = [_section(module, rows) for module, rows in results.items()]
     (folder / "benchmarks.md").write_text("\n\n".join([introduction, *sections]) + "\n")
