@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import framefeed as ff
+from framefeed import workers
 from tests.support import assert_near, assert_same, load, noise, saved, tensor_of, write_system
 
 REAL = ["bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"]
@@ -124,6 +125,24 @@ def test_large_chunks_of_odd_frames_are_whole(target, tmp_path, shape):
     dataset = ff.open_frames({"file": saved(tmp_path / "x.npy", array), "memory": array})
     batch = load(dataset, order, threads=1, **target)
     assert_same(batch["file"], array[order])
+    assert_same(batch["memory"], array[order])
+
+
+@pytest.mark.parametrize("shape", [(23, 30_011), (2001, 517)])
+def test_large_chunks_of_odd_frames_convert_whole(executor, shape):
+    array = noise(shape)
+    assert_same(converted(array, ff.Cast("float64"), threads=1, **executor), array.astype(float))
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16])
+def test_threads_share_a_chunk_without_gaps(target, tmp_path, monkeypatch, threads):
+    monkeypatch.setattr(workers, "_LEAST_SHARE_BYTES", 1)
+    array, order = noise((40, 9, 11)), np.arange(39, 0, -3)
+    dataset = ff.open_frames({"file": saved(tmp_path / "x.npy", array), "memory": array})
+    dataset = dataset.transform("file", ff.Resample(2), ff.Pad((1, 1, 1, 1)), ff.Resample(1.5))
+    batch = load(dataset, order, threads=threads, **target)
+    padded = F.pad(bilinear(tensor_of(array[order]), 2.0), (1, 1, 1, 1))
+    assert_near(batch["file"], bilinear(padded, 1.5))
     assert_same(batch["memory"], array[order])
 
 

@@ -82,8 +82,9 @@ def _load(
         # Where even the smallest chunk is slow, smaller ones would only pay that cost more often.
         allowed = max(_CHUNK_SECONDS, 4 * tally.quickest)
         tally.timely_frames = len(plan.request.frames) * allowed / max(seconds, 1e-9)
-        tally.frame_bytes = (plan.output_bytes + routes.total()) / len(plan.request.frames)
-        tally.routes.update(routes)
+        tally.frame_bytes = (plan.output_bytes + sum(routes.values())) / len(plan.request.frames)
+        for route, nbytes in routes.items():
+            tally.routes[route] += nbytes
         if executor.gds != POSIX:
             tally.gds = executor.gds
     return batches
@@ -143,7 +144,7 @@ class Engine:
         """Start loading a chunk in the background."""
         running = self._current()
         work = running.layout, running.executor, self._tally, request, running.crew, stream
-        return Pending(self, request, stream, running.pool.submit(_load, *work))
+        return Pending(self, request, stream, running.crew.submit(_load, *work))
 
     def _waited_since(self, began: float) -> None:
         with self._tally.lock:

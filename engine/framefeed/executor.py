@@ -1,6 +1,5 @@
 """What the two executors have in common."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -18,7 +17,7 @@ class Chunk(NamedTuple):
 
     batches: Iterator[Batch]
     """Advance it on the consumer's thread: that is when each batch is handed over."""
-    routes: Counter[str]
+    routes: dict[str, int]
     """Bytes read, by route."""
 
 
@@ -32,7 +31,7 @@ class Executor(Protocol):
     def load(self, plan: Plan, crew: Crew, stream: Any = None) -> Chunk:
         """Make the plan's batches. `stream` is one on which the consumer may use them."""
 
-    def fill(self, plan: Plan, targets: Ints, crew: Crew) -> Counter[str]:
+    def fill(self, plan: Plan, targets: Ints, crew: Crew) -> dict[str, int]:
         """Write each batch of each field to its address in `targets`; return the bytes by route."""
 
     def reserve(self, nbytes: int) -> tuple[object, int]:

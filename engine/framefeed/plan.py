@@ -1,7 +1,7 @@
 """The plan of one chunk: which extents to read, and which tensors to make of them."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +23,7 @@ class Request(NamedTuple):
     @classmethod
     def of(cls, batches: Sequence[Ints]) -> "Request":
         """From index arrays that are in range and not empty."""
-        bounds = np.zeros(len(batches) + 1, np.int64)
-        for number, batch in enumerate(batches):
-            bounds[number + 1] = bounds[number] + len(batch)
-        return cls(np.concatenate(batches), bounds)
+        return cls(np.concatenate(batches), np.array([0, *accumulate(map(len, batches))]))
 
 
 class Output(NamedTuple):

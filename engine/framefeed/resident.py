@@ -92,7 +92,7 @@ def make_resident(
             at, count, step = address, len(need.stored), max(1, _STEP_BYTES // layout.frame_bytes)
             for first in range(0, count, step):
                 plan = Plan(layout, Request.of([np.arange(first, min(first + step, count))]))
-                routes += executor.fill(plan, np.array([[at]]), crew)
+                routes.update(executor.fill(plan, np.array([[at]]), crew))
                 at += int(plan.before[0, -1])
         finally:
             executor.close()

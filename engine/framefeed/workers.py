@@ -1,14 +1,15 @@
 """Threads that split one piece of work between them."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 
-_LEAST_SHARE_BYTES = 1 << 20  # Below this, waking a thread costs about as much as it saves.
+_LEAST_SHARE_BYTES = 3 << 20  # Below this, waking a thread costs about as much as it saves.
 _MOST_THREADS = 16  # Memory bandwidth is spent by then.
 
 
@@ -25,10 +26,23 @@ class Crew:
 
     def __init__(self, pool: ThreadPoolExecutor | None = None, size: int = 1) -> None:
         self._pool, self._size = pool, size
+        self._errands: set[Future[Any]] = set()
+
+    def submit(self, work: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
+        """Start work in the background. Until it ends, it has an equal claim on the helpers."""
+        assert self._pool is not None
+        future = self._pool.submit(work, *arguments)
+        self._errands.add(future)
+        future.add_done_callback(self._errands.discard)
+        return future
 
     def split(self, work: Callable[[int, int], _Result], nbytes: int) -> list[_Result]:
-        """Run `work(share, shares)` for every share. Nothing is still running on return."""
-        shares = min(self._size, nbytes // _LEAST_SHARE_BYTES)
+        """Run `work(share, shares)` for every share. Nothing is still running on return.
+
+        All of the work takes about as long as copying `nbytes`.
+        """
+        threads = math.ceil(self._size / max(len(self._errands), 1))
+        shares = min(threads, nbytes // _LEAST_SHARE_BYTES)
         if shares <= 1 or self._pool is None:
             return [work(0, 1)]
         # Our own futures, because a `submit` that fails to start a thread has still queued its

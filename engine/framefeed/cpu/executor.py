@@ -1,6 +1,5 @@
 """Run plans on the CPU: fetch the extents, then let fused kernels write the batches."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -83,6 +82,8 @@ class CpuExecutor:
         self._constants = address_of(layout.constants)
         self._reader = HostReader(layout.sources, self._constants, io)
         self._program = np.array([self._prepared(stage) for stage in layout.stages], np.int64)
+        # Of a byte read or written, in bytes copied.
+        self._byte_cost = 1 if any(s.variant.kernel == "image" for s in layout.stages) else 0.5
         self._carriers = [carrier(column.dtype) for column in layout.columns.values()]
         # A pool for each field, so that a small tensor that is kept does not pin a large one.
         self._pools = [Pool(keep) for _ in self._carriers]
@@ -109,7 +110,7 @@ class CpuExecutor:
         routes = self.fill(plan, targets, crew)
         return Chunk(_batches(self._layout.names, plan.outputs(), arrays), routes)
 
-    def fill(self, plan: Plan, targets: Ints, crew: Crew) -> Counter[str]:
+    def fill(self, plan: Plan, targets: Ints, crew: Crew) -> dict[str, int]:
         take = partial(self._staging.take, dtype=_BYTES)
         fetched = self._reader.fetch(plan.extents, take, crew, pack=self._transports is not None)
         between = 0
@@ -124,9 +125,8 @@ class CpuExecutor:
             _owner, address = transport.deliver(fetched.buffer)
             fetched.move(address)
         jobs = plan.jobs(fetched.addresses, targets, self._constants, between)
-        bad = max(
-            crew.split(partial(_run_share, self._program, plan.first_job, jobs), plan.output_bytes)
-        )
+        effort = int((sum(fetched.routes.values()) + plan.output_bytes) * self._byte_cost)
+        bad = max(crew.split(partial(_run_share, self._program, plan.first_job, jobs), effort))
         if self._transports is not None and transport is not None:
             self._transports.append(transport)
         self._reader.finish(fetched)

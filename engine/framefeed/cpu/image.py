@@ -139,12 +139,12 @@ def image_kernel(variant: Variant) -> Kernel:
                         if pending >= _PIECE_BYTES:
                             # Only whole cache lines, so that none is written twice.
                             done = pending - (out_at + pending) % 64
-                            stream_bytes(out_at, pending_at, done)
+                            stream_bytes(out_at, pending_at, done, pending_at, 0)
                             out_at, pending = out_at + done, pending - done
                             copy_bytes(pending_at, pending_at + done, pending)
                     else:
                         out_at += out_bytes
-            stream_bytes(out_at, pending_at, pending)
+            stream_bytes(out_at, pending_at, pending, pending_at, 0)
         fence()
         # Reading the scratch array here keeps Numba from freeing it any earlier.
         return min(-1, int(scratch[0]))

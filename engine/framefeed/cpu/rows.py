@@ -8,7 +8,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from framefeed.copying import LEAST_STREAM_BYTES, STREAM_FROM_BYTES, fence, prefetch, stream_bytes
+from framefeed.copying import (
+    AHEAD,
+    AHEAD_BYTES,
+    LEAST_STREAM_BYTES,
+    STREAM_FROM_BYTES,
+    fence,
+    prefetch,
+    stream_bytes,
+)
 from framefeed.cpu.convert import convert, storage
 from framefeed.cpu.vector import stack_bytes
 from framefeed.elements import size_of
@@ -28,17 +36,17 @@ Kernel: TypeAlias = Callable[[int, int, int], int]
 
 _UNBOUNDED = 1 << 40  # The length given to a source whose rows a table picks.
 _PIECE_BYTES = 12 << 10
-_LEAD = 4  # Short frames are done sooner than memory answers.
 
 
 @compiled_inner
-def _look_ahead(jobs_address: int, number: int, job_count: int, itemsize: int) -> None:
-    """Prefetch the source of a later job."""
-    if number + _LEAD < job_count:
-        job = view(jobs_address + number * JOB_WIDTH * 8, JOB_WIDTH, "int64")
-        later = view(jobs_address + (number + _LEAD) * JOB_WIDTH * 8, JOB_WIDTH, "int64")
-        if later[JOB_SOURCE] != job[JOB_SOURCE]:
-            prefetch(later[JOB_SOURCE], later[JOB_COUNT] * itemsize)
+def _later(jobs_address: int, number: int, job_count: int, itemsize: int) -> tuple[int, int]:
+    """The source of a later job, and how many of its bytes to prefetch."""
+    job = view(jobs_address + number * JOB_WIDTH * 8, JOB_WIDTH, "int64")
+    later = view(
+        jobs_address + min(number + AHEAD, job_count - 1) * JOB_WIDTH * 8, JOB_WIDTH, "int64"
+    )
+    nbytes = 0 if later[JOB_SOURCE] == job[JOB_SOURCE] else later[JOB_COUNT] * itemsize
+    return later[JOB_SOURCE], min(nbytes, AHEAD_BYTES)
 
 
 # `Rows` has three kernels, so that the usual cases compile quickly.
@@ -52,10 +60,11 @@ def copy_kernel(_: Variant) -> Kernel:
         for number in range(job_count):
             job = view(jobs_address + number * JOB_WIDTH * 8, JOB_WIDTH, "int64")
             nbytes = job[JOB_COUNT] * itemsize
-            _look_ahead(jobs_address, number, job_count, itemsize)
+            later, wanted = _later(jobs_address, number, job_count, itemsize)
             if nbytes >= LEAST_STREAM_BYTES and nbytes * job_count >= STREAM_FROM_BYTES:
-                stream_bytes(job[JOB_TARGET], job[JOB_SOURCE], nbytes)
+                stream_bytes(job[JOB_TARGET], job[JOB_SOURCE], nbytes, later, wanted)
             else:
+                prefetch(later, wanted)
                 copy_bytes(job[JOB_TARGET], job[JOB_SOURCE], nbytes)
             rest = view(job[JOB_TARGET] + nbytes, job[JOB_ROOM] * itemsize - nbytes, "uint8")
             for i in range(len(rest)):
@@ -88,7 +97,7 @@ def _rows_kernel(variant: Variant, mapped: bool) -> Kernel:
         for number in range(job_count):
             job = view(jobs_address + number * JOB_WIDTH * 8, JOB_WIDTH, "int64")
             count, table_at = job[JOB_COUNT], job[JOB_TABLE]
-            _look_ahead(jobs_address, number, job_count, source_size)
+            later, wanted = _later(jobs_address, number, job_count, source_size)
             # A large output is made a piece at a time in cache, and streamed from there.
             piece, nbytes = _PIECE_BYTES // target_size // width * width, count * target_size
             streams = (
@@ -96,6 +105,8 @@ def _rows_kernel(variant: Variant, mapped: bool) -> Kernel:
                 and nbytes >= LEAST_STREAM_BYTES
                 and nbytes * job_count >= STREAM_FROM_BYTES
             )
+            if not streams:
+                prefetch(later, wanted)
             first = 0
             while first < count:
                 length = min(piece, count - first) if streams else count
@@ -140,7 +151,9 @@ def _rows_kernel(variant: Variant, mapped: bool) -> Kernel:
                     for i in range(length if params[4] else 0):
                         out[i] += shift
                 if streams:
-                    stream_bytes(out_at, scratch, length * target_size)
+                    part = wanted if first + length == count else min(wanted, length * source_size)
+                    stream_bytes(out_at, scratch, length * target_size, later, part)
+                    later, wanted = later + part, wanted - part
                 first += length
             rest = view(job[JOB_TARGET] + nbytes, job[JOB_ROOM] - count, target_storage)
             for i in range(len(rest)):

@@ -1,6 +1,5 @@
 """Run plans on a GPU: stage the extents, then launch kernels on a side stream."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -106,7 +105,7 @@ class CudaExecutor:
         ]
         return Chunk(self._hand_over(batches[::-1], stream), routes)
 
-    def fill(self, plan: Plan, targets: Ints, crew: Crew) -> Counter[str]:
+    def fill(self, plan: Plan, targets: Ints, crew: Crew) -> dict[str, int]:
         with self._lane() as lane:
             return self._run(lane, plan, targets, [], crew)
 
@@ -121,7 +120,7 @@ class CudaExecutor:
 
     def _run(
         self, lane: Lane, plan: Plan, targets: Ints, made: Sequence[Output], crew: Crew
-    ) -> Counter[str]:
+    ) -> dict[str, int]:
         fetched = self._fetch(lane, plan, crew)
         between = (
             lane.on_device("between", plan.between_bytes).data_ptr() if plan.between_bytes else 0

@@ -13,7 +13,7 @@ from framefeed.formats.sources import File
 from framefeed.read import system
 from framefeed.workers import Crew
 
-_CALL_BYTES = 1 << 14  # A system call takes about as long as copying this much.
+_CALL_BYTES = 1 << 15  # The system calls for an extent take about as long as copying this much.
 
 
 class Files:

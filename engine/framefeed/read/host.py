@@ -1,7 +1,6 @@
 """Fetch a chunk's extents on the host: in place where they are in memory, else into a buffer."""
 
 import resource
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -34,7 +33,7 @@ class Fetched:
     """Of each extent."""
     mapped: Ints
     """The files that are read through mappings, which `finish` confirms again."""
-    routes: Counter[str]
+    routes: dict[str, int]
     buffer: Array | None = None
     staged: Ints | None = None
     """Which extents lie in `buffer`."""
@@ -114,11 +113,9 @@ class HostReader:
         files = touched[: system.survey(extents, self.kinds, seen, touched, totals)]
         in_files, in_memory, decoded, resident, _ = totals.tolist()
         mapped = self._map(files)
-        routes = {"mmap" if mapped else "pread": in_files, "memory": in_memory}
-        routes |= {"decoded": decoded, "resident": resident}
-        fetched = Fetched(
-            np.empty(len(extents), np.int64), files if mapped else files[:0], Counter(routes)
-        )
+        route = "mmap" if mapped else "pread"
+        routes = {route: in_files, "memory": in_memory, "decoded": decoded, "resident": resident}
+        fetched = Fetched(np.empty(len(extents), np.int64), files if mapped else files[:0], routes)
         system.resolve(extents, self._bases, fetched.addresses)
         pread = bool(len(files)) and not mapped
         if decoded or pread or pack:

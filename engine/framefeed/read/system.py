@@ -11,7 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.copying import LEAST_STREAM_BYTES, STREAM_FROM_BYTES, fence, prefetch, stream_bytes
+from framefeed.copying import (
+    AHEAD,
+    AHEAD_BYTES,
+    LEAST_STREAM_BYTES,
+    STREAM_FROM_BYTES,
+    fence,
+    prefetch,
+    stream_bytes,
+)
 from framefeed.elements import Array, Ints
 from framefeed.jit import call, compiled, compiled_brief, compiled_inner, copy_bytes, view
 from framefeed.tables import NBYTES, OFFSET, SOURCE
@@ -167,12 +175,12 @@ def read_leads(libc: Ints, files: Ints, leads: Array, status: Ints) -> None:
 def gather(extents: Ints, sources: Ints, targets: Ints) -> None:
     """Copy extents from anywhere to rising addresses in one buffer."""
     for i in range(len(extents)):
-        if i + 1 < len(extents):
-            prefetch(sources[i + 1], extents[i + 1, NBYTES])
-        nbytes = extents[i, NBYTES]
+        later = min(i + AHEAD, len(extents) - 1)
+        nbytes, wanted = extents[i, NBYTES], min(extents[later, NBYTES], AHEAD_BYTES)
         if nbytes >= LEAST_STREAM_BYTES and targets[-1] - targets[0] >= STREAM_FROM_BYTES:
-            stream_bytes(targets[i], sources[i], nbytes)
+            stream_bytes(targets[i], sources[i], nbytes, sources[later], wanted)
         else:
+            prefetch(sources[later], wanted)
             copy_bytes(targets[i], sources[i], nbytes)
     fence()
 
