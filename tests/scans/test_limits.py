@@ -24,7 +24,9 @@ from tests.support import assert_same, load, noise, run_python
 X = noise((6, 4, 3), "u2")
 numbers = itertools.count()
 fuzz = settings(max_examples=int(os.environ.get("FRAMEFEED_FUZZ_EXAMPLES", 150)))
-sides = st.integers(0, 6) | st.sampled_from([-1, 2**31, 2**32, 2**56, 2**63, 2**64 + 1, 10**40])
+sides = st.integers(0, 6) | st.sampled_from(
+    [-1, 2**31, 2**32, 2**56, 2**62 - 1, 2**63, 2**64 + 1, 10**40]
+)
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +114,7 @@ def test_a_damaged_stored_npz_gives_only_bytes_of_the_file(folder, content):
 def test_raw_opens_exactly_the_sizes_that_fit(folder, size, shape, skip, gap):
     content = noise(size, "u1").tobytes()
     path = fresh(folder / "x.raw", content)
-    if min(shape, default=1) < 1 or min(skip, gap) < 0:
+    if min(shape, default=1) < 1 or min(skip, gap) < 0 or max(skip, gap, *shape) >= 2**62:
         with pytest.raises(ValueError, match="Raw's"):
             ff.Raw(path, "u1", shape, header=skip, gap=gap)
         return

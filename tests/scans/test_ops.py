@@ -78,7 +78,7 @@ def test_bad_arguments_are_named(make, message):
         (X.astype("c8"), ff.Cast("float32"), "drop the imaginary part"),
         (X, ff.Resample(1e308), "the limits are"),
         (X, ff.Pad((2**30, 0, 2**30, 0)), "the limits are"),
-        (X, ff.Pad((2**62, 2**62, 0, 0)), "the limits are"),
+        (X, ff.Pad((2**62 - 1, 2**62 - 1, 0, 0)), "the limits are"),
     ],
 )
 def test_an_op_that_does_not_fit_is_refused_at_once(tmp_path, array, op, cause):
