@@ -21,6 +21,7 @@ import framefeed as ff
 from framefeed import buffers
 from framefeed.cpu import executor as cpu_executor
 from framefeed.read import system
+from framefeed.read.files import Files
 from tests.support import ROOT, assert_same, load, noise, run_python, saved
 
 VALUES = noise((64, 2000))
@@ -206,6 +207,28 @@ def test_auto_maps_cached_files_and_announces_reads_once_the_disk_is_busy(path, 
             feed.load_batches([[0]])
             routes.append("m" if feed.stats.bytes_by_route.get("mmap", 0) > before else "p")
     assert "".join(routes) == "ppmmpppm"
+
+
+def test_auto_does_not_take_overlapping_cold_chunks_for_cached_ones(path, monkeypatch):
+    activity, both_announced = [0], threading.Barrier(2, timeout=60)
+    monkeypatch.setattr(
+        "framefeed.read.host._CacheWatch._activity", staticmethod(lambda: activity[0])
+    )
+
+    def cold_read(*arguments, read=Files.read):
+        activity[0] += 1
+        both_announced.wait()
+        read(*arguments)
+
+    with ff.Feed(ff.open_frames(path), device="cpu", threads=2) as feed:
+        with monkeypatch.context() as patch:
+            patch.setattr(Files, "read", cold_read)
+            for index in (0, 1):
+                feed.prefetch_fused_batches([[index]])
+            for index in (0, 1):
+                assert_same(next(feed.get_fused_batches())["frames"], VALUES[[index]])
+        feed.load_batches([[2]])
+        assert list(feed.stats.bytes_by_route) == ["pread"]
 
 
 SLOW_SOURCE = """

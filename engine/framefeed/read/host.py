@@ -34,6 +34,8 @@ class Fetched:
     mapped: Ints
     """The files that are read through mappings, which `finish` confirms again."""
     routes: dict[str, int]
+    activity: int
+    """The process's disk activity before any of them was asked for."""
     buffer: Array | None = None
     staged: Ints | None = None
     """Which extents lie in `buffer`."""
@@ -54,17 +56,17 @@ class _CacheWatch:
     def __init__(self) -> None:
         self.warm = False
         self._quiet, self._patience = 0, 1
-        self._last = self._activity()
+        self.latest = self._activity()
 
     @staticmethod
     def _activity() -> int:
         usage = resource.getrusage(resource.RUSAGE_SELF)
         return usage.ru_majflt + usage.ru_inblock
 
-    def chunk_done(self) -> None:
-        activity, last = self._activity(), self._last
-        self._last = activity
-        if activity != last:
+    def chunk_done(self, before: int) -> None:
+        """`before` was `latest` when the chunk began. Since then, others may have ended."""
+        self.latest = self._activity()
+        if self.latest != before:
             # Some file systems count faults but not reads. Each wrong guess doubles the wait.
             self._patience = min(64, 2 * self._patience) if self.warm else self._patience
             self._quiet, self.warm = 0, False
@@ -115,8 +117,9 @@ class HostReader:
         mapped = self._map(files)
         route = "mmap" if mapped else "pread"
         routes = {route: in_files, "memory": in_memory, "decoded": decoded, "resident": resident}
-        fetched = Fetched(np.empty(len(extents), np.int64), files if mapped else files[:0], routes)
-        system.resolve(extents, self._bases, fetched.addresses)
+        addresses = np.empty(len(extents), np.int64)
+        fetched = Fetched(addresses, files if mapped else files[:0], routes, self._watch.latest)
+        system.resolve(extents, self._bases, addresses)
         pread = bool(len(files)) and not mapped
         if decoded or pread or pack:
             kinds = self.kinds[extents[:, SOURCE]]
@@ -133,7 +136,7 @@ class HostReader:
         """Raise if a file changed while its bytes were being used."""
         self.files.confirm(fetched.mapped)
         if self.files.by_id:
-            self._watch.chunk_done()
+            self._watch.chunk_done(fetched.activity)
 
     def _map(self, files: Ints) -> bool:
         mappings = self._mappings
