@@ -62,9 +62,9 @@ def ordering(system):
     yield Result("Working out the order", "the whole load", times["order"], times["all"], 20)
 
 
-def waiting(system):
+def waiting(system, frames):
     loader = _loader(system)
-    step = 2 * race({"alone": drained(lambda: loader, atoms.FRAMES)})["alone"] * 1e-6
+    step = 2 * race({"alone": drained(lambda: loader, frames)})["alone"] * 1e-6
     shares = []
     for _ in range(7):
         waited, began, owed = loader.stats.wait_seconds, time.perf_counter(), 0.0
@@ -76,7 +76,7 @@ def waiting(system):
                 time.sleep(owed)
                 owed -= time.perf_counter() - before
         shares.append(100 * (loader.stats.wait_seconds - waited) / (time.perf_counter() - began))
-    label = "Waiting beside a step twice as long as loading"
+    label = f"Waiting beside a step twice as long as loading, epochs of {frames:,} frames"
     yield Result(label, "the limit", statistics.median(shares), 2, 1, "% of the time")
 
 
@@ -119,6 +119,7 @@ def growing(folder, system):
     yield Result(label, f"{atoms.FRAMES:,} frames", times[10], times[1], 1 / 1.2)
     small, big = (_fresh(f"ff.open_deepmd({str(path)!r})", 10**6)[1] for path in (system, large))
     yield Result(f"{label}, anonymous memory", f"{atoms.FRAMES:,} frames", big, small, 0.9, "MB")
+    yield from waiting(large, 10 * atoms.FRAMES)
     shutil.rmtree(large)
 
 
@@ -149,7 +150,7 @@ def blocks(folder, frames=400_000):
 def run(folder):
     system = atoms.write(folder / "water")
     yield from ordering(system)
-    yield from waiting(system)
+    yield from waiting(system, atoms.FRAMES)
     yield from starting(folder, system)
     yield from growing(folder, system)
     yield from blocks(folder)

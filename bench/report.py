@@ -143,7 +143,7 @@ settings; [nothing has been timed on a GPU](gpu.md).
 Each time is a median of interleaved runs on the same cores, after outputs were checked equal. The
 ratio is theirs over ours, so above 1 framefeed is ahead, and the target is the least ratio aimed
 for. A floor is the time to move the same bytes and do nothing else. [Tuning](tuning.md) says why
-targets are missed.
+targets are missed. On a shared virtual machine, a ratio can differ by a third or more between runs.
 
 Machine: {_machine()}.
 
