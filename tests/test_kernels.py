@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.utils.rnn import pad_sequence
 
 import framefeed as ff
 from framefeed import workers
+from framefeed.read.files import Files
 from tests.support import assert_near, assert_same, load, noise, saved, tensor_of, write_system
 
 REAL = ["bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"]
@@ -132,6 +134,23 @@ def test_large_chunks_of_odd_frames_are_whole(target, tmp_path, shape):
 def test_large_chunks_of_odd_frames_convert_whole(executor, shape):
     array = noise(shape)
     assert_same(converted(array, ff.Cast("float64"), threads=1, **executor), array.astype(float))
+
+
+@pytest.mark.parametrize("collate", ["pad", "pack"])
+def test_scattered_frames_are_read_straight_into_their_batches(tmp_path, monkeypatch, collate):
+    arrays = [noise((9, 5001)), noise((9, 7003)), noise((9, 3)), noise((9, 6000)).astype(">f4")]
+    parts = [ff.open_frames(saved(tmp_path / f"{i}.npy", x)) for i, x in enumerate(arrays)]
+    order, asked = [16, 0, 29, 4, 20, 9, 4, 7], []
+
+    def read(files, extents, targets, *rest, original=Files.read):
+        asked.extend(targets.tolist())
+        original(files, extents, targets, *rest)
+
+    monkeypatch.setattr(Files, "read", read)
+    frames = load(ff.concat(parts), order, device="cpu", io="pread", collate=collate)["frames"]
+    rows = [torch.from_numpy(arrays[i // 9][i % 9].astype("f4")) for i in order]
+    assert_same(frames, torch.cat(rows) if collate == "pack" else pad_sequence(rows, True))
+    assert sum(0 <= at - frames.data_ptr() < frames.nbytes for at in asked) == 6
 
 
 @pytest.mark.parametrize("threads", [2, 3, 16])

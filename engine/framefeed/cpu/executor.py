@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import repeat
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ from framefeed.read.gds import POSIX
 from framefeed.read.host import HostReader
 from framefeed.read.transport import Transport
 from framefeed.stages import Rows, Stage, Variant
-from framefeed.tables import JOB_WIDTH
+from framefeed.tables import JOB_COUNT, JOB_SOURCE, JOB_TARGET, JOB_WIDTH, NBYTES
 from framefeed.workers import Crew
 
 _BYTES = np.dtype(np.uint8)
@@ -52,6 +52,11 @@ def _kernel_address(variant: Variant) -> int:
         kernel = compile_kernel(_KERNELS[variant.kernel](variant), str(variant))
         _compiled_kernels.setdefault(variant, kernel)
     return int(_compiled_kernels[variant].address)
+
+
+def _is_copy(stage: Stage) -> bool:
+    plain = Rows(Element(stage.target), stage.target)
+    return isinstance(stage, Rows) and replace(stage, count=None) == plain
 
 
 @compiled
@@ -82,6 +87,12 @@ class CpuExecutor:
         self._constants = address_of(layout.constants)
         self._reader = HostReader(layout.sources, self._constants, io)
         self._program = np.array([self._prepared(stage) for stage in layout.stages], np.int64)
+        # The stages that are a whole recipe, and change nothing.
+        self._lone_copies = [
+            first
+            for first, stop in pairwise(layout.tables.first_stage.tolist())
+            if stop == first + 1 and _is_copy(layout.stages[first])
+        ]
         # Of a byte read or written, in bytes copied.
         self._byte_cost = 1 if any(s.variant.kernel == "image" for s in layout.stages) else 0.5
         self._carriers = [carrier(column.dtype) for column in layout.columns.values()]
@@ -95,8 +106,8 @@ class CpuExecutor:
         variant, params = stage.variant, stage.params(self._place)
         if isinstance(stage, Rows):
             variant = variant._replace(kernel="gather" if stage.width else "convert")
-            if replace(stage, count=None) == Rows(Element(stage.target), stage.target):
-                variant, params = _COPY, [size_of(stage.target)]
+        if _is_copy(stage):
+            variant, params = _COPY, [size_of(stage.target)]
         return _kernel_address(variant), self._place(np.array(params, np.int64))
 
     def _place(self, array: Array) -> int:
@@ -112,7 +123,9 @@ class CpuExecutor:
 
     def fill(self, plan: Plan, targets: Ints, crew: Crew) -> dict[str, int]:
         take = partial(self._staging.take, dtype=_BYTES)
-        fetched = self._reader.fetch(plan.extents, take, crew, pack=self._transports is not None)
+        pack = self._transports is not None
+        homes = partial(self._homes, plan, targets) if self._lone_copies else None
+        fetched = self._reader.fetch(plan.extents, take, crew, pack=pack, homes=homes)
         between = 0
         if plan.between_bytes:
             _scratch, between = self._between.take(plan.between_bytes, _BYTES)
@@ -133,6 +146,17 @@ class CpuExecutor:
         if bad >= 0:
             raise plan.bad_value(bad)
         return fetched.routes
+
+    def _homes(self, plan: Plan, targets: Ints) -> Ints:
+        """See `Homes`."""
+        homes = np.zeros(len(plan.extents), np.int64)
+        jobs = plan.jobs(np.arange(len(homes)), targets, 0, 0)  # A source is an extent's number.
+        for stage in self._lone_copies:
+            copies = jobs[plan.first_job[stage] : plan.first_job[stage + 1]]
+            nbytes = copies[:, JOB_COUNT] * size_of(self._layout.stages[stage].target)
+            whole = copies[nbytes == plan.extents[copies[:, JOB_SOURCE], NBYTES]]
+            homes[whole[:, JOB_SOURCE]] = whole[:, JOB_TARGET]
+        return homes
 
     def reserve(self, nbytes: int) -> tuple[object, int]:
         memory = np.empty(nbytes, np.uint8)

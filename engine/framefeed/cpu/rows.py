@@ -61,7 +61,9 @@ def copy_kernel(_: Variant) -> Kernel:
             job = view(jobs_address + number * JOB_WIDTH * 8, JOB_WIDTH, "int64")
             nbytes = job[JOB_COUNT] * itemsize
             later, wanted = _later(jobs_address, number, job_count, itemsize)
-            if nbytes >= LEAST_STREAM_BYTES and nbytes * job_count >= STREAM_FROM_BYTES:
+            if job[JOB_TARGET] == job[JOB_SOURCE]:
+                pass  # It was read straight into its batch.
+            elif nbytes >= LEAST_STREAM_BYTES and nbytes * job_count >= STREAM_FROM_BYTES:
                 stream_bytes(job[JOB_TARGET], job[JOB_SOURCE], nbytes, later, wanted)
             else:
                 prefetch(later, wanted)

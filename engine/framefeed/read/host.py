@@ -19,10 +19,13 @@ from framefeed.workers import Crew
 
 Take: TypeAlias = Callable[[int], tuple[Array, int]]
 """Lends a staging buffer of this many bytes, and gives its address."""
+Homes: TypeAlias = Callable[[], Ints]
+"""Gives the address of each extent that goes into a batch as it is, and 0 for the others."""
 
 FILE, MEMORY, DECODED, RESIDENT, CONSTANT = range(5)
 _MOST_AUTO_MAPPINGS = 20_000
 _LEAST_AUTO_MAPPED_BYTES = 1 << 12  # Below a mean of one page a file, mapping saves nothing.
+_LEAST_HOMED_BYTES = 1 << 14  # Finding the homes of shorter extents costs more than copying them.
 
 
 @dataclass
@@ -107,9 +110,10 @@ class HostReader:
         fits = count <= min(spare, _MOST_AUTO_MAPPINGS)
         return self._io == "mmap" or (self._io != "pread" and fits and bool(worthwhile))
 
-    def fetch(self, extents: Ints, take: Take, crew: Crew, *, pack: bool) -> Fetched:
-        """Make every extent addressable. With `pack`, all that is on the host goes in one
-        buffer."""
+    def fetch(
+        self, extents: Ints, take: Take, crew: Crew, *, pack: bool, homes: Homes | None = None
+    ) -> Fetched:
+        """Make each extent addressable. With `pack`, all on the host goes in one buffer."""
         touched = np.empty(min(len(extents), len(self.kinds)), np.int64)
         totals, seen = np.zeros(CONSTANT + 1, np.int64), np.zeros(len(self.kinds), np.bool_)
         files = touched[: system.survey(extents, self.kinds, seen, touched, totals)]
@@ -126,6 +130,8 @@ class HostReader:
             if decoded:
                 self._decode(extents, np.flatnonzero(kinds == DECODED), fetched)
             read = np.flatnonzero(kinds == FILE) if pread else files[:0]
+            if homes and not pack:
+                read = self._read_home(extents, read, homes, fetched, crew)
             on_host = (kinds == MEMORY) | (kinds == DECODED) if pread else kinds <= DECODED
             copied = np.flatnonzero(on_host) if pack else files[:0]
             if len(read) or len(copied):
@@ -160,6 +166,24 @@ class HostReader:
             memory, offsets = self._sources[extents[group[0], SOURCE]].decode(frames)
             fetched.addresses[group] = address_of(memory) + offsets[inverse]
             fetched.keep.append(memory)
+
+    def _read_home(
+        self, extents: Ints, read: Ints, homes: Homes, fetched: Fetched, crew: Crew
+    ) -> Ints:
+        """Read large, scattered extents straight into their batches, and return the others."""
+        homed = extents[read, NBYTES] >= _LEAST_HOMED_BYTES
+        if not homed.any():
+            return read
+        targets = homes()
+        homed &= targets[read] != 0
+        chosen = read[homed]
+        merged = merge_extents(extents[chosen], 1, 1)
+        if 2 * len(merged.extents) <= len(chosen):  # Fewer, longer reads are worth a copy.
+            return read
+        chosen = chosen[np.argsort(merged.found)]
+        self.files.read(extents[chosen], targets[chosen], merged.nbytes, not self._watch.warm, crew)
+        fetched.addresses[chosen] = targets[chosen]
+        return read.compress(~homed)
 
     def _stage(
         self, extents: Ints, read: Ints, copied: Ints, fetched: Fetched, take: Take, crew: Crew
