@@ -36,7 +36,7 @@ _PEERS = (
 )
 _MARKERS = {
     "peer at its best": "sC1",
-    "best general-purpose loader": "^C2",
+    "general-purpose loader": "^C2",
     "framefeed": "oC0",
     "floor": "|k",
 }
@@ -94,7 +94,7 @@ def _kind(against):
     if against.startswith("floor"):
         return "floor"
     general = against.startswith(("hand-written", "memmap in", "TensorDict", "DALI"))
-    return "best general-purpose loader" if general else "peer at its best"
+    return "general-purpose loader" if general else "peer at its best"
 
 
 def _chart(results, path):
@@ -105,8 +105,10 @@ def _chart(results, path):
     for r in results:
         if r.unit.startswith("µs") and (kind := _kind(r.against)):
             row = rows.setdefault(r.workload, {"framefeed": r.ours})
-            if r.ours == row["framefeed"]:  # Times of different runs are not comparable.
-                row[kind] = min(row.get(kind, r.theirs), r.theirs)
+            if r.ours != row["framefeed"]:  # Times of different runs are not comparable.
+                name = f"{r.workload}, beside {r.against.split(',')[0]}"
+                row = rows.setdefault(name, {"framefeed": r.ours})
+            row[kind] = min(row.get(kind, r.theirs), r.theirs)
     picture = Figure((10, 0.33 * len(rows) + 1.3), layout="constrained")
     axes = picture.add_subplot(
         xscale="log", xlabel="µs per frame, graph or system (less is better)"
@@ -143,7 +145,7 @@ settings; [nothing has been timed on a GPU](gpu.md).
 Each time is a median of interleaved runs on the same cores, after outputs were checked equal. The
 ratio is theirs over ours, so above 1 framefeed is ahead, and the target is the least ratio aimed
 for. A floor is the time to move the same bytes and do nothing else. [Tuning](tuning.md) says why
-targets are missed. On a shared virtual machine, a ratio can differ by a third or more between runs.
+targets are missed. On a shared virtual machine, a ratio can differ by half between runs.
 
 Machine: {_machine()}.
 
