@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from framefeed.cuda.device import device_count
-from framefeed.optional import installed
+from framefeed.base.optional import installed
+from framefeed.devices.cuda.device import device_count
 
 ROOT = Path(__file__).parents[1]
 _DOCTOR = (

@@ -11,8 +11,8 @@ import torch
 
 import framefeed as ff
 from bench.harness import CORES, Result, drained, evict, figure, race, same
-from framefeed.cuda import device as hardware
-from framefeed.optional import installed
+from framefeed.base.optional import installed
+from framefeed.devices.cuda import device as hardware
 from framefeed.read import direct
 
 SIDE, BATCH = 128, 64

@@ -10,9 +10,9 @@ import hypothesis
 import pytest
 import torch
 
-from framefeed import settings
-from framefeed.cuda import device, lane
-from framefeed.optional import installed
+from framefeed.base.optional import installed
+from framefeed.devices.cuda import device, lane
+from framefeed.loading import options as settings
 from framefeed.read import direct
 from tests.simulation.gpu import Gpu, device_class
 from tests.simulation.libraries import Kvikio, PoisoningTransport

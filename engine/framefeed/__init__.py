@@ -4,6 +4,7 @@ The public interface is the names below, `framefeed.dali` and `framefeed.compat`
 module is private, and may change in any release.
 """
 
+from framefeed.base.errors import DataError
 from framefeed.datasets.concat import concat
 from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.deepmd.dataset import open_deepmd
@@ -13,11 +14,10 @@ from framefeed.datasets.folder import open_folder
 from framefeed.datasets.frames import open_frames
 from framefeed.datasets.reader import from_reader
 from framefeed.datasets.synthetic import synthetic
-from framefeed.errors import DataError
-from framefeed.feed import Feed
 from framefeed.formats.raw import Raw
-from framefeed.loader import Loader
-from framefeed.moments import statistics
+from framefeed.loading.feed import Feed
+from framefeed.loading.loader import Loader
+from framefeed.loading.statistics import statistics
 from framefeed.ops import Cast, Clip, Crop, Orient, Pad, Resample, Scale
 from framefeed.order.budget import Budget
 from framefeed.order.shuffle import Blocks

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from framefeed.cuda import device as hardware
-from framefeed.elements import COMPLEX, UNKNOWN_TO_NUMPY, torch_dtype
-from framefeed.engine import Stats
-from framefeed.errors import did_you_mean
-from framefeed.executor import Batch
-from framefeed.layout import FRAME_INDEX
-from framefeed.loader import Loader
-from framefeed.optional import require
+from framefeed.base.dtypes import COMPLEX, UNKNOWN_TO_NUMPY, torch_dtype
+from framefeed.base.errors import did_you_mean
+from framefeed.base.optional import require
+from framefeed.devices.cuda import device as hardware
+from framefeed.devices.executor import Batch
+from framefeed.devices.transport import external_pipeline
+from framefeed.jit.records import PACK
+from framefeed.loading.engine import Stats
+from framefeed.loading.loader import Loader
 from framefeed.order.shuffle import key_of
-from framefeed.read.transport import external_pipeline
-from framefeed.tables import PACK
+from framefeed.plan.spec import FRAME_INDEX
 
 __all__ = ["Pipeline"]
 

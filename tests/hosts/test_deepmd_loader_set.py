@@ -6,7 +6,7 @@ import torch
 
 import framefeed as ff
 from framefeed.compat.deepmd import main
-from tests.deepmd.systems import write_molecules
+from tests.datasets.deepmd.systems import write_molecules
 from tests.support import saved, write_system
 
 pytestmark = pytest.mark.hosts

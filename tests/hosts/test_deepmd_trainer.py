@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.deepmd.systems import to_hdf5, write_molecules
+from tests.datasets.deepmd.systems import to_hdf5, write_molecules
 
 pytestmark = pytest.mark.hosts
 

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from framefeed.cuda.launch import THREADS
+from framefeed.devices.cuda.launch import THREADS
 from tests.simulation import kernels
 
 POISON = 0xA5
@@ -160,7 +160,7 @@ class Gpu:
 
 
 def device_class(gpu):
-    """A class with the members of framefeed.cuda.device.Device."""
+    """A class with the members of framefeed.devices.cuda.device.Device."""
 
     def enter(method):
         assert getattr(gpu.local, "using", False), f"{method} was called outside using()"

@@ -8,7 +8,7 @@ import threading
 from functools import cache
 from pathlib import Path
 
-from framefeed.cuda.compiler import KERNELS, definitions
+from framefeed.devices.cuda.compiler import KERNELS, definitions
 
 HOST = Path(__file__).with_name("host_cuda.h")
 BUILD = Path(__file__).parents[2] / "build" / "kernels"

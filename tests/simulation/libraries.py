@@ -6,7 +6,7 @@ import types
 import weakref
 from importlib.machinery import ModuleSpec
 
-from framefeed.read.transport import Transport
+from framefeed.devices.transport import Transport
 from tests.simulation.gpu import Block
 
 

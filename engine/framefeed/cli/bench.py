@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from framefeed.base.errors import DataError
+from framefeed.base.optional import installed
+from framefeed.base.progress import progress_bar
 from framefeed.cli.opening import files_of, open_path, packing_all
 from framefeed.cli.output import amount, say, say_json, table
 from framefeed.datasets.dataset import Dataset
-from framefeed.errors import DataError
-from framefeed.formats.sources import File
-from framefeed.loader import Loader
-from framefeed.optional import installed
-from framefeed.progress import progress_bar
+from framefeed.loading.loader import Loader
+from framefeed.loading.options import choose_device
 from framefeed.read.mappings import spare_mappings
-from framefeed.settings import choose_device
+from framefeed.read.sources import File
 
 _ROUNDS = 3
 _WORTH_SETTING = 1.15  # A smaller gain over the defaults is within the noise.

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from framefeed.base.errors import DataError
+from framefeed.base.progress import progress_bar
 from framefeed.cli.opening import open_path, packing_all
 from framefeed.cli.output import say, say_json
 from framefeed.datasets.dataset import Dataset, contents
@@ -15,13 +17,11 @@ from framefeed.datasets.deepmd.dataset import dataset_of
 from framefeed.datasets.deepmd.systems import MIXED_TYPES, find_systems
 from framefeed.datasets.detect import layout_of
 from framefeed.datasets.frames import open_frames
-from framefeed.errors import DataError
-from framefeed.feed import Feed
 from framefeed.formats.address import expand
 from framefeed.formats.npy import open_npy
-from framefeed.layout import FRAME_INDEX
-from framefeed.progress import progress_bar
-from framefeed.tables import SHAPE, SOURCE
+from framefeed.jit.records import SHAPE, SOURCE
+from framefeed.loading.feed import Feed
+from framefeed.plan.spec import FRAME_INDEX
 
 _BATCH_BYTES = 16 << 20
 

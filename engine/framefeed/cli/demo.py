@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 import framefeed as ff
+from framefeed.base.progress import progress_bar
 from framefeed.cli.output import amount, say, say_json
 from framefeed.cli.samples import write_molecules, write_scan
-from framefeed.progress import progress_bar
 
 
 def demo(device: str, as_json: bool) -> int:

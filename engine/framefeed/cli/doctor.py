@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 import framefeed as ff
+from framefeed.base.optional import install_hint, installed
 from framefeed.cli.output import amount, say, say_json, table
-from framefeed.cuda import device as hardware
-from framefeed.cuda.routing import cufile_state
-from framefeed.optional import install_hint, installed
+from framefeed.devices.cuda import device as hardware
+from framefeed.devices.cuda.routing import cufile_state
+from framefeed.loading.options import choose_device
 from framefeed.read import direct, gds
-from framefeed.settings import choose_device
 
 _UDEV = Path("/run/udev")
 _DISTRIBUTIONS = {

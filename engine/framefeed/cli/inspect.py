@@ -7,11 +7,11 @@ import numpy as np
 
 from framefeed.cli.opening import files_of, open_path
 from framefeed.cli.output import amount, say, say_json, table
-from framefeed.column import Column
 from framefeed.datasets.dataset import contents
 from framefeed.datasets.detect import layout_of
-from framefeed.stages import Random
-from framefeed.tables import CONSTANTS, NBYTES, RECIPE, SHAPE, SOURCE
+from framefeed.jit.records import CONSTANTS, NBYTES, RECIPE, SHAPE, SOURCE
+from framefeed.ops.stages import Random
+from framefeed.plan.column import Column
 
 _LAYOUTS = {"frames": "array frames", "deepmd": "DeePMD systems", "folder": "feature folder"}
 _PARTS_SHOWN = 10

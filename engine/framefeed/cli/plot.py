@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from framefeed.base.dtypes import Array
+from framefeed.base.errors import DataError
 from framefeed.cli.output import printable
 from framefeed.datasets.dataset import Dataset, contents, is_atomistic
-from framefeed.elements import Array
-from framefeed.errors import DataError
-from framefeed.moments import statistics
+from framefeed.loading.statistics import statistics
 
 _MOST_FRAMES = 2000
 _MOST_VALUES = 20_000_000

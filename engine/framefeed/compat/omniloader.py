@@ -12,9 +12,9 @@ import torch
 
 from framefeed.datasets.dataset import Contents, Dataset
 from framefeed.datasets.folder import Scan, key_list, keys_in, require_keys, sample_names
-from framefeed.formats.sources import absolute
+from framefeed.jit.records import SHAPE
 from framefeed.order.membership import Membership
-from framefeed.tables import SHAPE
+from framefeed.read.sources import absolute
 
 __all__ = ["NpyFolderDataset"]
 

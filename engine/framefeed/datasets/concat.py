@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from framefeed.column import Column, Run, column_of, join
+from framefeed.base.dtypes import Element, Ints, carrier
+from framefeed.base.errors import DataError
 from framefeed.datasets.dataset import ATOM, Contents, Dataset, contents, is_atomistic
 from framefeed.datasets.fields import common_type
-from framefeed.elements import Element, Ints, carrier
-from framefeed.errors import DataError
 from framefeed.ops import Cast
+from framefeed.ops.stages import Rows
 from framefeed.order.membership import Membership
-from framefeed.stages import Rows
+from framefeed.plan.column import Column, Run, column_of, join
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:

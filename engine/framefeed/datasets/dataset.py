@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from framefeed.column import Column
-from framefeed.cpu.executor import CpuExecutor
+from framefeed.base.dtypes import Ints, torch_dtype
+from framefeed.base.errors import DataError, did_you_mean
+from framefeed.base.indices import as_array, frame_numbers, selection
+from framefeed.base.threads import ALONE
 from framefeed.datasets.fields import open_fields
-from framefeed.elements import Ints, torch_dtype
-from framefeed.errors import DataError, did_you_mean
-from framefeed.indices import as_array, frame_numbers, selection
-from framefeed.layout import FRAME_INDEX, Layout
+from framefeed.devices.cpu.executor import CpuExecutor
 from framefeed.ops import Op
 from framefeed.order.membership import Membership
-from framefeed.plan import Plan, Request
-from framefeed.workers import ALONE
+from framefeed.plan.chunk import Plan, Request
+from framefeed.plan.column import Column
+from framefeed.plan.spec import FRAME_INDEX, Layout
 
 ATOM = "atom"
 

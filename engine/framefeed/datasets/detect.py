@@ -3,12 +3,12 @@
 import os
 from itertools import islice
 
+from framefeed.base.errors import DataError
 from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.deepmd.dataset import open_deepmd
 from framefeed.datasets.deepmd.systems import has_systems
 from framefeed.datasets.folder import keys_in, open_folder, sample_names
 from framefeed.datasets.frames import open_frames
-from framefeed.errors import DataError
 from framefeed.formats.address import expand
 
 _SAMPLES_TO_TRY = 32

@@ -9,16 +9,16 @@ from typing import cast
 
 import numpy as np
 
-from framefeed.column import Column, Run, column_of
+from framefeed.base.dtypes import Element, stored_element
+from framefeed.base.errors import DataError, did_you_mean
 from framefeed.datasets.dataset import Contents, Dataset
 from framefeed.datasets.fields import common_type
 from framefeed.datasets.runs import absent_run, conversion, frame_runs, reshaped_run
-from framefeed.elements import Element, stored_element
-from framefeed.errors import DataError, did_you_mean
-from framefeed.formats.sources import File, Memory, Source, StoredArray, absolute
+from framefeed.formats.headers import scan_headers
+from framefeed.jit.records import CONSTANTS, SOURCE
 from framefeed.order.membership import Membership
-from framefeed.read.headers import scan_headers
-from framefeed.tables import CONSTANTS, SOURCE
+from framefeed.plan.column import Column, Run, column_of
+from framefeed.read.sources import File, Memory, Source, StoredArray, absolute
 
 _NOTHING = np.empty(0)
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from framefeed.base.errors import DataError
 from framefeed.datasets.dataset import Contents, Dataset
 from framefeed.datasets.fields import open_fields
-from framefeed.errors import DataError
 from framefeed.order.membership import Membership
 
 

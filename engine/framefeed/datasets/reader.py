@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from framefeed.column import ALIGNMENT, Column, Run, column_of
+from framefeed.base.dtypes import Array, Element, Ints, Shape, stored_element
+from framefeed.base.errors import DataError
 from framefeed.datasets.dataset import Contents, Dataset
 from framefeed.datasets.fields import common_type
 from framefeed.datasets.runs import absent_run, conversion
-from framefeed.elements import Array, Element, Ints, Shape, stored_element
-from framefeed.errors import DataError
 from framefeed.formats.address import in_memory
-from framefeed.formats.sources import Memory
 from framefeed.order.membership import Membership
+from framefeed.plan.column import ALIGNMENT, Column, Run, column_of
+from framefeed.read.sources import Memory
 
 _Kind = tuple[Element, Shape] | None
 """A value's type and shape, or None where a sample lacks it."""

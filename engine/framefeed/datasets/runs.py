@@ -8,14 +8,14 @@ from functools import cache as memoised
 
 import numpy as np
 
-from framefeed.column import Run
-from framefeed.elements import Array, Element, Shape
+from framefeed.base.dtypes import Array, Element, Shape
 from framefeed.formats import cache
 from framefeed.formats.decoders import Indexed, Interleaved, Regrouped, Streamed
-from framefeed.formats.sources import ByteStore, File, Memory, Source, StoredArray
-from framefeed.fuse import fuse
 from framefeed.ops import Orient
-from framefeed.stages import Recipe, Rows
+from framefeed.ops.fuse import fuse
+from framefeed.ops.stages import Recipe, Rows
+from framefeed.plan.column import Run
+from framefeed.read.sources import ByteStore, File, Memory, Source, StoredArray
 
 _SLOW_FROM_BYTES = 1 << 20
 _NOTHING = np.empty(0)

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.column import Run, column_of
+from framefeed.base.errors import whole_number
 from framefeed.datasets.dataset import Contents, Dataset
-from framefeed.errors import whole_number
-from framefeed.formats.sources import Resident
+from framefeed.ops.stages import Random
 from framefeed.order.membership import Membership
 from framefeed.order.shuffle import key_of
-from framefeed.stages import Random
+from framefeed.plan.column import Run, column_of
+from framefeed.read.sources import Resident
 
 
 def synthetic(length: int, fields: Mapping[str, Any], *, seed: int = 0) -> Dataset:

@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
-from framefeed.elements import Array
+from framefeed.base.dtypes import Array
 
 CACHE_BYTES = 256 << 20
 BLOCK_BYTES = CACHE_BYTES // 4

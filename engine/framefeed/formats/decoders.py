@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.elements import Array, Ints, Shape
-from framefeed.errors import DataError
+from framefeed.base.dtypes import Array, Ints, Shape
+from framefeed.base.errors import DataError
 from framefeed.formats import cache
 from framefeed.formats.hdf5 import Hdf5Array
-from framefeed.formats.sources import ByteStore, Decoder, File, StoredArray
+from framefeed.read.sources import ByteStore, Decoder, File, StoredArray
 
 _READ_BYTES = 4 << 20
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.elements import Shape
-from framefeed.errors import DataError
-from framefeed.formats.sources import (
+from framefeed.base.dtypes import Shape
+from framefeed.base.errors import DataError
+from framefeed.read.sources import (
     File,
     StoredArray,
     absolute,

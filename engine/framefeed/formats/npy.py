@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.format import descr_to_dtype
 
-from framefeed.elements import UNKNOWN_TO_NUMPY, Shape, size_of
-from framefeed.errors import DataError
-from framefeed.formats.sources import ByteStore, File, StoredArray, require_shape
+from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Shape, size_of
+from framefeed.base.errors import DataError
+from framefeed.read.sources import ByteStore, File, StoredArray, require_shape
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 20

@@ -9,11 +9,11 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from framefeed.elements import Array
-from framefeed.errors import DataError
+from framefeed.base.dtypes import Array
+from framefeed.base.errors import DataError
 from framefeed.formats import cache
 from framefeed.formats.npy import described, header_length, npy_within, parse_header
-from framefeed.formats.sources import File, StoredArray, blames_content, choose_member
+from framefeed.read.sources import File, StoredArray, blames_content, choose_member
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BLOCK_BYTES = 1 << 20

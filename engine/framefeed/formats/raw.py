@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from framefeed.elements import UNKNOWN_TO_NUMPY, carrier, name_of
-from framefeed.errors import DataError, whole_number
-from framefeed.formats.sources import File, StoredArray, require_shape
+from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, carrier, name_of
+from framefeed.base.errors import DataError, whole_number
+from framefeed.read.sources import File, StoredArray, require_shape
 
 _EMPAD = 'ff.Raw(path, "float32", (128, 128), gap=1024)'
 _EMPAD_STRIDE = 128 * 128 * 4 + 1024

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from framefeed.elements import Array, Ints
-from framefeed.errors import whole_number
-from framefeed.jit import compiled
+from framefeed.base.dtypes import Array, Ints
+from framefeed.base.errors import whole_number
+from framefeed.jit.compiling import compiled
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from functools import cached_property
 
 import numpy as np
 
-from framefeed.elements import Array, Ints
+from framefeed.base.dtypes import Array, Ints
 from framefeed.order.budget import Budget, fill_greedily
 from framefeed.order.membership import Membership, crossed
 from framefeed.order.mixing import in_turn, interleaved, quotas
 from framefeed.order.shuffle import Blocks, key_of, permute, permute_blocks, subkeys
-from framefeed.plan import Request
+from framefeed.plan.chunk import Request
 
 _SIZING_STEP = 1 << 18
 

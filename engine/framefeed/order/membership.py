@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framefeed.elements import Ints
+from framefeed.base.dtypes import Ints
 
 
 class Membership(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from framefeed.elements import Array, Ints
+from framefeed.base.dtypes import Array, Ints
 
 
 def in_turn(positions: Ints, ends: Ints) -> tuple[Ints, Ints]:

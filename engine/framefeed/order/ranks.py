@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from framefeed.elements import Ints
-from framefeed.errors import whole_number
+from framefeed.base.dtypes import Ints
+from framefeed.base.errors import whole_number
 
 
 class Shard(NamedTuple):

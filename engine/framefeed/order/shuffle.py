@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.elements import Array, Ints
-from framefeed.errors import whole_number
-from framefeed.jit import compiled_brief
+from framefeed.base.dtypes import Array, Ints
+from framefeed.base.errors import whole_number
+from framefeed.jit.compiling import compiled_brief
 
 _ODD = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.elements import Array, Ints
-from framefeed.errors import DataError
-from framefeed.formats.sources import File
+from framefeed.base.dtypes import Array, Ints
+from framefeed.base.errors import DataError
+from framefeed.jit.records import NBYTES
 from framefeed.read.extents import Reads, merge_extents
 from framefeed.read.files import Files, short_read
-from framefeed.tables import NBYTES
+from framefeed.read.sources import File
 
 BLOCK = 4096
 """GDS needs the file offset, the length and the device address to be multiples of this."""

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framefeed.elements import Ints
-from framefeed.jit import compiled_brief
-from framefeed.tables import NBYTES, OFFSET, SOURCE
+from framefeed.base.dtypes import Ints
+from framefeed.jit.compiling import compiled_brief
+from framefeed.jit.records import NBYTES, OFFSET, SOURCE
 
 
 class Reads(NamedTuple):

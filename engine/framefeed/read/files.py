@@ -7,11 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from framefeed.elements import Array, Ints, address_of
-from framefeed.errors import DataError
-from framefeed.formats.sources import File
+from framefeed.base.dtypes import Array, Ints, address_of
+from framefeed.base.errors import DataError
+from framefeed.base.threads import Crew
 from framefeed.read import system
-from framefeed.workers import Crew
+from framefeed.read.sources import File
 
 _CALL_BYTES = 1 << 15  # The system calls for an extent take about as long as copying this much.
 

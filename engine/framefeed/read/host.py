@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from framefeed.column import ALIGNMENT
-from framefeed.elements import Array, Ints, address_of
-from framefeed.formats.sources import File, Memory, Resident, Source
+from framefeed.base.dtypes import Array, Ints, address_of
+from framefeed.base.threads import Crew
+from framefeed.jit.records import CONSTANTS, NBYTES, OFFSET, SOURCE
+from framefeed.plan.column import ALIGNMENT
 from framefeed.read import system
 from framefeed.read.extents import merge_extents
 from framefeed.read.files import Files
 from framefeed.read.mappings import Mappings, spare_mappings
-from framefeed.tables import CONSTANTS, NBYTES, OFFSET, SOURCE
-from framefeed.workers import Crew
+from framefeed.read.sources import File, Memory, Resident, Source
 
 Take: TypeAlias = Callable[[int], tuple[Array, int]]
 """Lends a staging buffer of this many bytes, and gives its address."""

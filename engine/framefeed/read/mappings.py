@@ -8,9 +8,9 @@ import weakref
 from functools import cache
 from pathlib import Path
 
-from framefeed.elements import Ints
-from framefeed.formats.sources import File
+from framefeed.base.dtypes import Ints
 from framefeed.read.files import Files
+from framefeed.read.sources import File
 from framefeed.read.system import LIBC
 
 # Python's mmap keeps a descriptor open for each mapping, and a dataset may have thousands of files.

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.copying import (
+from framefeed.base.dtypes import Array, Ints
+from framefeed.jit.compiling import call, compiled, compiled_brief, compiled_inner, copy_bytes, view
+from framefeed.jit.copying import (
     AHEAD,
     AHEAD_BYTES,
     LEAST_STREAM_BYTES,
@@ -20,9 +22,7 @@ from framefeed.copying import (
     prefetch,
     stream_bytes,
 )
-from framefeed.elements import Array, Ints
-from framefeed.jit import call, compiled, compiled_brief, compiled_inner, copy_bytes, view
-from framefeed.tables import NBYTES, OFFSET, SOURCE
+from framefeed.jit.records import NBYTES, OFFSET, SOURCE
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from deepmd.env import GLOBAL_ENER_FLOAT_PRECISION, GLOBAL_NP_FLOAT_PRECISION
 
+from framefeed.base.dtypes import Ints
+from framefeed.base.errors import DataError
 from framefeed.compat.deepmd.passes import Span
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.deepmd.atoms import atoms_of
 from framefeed.datasets.deepmd.dataset import TYPE_COUNTS, dataset_of, wanted_keys
 from framefeed.datasets.deepmd.labels import Label
 from framefeed.datasets.deepmd.systems import FrameSet, find_systems, key_of
-from framefeed.elements import Ints
-from framefeed.errors import DataError
-from framefeed.feed import Feed
-from framefeed.layout import FRAME_INDEX
+from framefeed.loading.feed import Feed
+from framefeed.plan.spec import FRAME_INDEX
 
 _COPIES = "numb_copy"
 _DISTANCE = "min_pair_dist"

@@ -12,12 +12,12 @@ from deepmd.pt.utils.dataloader import setup_seed
 from deepmd.utils.data_system import print_summary
 from torch.utils.data import Dataset
 
+from framefeed.base.dtypes import Ints
+from framefeed.base.errors import DataError
 from framefeed.compat.deepmd.batches import Batches, Group
 from framefeed.compat.deepmd.passes import Passes, Ranks, Turns, batch_sizes
 from framefeed.datasets.deepmd.dataset import wanted_keys
 from framefeed.datasets.deepmd.systems import find_systems
-from framefeed.elements import Ints
-from framefeed.errors import DataError
 
 _log = logging.getLogger("deepmd.framefeed")  # DeePMD's handlers print it.
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from torch.utils.data import RandomSampler, get_worker_info
 
-from framefeed.elements import Ints
-from framefeed.errors import whole_number
+from framefeed.base.dtypes import Ints
+from framefeed.base.errors import whole_number
 
 
 def batch_sizes(rule: int | str | Sequence[int], atoms: Sequence[int]) -> list[int]:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.engine import Engine, Pending
-from framefeed.executor import Batch
-from framefeed.feed import Feed, request_of
-from framefeed.plan import Request
+from framefeed.devices.executor import Batch
+from framefeed.loading.engine import Engine, Pending
+from framefeed.loading.feed import Feed, request_of
+from framefeed.plan.chunk import Request
 
 _MOST_BYTES = 8 << 20
 

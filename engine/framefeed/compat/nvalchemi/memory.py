@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from nvalchemi.data import AtomicData, datapipes
 
-from framefeed.column import Column, Run, column_of
+from framefeed.base.dtypes import Array, Element, Ints, name_of, to_numpy
 from framefeed.compat.nvalchemi.batches import ATOMS, EDGES, NEIGHBOURS
 from framefeed.compat.nvalchemi.gathering import GatheringFeed
 from framefeed.compat.nvalchemi.protocol import Graphs
 from framefeed.datasets.runs import conversion
-from framefeed.elements import Array, Element, Ints, name_of, to_numpy
-from framefeed.executor import Batch
-from framefeed.formats.sources import Memory
-from framefeed.layout import FRAME_INDEX
+from framefeed.devices.executor import Batch
+from framefeed.plan.column import Column, Run, column_of
+from framefeed.plan.spec import FRAME_INDEX
+from framefeed.read.sources import Memory
 
 _GROUPS = "group_idx"
 _STEP_GRAPHS = 1024

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from framefeed.column import Column
+from framefeed.base.indices import frame_numbers
 from framefeed.compat.nvalchemi.batches import ATOMS, EDGES, NEIGHBOURS, Form, Level
 from framefeed.datasets.dataset import Contents, Dataset
-from framefeed.engine import Stats
-from framefeed.executor import Batch
-from framefeed.feed import Feed
-from framefeed.indices import frame_numbers
+from framefeed.devices.executor import Batch
+from framefeed.loading.engine import Stats
+from framefeed.loading.feed import Feed
 from framefeed.order.membership import Membership
+from framefeed.plan.column import Column
 
 
 class Graphs:

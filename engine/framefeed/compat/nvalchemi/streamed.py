@@ -11,15 +11,15 @@ import torch
 from nvalchemi.data import AtomicData
 from nvalchemi.data.level_storage import LevelSchema
 
-from framefeed.column import Column
+from framefeed.base.dtypes import INTEGERS, Shape, torch_dtype
+from framefeed.base.errors import DataError, did_you_mean, one_of, whole_number
 from framefeed.compat.nvalchemi.batches import ATOMS, EDGES, NEIGHBOURS, SYSTEM, Level
 from framefeed.compat.nvalchemi.protocol import Graphs
 from framefeed.datasets import dataset as datasets
-from framefeed.elements import INTEGERS, Shape, torch_dtype
-from framefeed.errors import DataError, did_you_mean, one_of, whole_number
-from framefeed.executor import Batch
+from framefeed.devices.executor import Batch
+from framefeed.jit.records import CONSTANTS, OFFSET, SOURCE
 from framefeed.ops import Cast
-from framefeed.tables import CONSTANTS, OFFSET, SOURCE
+from framefeed.plan.column import Column
 
 _NUMBERS = "atomic_numbers"
 _FROM_DEEPMD = {"coord": "positions", "atype": _NUMBERS, "force": "forces", "box": "cell"}

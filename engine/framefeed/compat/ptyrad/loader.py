@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from framefeed.base.dtypes import Array, carrier, to_numpy
+from framefeed.base.errors import DataError
+from framefeed.base.indices import as_array, selection
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.frames import open_frames
-from framefeed.elements import Array, carrier, to_numpy
-from framefeed.errors import DataError
-from framefeed.feed import Feed
-from framefeed.formats.sources import Memory
-from framefeed.indices import as_array, selection
+from framefeed.loading.feed import Feed
+from framefeed.loading.options import choose_device
 from framefeed.ops import Cast, Op, Pad, Resample
-from framefeed.settings import choose_device
+from framefeed.read.sources import Memory
 
 FIELD = "frames"
 

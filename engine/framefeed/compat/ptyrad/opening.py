@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from framefeed.base.dtypes import Shape
+from framefeed.base.errors import DataError
 from framefeed.compat.ptyrad.loader import FIELD
 from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.frames import open_frames
-from framefeed.elements import Shape
-from framefeed.errors import DataError
 from framefeed.formats import hdf5
 from framefeed.formats.address import container_of, stored_arrays
 from framefeed.formats.raw import Raw
-from framefeed.formats.sources import File, Memory, StoredArray, choose_member
 from framefeed.ops import Crop, Orient
+from framefeed.read.sources import File, Memory, StoredArray, choose_member
 
 _SCAN_AXES = (3, 4)
 _EMPAD_GAP = 1024

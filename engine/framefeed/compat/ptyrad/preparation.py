@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from framefeed.column import Run, column_of
+from framefeed.base.dtypes import Array, Element, Ints
+from framefeed.base.errors import DataError, one_of
 from framefeed.compat.ptyrad.loader import FIELD, Scan
 from framefeed.compat.ptyrad.opening import NotStreamableError, open_scan
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.runs import conversion
-from framefeed.elements import Array, Element, Ints
-from framefeed.errors import DataError, one_of
-from framefeed.moments import Moments, host_batches
+from framefeed.loading.statistics import Moments, host_batches
 from framefeed.ops import Cast, Clip, Crop, Orient, Pad, Scale
+from framefeed.plan.column import Run, column_of
 
 _WHOLE_SCAN_OPTIONS = ("meas_add_source_size", "meas_add_detector_blur", "meas_add_poisson_noise")
 _NEGATIVE_MODES = ("clip_neg", "clip_value", "subtract_min", "subtract_value")

@@ -5,9 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from framefeed.base.dtypes import Array
+from framefeed.base.errors import DataError
 from framefeed.datasets.deepmd.systems import System
-from framefeed.elements import Array
-from framefeed.errors import DataError
 
 
 class Atoms:

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from framefeed.column import Column, Run, column_of
+from framefeed.base.dtypes import Element, name_of
+from framefeed.base.errors import one_of
 from framefeed.datasets.dataset import ATOM, Contents, Dataset
 from framefeed.datasets.deepmd.atoms import atoms_of, choose_type_map
 from framefeed.datasets.deepmd.items import Item, types_run
 from framefeed.datasets.deepmd.labels import Label, is_hessian, label_for
 from framefeed.datasets.deepmd.systems import MIXED_TYPES, Address, System, find_systems, key_of
 from framefeed.datasets.runs import conversion, warn_if_slow
-from framefeed.elements import Element, name_of
-from framefeed.errors import one_of
 from framefeed.order.membership import Membership
+from framefeed.plan.column import Column, Run, column_of
 
 TYPE_COUNTS = "real_natoms_vec"
 _STRUCTURE = ("coord", "box", "atype", "pbc", MIXED_TYPES)

@@ -8,15 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from framefeed.column import Run
+from framefeed.base.dtypes import (
+    COMPLEX,
+    Array,
+    Element,
+    Shape,
+    stored_element,
+    to_numpy,
+    torch_dtype,
+)
+from framefeed.base.errors import DataError
 from framefeed.datasets.deepmd.atoms import Atoms
 from framefeed.datasets.deepmd.labels import Label, is_hessian
 from framefeed.datasets.deepmd.systems import MIXED_TYPES, FrameSet
 from framefeed.datasets.runs import conversion, reshaped_run
-from framefeed.elements import COMPLEX, Array, Element, Shape, stored_element, to_numpy, torch_dtype
-from framefeed.errors import DataError
-from framefeed.formats.sources import StoredArray
-from framefeed.stages import Recipe, Rows, Sum, Types
+from framefeed.ops.stages import Recipe, Rows, Sum, Types
+from framefeed.plan.column import Run
+from framefeed.read.sources import StoredArray
 
 
 class _Reading(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from framefeed.base.dtypes import FLOAT8, name_of
+from framefeed.base.errors import DataError, did_you_mean, one_of, whole_number
 from framefeed.datasets.deepmd.atoms import Atoms
 from framefeed.datasets.deepmd.systems import System, key_of
-from framefeed.elements import FLOAT8, name_of
-from framefeed.errors import DataError, did_you_mean, one_of, whole_number
-from framefeed.formats.sources import StoredArray
+from framefeed.read.sources import StoredArray
 
 # Name: values per frame or atom (None: as the files have it), and whether it is per atom.
 _KNOWN: dict[str, tuple[int | None, bool]] = {

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from framefeed.base.dtypes import Array
+from framefeed.base.errors import DataError
 from framefeed.datasets.deepmd.text import MAX_TEXT_BYTES, type_names, type_numbers
-from framefeed.elements import Array
-from framefeed.errors import DataError
 from framefeed.formats import hdf5
 from framefeed.formats.address import container_of, expand
-from framefeed.formats.sources import File, StoredArray
-from framefeed.read.headers import open_many
+from framefeed.formats.headers import open_many
+from framefeed.read.sources import File, StoredArray
 
 Address: TypeAlias = str | os.PathLike[str]
 Wanted: TypeAlias = Callable[[str], bool]

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from framefeed.elements import Array
-from framefeed.errors import DataError
+from framefeed.base.dtypes import Array
+from framefeed.base.errors import DataError
 
 MAX_TEXT_BYTES = 64 << 20
 """Room for ten million atoms and more."""

@@ -1,0 +1,1 @@
+"""What every part needs: errors, types, indices, threads, memory and optional imports."""

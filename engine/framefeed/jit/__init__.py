@@ -1,0 +1,1 @@
+"""Numba's set-up, and the records and primitives that compiled code is made of."""

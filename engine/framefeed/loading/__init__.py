@@ -1,0 +1,1 @@
+"""Feed and Loader, and the engine that drives an executor for them."""

@@ -1,0 +1,207 @@
+"""What Feed and Loader share: an executor, the threads that drive it, and their statistics."""
+
+import math
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from framefeed.base.threads import Crew, temporary_crew
+from framefeed.devices.cpu.executor import CpuExecutor
+from framefeed.devices.cuda.executor import CudaExecutor
+from framefeed.devices.executor import Batch, Executor
+from framefeed.loading.options import Options, Settings, settle
+from framefeed.loading.resident import make_resident
+from framefeed.plan.chunk import Plan, Request
+from framefeed.plan.column import Column
+from framefeed.plan.spec import Layout
+from framefeed.read.gds import POSIX
+
+CHUNKS_AHEAD = 3
+_CHUNK_SECONDS = 0.25  # Closing and exiting wait for the chunks that are being loaded.
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What has been loaded so far, prefetched chunks included."""
+
+    frames: int
+    bytes_by_route: dict[str, int]
+    """Of `mmap`, `pread`, `direct`, `memory`, `decoded` and `resident`, those that were used."""
+    gds: str
+    """`POSIX`, `cuFile (unverified)` or `GDS (verified)`."""
+    wait_seconds: float
+    """How long the consumer was kept waiting."""
+
+
+def _executor(layout: Layout, settings: Settings) -> Executor:
+    if settings.device.type == "cuda":
+        return CudaExecutor(layout, settings.device.index, settings.backend, settings.io)
+    # Beside the chunks ahead, the consumer holds the current one and a batch of the one before.
+    return CpuExecutor(layout, settings.backend, settings.io, keep=CHUNKS_AHEAD + 2)
+
+
+class _Running:
+    """The part of an engine that a forked child has to make anew."""
+
+    def __init__(self, layout: Layout, settings: Settings) -> None:
+        self.pid, self.layout = os.getpid(), layout
+        self.executor = _executor(layout, settings)
+        # Its threads start on first use, and end when it is dropped.
+        self.pool = ThreadPoolExecutor(settings.threads, "framefeed")
+        self.crew = Crew(self.pool, settings.threads)
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.frames, self.waited, self.gds = 0, 0.0, POSIX
+        self.quickest = self.timely_frames = math.inf
+        self.frame_bytes = 0.0
+        self.routes: Counter[str] = Counter()
+        self.lock = threading.Lock()
+
+
+def _load(
+    layout: Layout,
+    executor: Executor,
+    tally: _Tally,
+    request: Callable[[], Request],
+    crew: Crew,
+    stream: Any,
+) -> Iterator[Batch]:
+    began, plan = time.perf_counter(), Plan(layout, request())
+    batches, routes = executor.load(plan, crew, stream)
+    with tally.lock:
+        tally.frames += len(plan.request.frames)
+        seconds = time.perf_counter() - began
+        tally.quickest = min(tally.quickest, seconds)
+        # Where even the smallest chunk is slow, smaller ones would only pay that cost more often.
+        allowed = max(_CHUNK_SECONDS, 4 * tally.quickest)
+        tally.timely_frames = len(plan.request.frames) * allowed / max(seconds, 1e-9)
+        tally.frame_bytes = (plan.output_bytes + sum(routes.values())) / len(plan.request.frames)
+        for route, nbytes in routes.items():
+            tally.routes[route] += nbytes
+        if executor.gds != POSIX:
+            tally.gds = executor.gds
+    return batches
+
+
+class Engine:
+    """Loads chunks, in the background or on the calling thread. Thread-safe."""
+
+    def __init__(self, columns: Mapping[str, Column], options: Options) -> None:
+        self.settings = settings = settle(options)
+        self.layout = Layout(columns, options.collate)
+        self._tally = _Tally()
+        if options.resident:
+            with temporary_crew(settings.threads) as crew:
+                # Mapped pages would count twice against the memory of a CPU run.
+                reading = (
+                    settings._replace(io="pread")
+                    if (settings.device.type, settings.io) == ("cpu", "auto")
+                    else settings
+                )
+                columns, routes, self._tally.gds = make_resident(
+                    columns, lambda layout: _executor(layout, reading), crew, str(settings.device)
+                )
+            self._tally.routes.update(routes)
+            self.layout = Layout(columns, options.collate)
+        self._running: _Running | None = _Running(self.layout, settings)
+
+    def _current(self) -> _Running:
+        running = self._running
+        if running is None:
+            raise RuntimeError("This object has been closed.")
+        if running.pid != os.getpid():
+            if self.settings.device.type == "cuda":
+                raise RuntimeError(
+                    "CUDA cannot be used in a forked process. Make the Feed or Loader in the "
+                    'process that uses it, or start that process with "spawn".'
+                )
+            # The parent's threads are not here, and may have left locks taken.
+            self._tally = _Tally()
+            running = self._running = _Running(self.layout, self.settings)
+        return running
+
+    def require_open(self) -> None:
+        self._current()
+
+    def load(self, request: Callable[[], Request], stream: Any = None) -> Iterator[Batch]:
+        """Load a chunk now, with every thread's help."""
+        running, began = self._current(), time.perf_counter()
+        try:
+            return _load(
+                running.layout, running.executor, self._tally, request, running.crew, stream
+            )
+        finally:
+            self._waited_since(began)
+
+    def submit(self, request: Callable[[], Request], stream: Any = None) -> "Pending":
+        """Start loading a chunk in the background."""
+        running = self._current()
+        work = running.layout, running.executor, self._tally, request, running.crew, stream
+        return Pending(self, request, stream, running.crew.submit(_load, *work))
+
+    def _waited_since(self, began: float) -> None:
+        with self._tally.lock:
+            self._tally.waited += time.perf_counter() - began
+
+    @property
+    def frame_bytes(self) -> float:
+        """What a frame takes: on average, or in the latest chunk if its frames were larger."""
+        return max(self.layout.frame_bytes, self._tally.frame_bytes)
+
+    @property
+    def timely_frames(self) -> float:
+        """How many frames a chunk may have without taking long, going by the latest one."""
+        return self._tally.timely_frames
+
+    @property
+    def stats(self) -> Stats:
+        tally = self._tally
+        with tally.lock:
+            return Stats(tally.frames, dict(+tally.routes), tally.gds, tally.waited)
+
+    def close(self) -> None:
+        """Wait for running chunks, drop queued ones, and let go of threads, files and memory."""
+        running, self._running = self._running, None
+        if running is not None and running.pid == os.getpid():
+            running.pool.shutdown(cancel_futures=True)
+            running.executor.close()
+
+
+class Pending:
+    """A chunk that was asked for. Without a future, it is loaded when it is needed."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        request: Callable[[], Request],
+        stream: Any,
+        future: "Future[Iterator[Batch]] | None" = None,
+    ) -> None:
+        self._engine, self._request, self._stream, self._future = engine, request, stream, future
+        self._pid = os.getpid()
+
+    def result(self) -> Iterator[Batch]:
+        """Its batches. An error in the background is raised here, with its own type."""
+        self._engine.require_open()
+        future, self._future = self._future, None
+        if future is None or self._pid != os.getpid():
+            return self._engine.load(self._request, self._stream)
+        began = time.perf_counter()
+        try:
+            return future.result()
+        except CancelledError:
+            raise RuntimeError("This object has been closed.") from None
+        finally:
+            self._engine._waited_since(began)
+            del future  # An error's traceback would otherwise hold itself through this frame.
+
+    def cancel(self) -> None:
+        if self._future is not None and self._pid == os.getpid():
+            self._future.cancel()

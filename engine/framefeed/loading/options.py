@@ -1,0 +1,109 @@
+"""The options that Feed and Loader share, checked, and with "auto" decided."""
+
+import os
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+
+from framefeed.base.errors import one_of, whole_number
+from framefeed.base.optional import install_hint, installed, require
+from framefeed.base.threads import default_threads
+from framefeed.devices.cuda import device as hardware
+from framefeed.plan.spec import Collate
+
+_DEFAULT_BUFFER_BYTES = 256 << 20
+_CUDA_LANES = 3  # One chunk can be read while a second is copied and a third is converted.
+
+
+class Options(NamedTuple):
+    """As the user gave them."""
+
+    device: Any = "auto"
+    backend: str = "auto"
+    io: str = "auto"
+    collate: Collate = "stack"
+    resident: bool = False
+    threads: int | None = None
+    buffer_bytes: int | None = None
+
+
+class Settings(NamedTuple):
+    device: torch.device
+    backend: str
+    io: str
+    threads: int
+    buffer_bytes: int
+
+
+def settle(options: Options) -> Settings:
+    """What is asked for by name and is not available is an error, never a silent fallback."""
+    backend = one_of("backend", options.backend, ("auto", "dali", "native"))
+    io = one_of("io", options.io, ("auto", "mmap", "pread", "direct"))
+    device = choose_device(options.device)
+    if device.type == "cuda" and options.device == "auto" and not installed("cupy"):
+        warnings.warn(
+            f"There is a GPU, but without CuPy batches stay on the CPU: {install_hint('cupy')}. "
+            'Pass device="cpu" if that is what you want.',
+            stacklevel=5,
+        )
+        device = torch.device("cpu")
+    on_gpu = device.type == "cuda"
+    if backend == "auto":
+        backend = "dali" if on_gpu and installed("nvidia.dali") else "native"
+    if backend == "dali":
+        require("nvidia.dali")
+    if io == "direct":
+        if not on_gpu:
+            raise ValueError(
+                'io="direct" reads into GPU memory, but the device is the CPU. Use "mmap" or '
+                '"pread", '
+                f"or a CUDA device with kvikio: {install_hint('kvikio')}."
+            )
+        require("kvikio")
+    threads = (
+        max(default_threads(), _CUDA_LANES if on_gpu else 1)
+        if options.threads is None
+        else options.threads
+    )
+    buffer_bytes = _DEFAULT_BUFFER_BYTES if options.buffer_bytes is None else options.buffer_bytes
+    return Settings(
+        device,
+        backend,
+        io,
+        whole_number("threads", threads, 1),
+        whole_number("buffer_bytes", buffer_bytes, 1),
+    )
+
+
+def choose_device(wanted: Any) -> torch.device:
+    """The CPU, or a CUDA device with its index."""
+    if isinstance(wanted, str) and wanted == "auto":
+        wanted = "cuda" if hardware.device_count() else "cpu"
+    try:
+        device = torch.device("cuda", wanted) if isinstance(wanted, int) else torch.device(wanted)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise ValueError(f'device must be "auto", "cpu" or a CUDA device, not {wanted!r}.')
+    if device.type == "cpu":
+        return torch.device("cpu")
+    count = hardware.device_count()
+    if not count:
+        cause = (
+            "finds no GPU"
+            if torch.version.cuda
+            else "was built without CUDA; install a CUDA build of it"
+        )
+        raise RuntimeError(
+            f"device={wanted!r} was asked for, but torch {torch.__version__} {cause}. "
+            f"The GPU path also needs CuPy: {install_hint('cupy')}."
+        )
+    index: int | None = device.index
+    if index is None:
+        # A program that has chosen a device other than the first is followed. A scheduler may show
+        # each rank only its own GPU, which is then device 0.
+        index = hardware.chosen_index() or int(os.environ.get("LOCAL_RANK") or 0) % count
+    if index >= count:
+        raise RuntimeError(f"device={wanted!r} was asked for, but torch sees only {count} GPU(s).")
+    return torch.device("cuda", index)

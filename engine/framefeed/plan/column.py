@@ -1,0 +1,219 @@
+"""A column: where each frame of one field is, and the recipe that turns it into values."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from framefeed.base.dtypes import Array, Ints, Shape
+from framefeed.base.errors import DataError
+from framefeed.jit.records import CELL_WIDTH, CONSTANTS, OFFSET, RECIPE, SHAPE, SOURCE, TABLE
+from framefeed.ops import Op
+from framefeed.ops.fuse import MisfitError, cast, fuse
+from framefeed.ops.stages import Recipe
+from framefeed.read.sources import Source
+
+_Key = TypeVar("_Key")
+ALIGNMENT = 16
+"""Blocks of bytes start at a multiple of this, so that kernels can use their widest loads."""
+
+
+class Run(NamedTuple):
+    """Consecutive frames that are stored alike."""
+
+    frames: int
+    source: Source | Array
+    """A bare array is a constant: the bytes of every frame in the run."""
+    shape: Shape | None
+    """Of a frame after the recipe; None where the frames lack this field."""
+    recipe: Recipe
+    offset: int = 0
+    stride: int = 0
+    nbytes: int = 0
+    table: Array | None = None
+    aux: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """Runs of frames as rows of `cells`, whose ids index `sources`, `shapes` and `recipes`."""
+
+    dtype: str
+    starts: Ints
+    """The first frame of each cell, then the total."""
+    cells: Ints
+    sources: tuple[Source | None, ...]
+    """The first is None, and stands for `constants`."""
+    shapes: tuple[Shape | None, ...]
+    recipes: tuple[Recipe, ...]
+    constants: Array
+    index: Ints | None = None
+    """The frame of the cells for each frame of the dataset, unless they are the same."""
+    axis: str | None = ""
+    """The name of the first axis where fields share it (`atom`); None if it is never collated."""
+    fill: int = 0
+    shift_by: str | None = None
+    """The field whose rows these values index, so that packing has to offset them."""
+
+    def __len__(self) -> int:
+        return int(self.starts[-1]) if self.index is None else len(self.index)
+
+    @cached_property
+    def shape(self) -> tuple[int | None, ...]:
+        """The frame shape, with None for each axis that varies."""
+        shapes = [shape for shape in self.shapes if shape is not None]
+        rank = max(map(len, shapes), default=0)
+        if any(len(shape) != rank for shape in shapes):
+            return (None,) * rank
+        return tuple(axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=True))
+
+    def cell_of(self, frames: Ints) -> Ints:
+        stored = frames if self.index is None else self.index[frames]
+        return np.searchsorted(self.starts, stored, side="right") - 1
+
+    def rows(self, frames: Ints) -> Ints:
+        """The length of each frame's first axis: 1 for a scalar, 0 where the value is missing."""
+        lengths = np.array([0 if s is None else s[0] if s else 1 for s in self.shapes], np.int64)
+        cells = np.minimum(self.cell_of(frames), len(self.cells) - 1)
+        rows: Ints = lengths[self.cells[cells, SHAPE]]
+        return rows
+
+    def source_name(self, cell: int) -> str | None:
+        source = self.sources[self.cells[cell, SOURCE]]
+        return None if source is None else source.name
+
+    def transformed(self, op: Op, field: str) -> "Column":
+        pairs, inverse = np.unique(self.cells[:, [RECIPE, SHAPE]], axis=0, return_inverse=True)
+        inverse = inverse.reshape(-1)
+        recipes: dict[Recipe, int] = {}
+        shapes: dict[Shape | None, int] = {}
+        absent, dtype, axis = [], self.dtype, self.axis
+        for pair, (recipe_id, shape_id) in enumerate(pairs):
+            shape = self.shapes[shape_id]
+            if shape is None:
+                absent.append(pair)
+                continue
+            try:
+                recipe, shape = fuse(self.recipes[recipe_id], shape, op)
+            except MisfitError as reason:
+                name = self.source_name(int(np.argmax(inverse == pair)))
+                raise DataError(
+                    f"{op} does not fit field {field!r}{f' of {name}' if name else ''}, whose "
+                    f"frames have shape {shape} at that point: {reason}."
+                ) from None
+            dtype = recipe[-1].target
+            if axis and shape[:1] != (self.shapes[shape_id] or ())[:1]:
+                axis = ""  # Its rows no longer match those of the fields that it shared them with.
+            pairs[pair] = _id(recipes, recipe), _id(shapes, shape)
+        for pair in absent:
+            pairs[pair] = _id(recipes, cast(self.recipes[pairs[pair, 0]], dtype)), _id(shapes, None)
+        cells = self.cells.copy()
+        cells[:, [RECIPE, SHAPE]] = pairs[inverse]
+        return replace(
+            self, dtype=dtype, axis=axis, cells=cells, recipes=tuple(recipes), shapes=tuple(shapes)
+        )
+
+
+class Constants:
+    """Gathers small arrays into one block, each distinct content once. Offset 0 is never used."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[bytes, int] = {}
+        self._block = bytearray(ALIGNMENT)
+
+    def add(self, array: Array) -> int:
+        content = array.tobytes()
+        if content not in self._offsets:
+            self._offsets[content] = len(self._block)
+            self._block += content + bytes(-len(content) % ALIGNMENT)
+        return self._offsets[content]
+
+    def block(self) -> Array:
+        return np.frombuffer(self._block, np.uint8).copy()
+
+
+def _id(ids: dict[_Key, int], key: _Key) -> int:
+    return ids.setdefault(key, len(ids))
+
+
+def column_of(runs: Iterable[Run], **options: Any) -> Column:
+    """A column of at least one run. Empty runs count only where there is no other kind."""
+    runs = list(runs)
+    runs = [run for run in runs if run.frames] or runs[:1]
+    sources: dict[Source | None, int] = {None: CONSTANTS}
+    shapes: dict[Shape | None, int] = {}
+    recipes: dict[Recipe, int] = {}
+    constants = Constants()
+    cells = []
+    seen: dict[int, int] = {}  # Hashing a recipe is slow, and most runs share a few objects.
+    for run in runs:
+        if isinstance(run.source, np.ndarray):
+            extent = CONSTANTS, constants.add(run.source), run.source.nbytes
+        else:
+            extent = _id(sources, run.source), run.offset, run.nbytes
+        table = 0 if run.table is None else constants.add(run.table)
+        if (recipe := seen.get(id(run.recipe))) is None:
+            recipe = seen[id(run.recipe)] = _id(recipes, run.recipe)
+        cells.append((*extent, run.stride, _id(shapes, run.shape), recipe, table, run.aux))
+    return Column(
+        runs[0].recipe[-1].target,
+        np.cumsum([0, *(run.frames for run in runs)], dtype=np.int64),
+        np.array(cells, np.int64).reshape(-1, CELL_WIDTH),
+        tuple(sources),
+        tuple(shapes),
+        tuple(recipes),
+        constants.block(),
+        **options,
+    )
+
+
+class Merged(NamedTuple):
+    """The cells of several columns, with their ids pointing into shared lists."""
+
+    cells: Ints
+    sources: tuple[Source | None, ...]
+    shapes: tuple[Shape | None, ...]
+    constants: Array
+
+
+def merge(columns: Sequence[Column], recipe_ids: Sequence[Sequence[int]]) -> Merged:
+    """Stack the columns' cells. `recipe_ids` gives the new id of each column's recipes."""
+    sources: dict[Source | None, int] = {None: CONSTANTS}
+    shapes: dict[Shape | None, int] = {}
+    constants = Constants()
+    blocks = []
+    for column, recipes in zip(columns, recipe_ids, strict=True):
+        cells = column.cells.copy()
+        start = constants.add(column.constants)
+        cells[cells[:, SOURCE] == CONSTANTS, OFFSET] += start
+        cells[cells[:, TABLE] != 0, TABLE] += start
+        for slot, ids in (
+            (SOURCE, [_id(sources, source) for source in column.sources]),
+            (SHAPE, [_id(shapes, shape) for shape in column.shapes]),
+            (RECIPE, recipes),
+        ):
+            cells[:, slot] = np.array(ids, np.int64)[cells[:, slot]]
+        blocks.append(cells)
+    return Merged(np.concatenate(blocks), tuple(sources), tuple(shapes), constants.block())
+
+
+def join(columns: Sequence[Column]) -> Column:
+    """Columns of one type, end to end."""
+    columns = [column for column in columns if len(column)] or columns[:1]
+    if len(columns) == 1:
+        return columns[0]
+    recipes: dict[Recipe, int] = {}
+    merged = merge(columns, [[_id(recipes, r) for r in column.recipes] for column in columns])
+    bases = np.cumsum([0, *(column.starts[-1] for column in columns)])
+    placed = list(zip(columns, bases, strict=False))
+    index = None
+    if any(column.index is not None for column in columns):
+        index = np.concatenate(
+            [base + (np.arange(len(c)) if c.index is None else c.index) for c, base in placed]
+        )
+    starts = np.concatenate([*(base + column.starts[:-1] for column, base in placed), bases[-1:]])
+    return replace(
+        columns[0], starts=starts, recipes=tuple(recipes), index=index, **merged._asdict()
+    )

@@ -1,0 +1,250 @@
+"""Stream ordering on the simulated device, and proof that the simulation notices a missing wait."""
+
+import importlib
+import inspect
+import itertools
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import framefeed as ff
+from tests.support import assert_same, noise, saved, write_system
+
+FRAMES = noise((48, 40, 130))  # Over 16 KiB each, so that io="direct" reads them directly.
+
+
+def scan(tmp_path):
+    return ff.open_frames(saved(tmp_path / "scan.npy", FRAMES))
+
+
+def loader_of(tmp_path, **options):
+    options = {"device": "cuda", "backend": "native", "buffer_bytes": 1 << 20, **options}
+    return ff.Loader(scan(tmp_path), 4, shuffle=True, **options)
+
+
+def batches_are_complete(gpu, tmp_path):
+    with ff.Feed(scan(tmp_path), device="cuda", backend="native") as feed:
+        (batch,) = feed.load_batches([[7, 2]])
+        assert_same(batch["frames"], FRAMES[[7, 2]])
+        assert batch["frame_index"].tolist() == [7, 2]
+
+
+def slow_consumer(gpu, tmp_path, **options):
+    """Its kernels run only after two epochs, long after it dropped the batches."""
+    stream = gpu.stream()
+    with loader_of(tmp_path, **options) as loader, gpu.on(stream):
+        reads = [
+            (batch["frame_index"].tolist(), gpu.read_later(batch["frames"]))
+            for batch in itertools.chain(loader, loader)
+        ]
+    stream.synchronize()
+    for indices, frames in reads:
+        assert_same(frames, FRAMES[indices])
+
+
+def consumer_on_a_named_stream(gpu, tmp_path):
+    stream, reads = gpu.stream(), []
+    with ff.Feed(scan(tmp_path), device="cuda", backend="native") as feed:
+        for index in range(4):
+            (batch,) = feed.load_batches([[index]], stream)
+            with gpu.on(stream):
+                reads.append(gpu.read_later(batch.pop("frames")))
+    stream.synchronize()
+    assert_same(torch.cat(reads), FRAMES[:4])
+
+
+def direct_reads(gpu, tmp_path):
+    with ff.Feed(scan(tmp_path), device="cuda", backend="native", io="direct") as feed:
+        for count in (2, 4, 8, 16, 32):  # Each needs a new landing buffer.
+            assert_same(feed.load_batches([range(count)])[0]["frames"], FRAMES[:count])
+        assert feed.stats.bytes_by_route.keys() == {"direct"}
+
+
+def through_dali(gpu, tmp_path):
+    pytest.importorskip("nvidia.dali")
+    with ff.Feed(scan(tmp_path), device="cuda", backend="dali") as feed:
+        for first in range(6):
+            assert_same(feed.load_batches([[first, 9]])[0]["frames"], FRAMES[[first, 9]])
+
+
+def bad_atom_type(gpu, tmp_path):
+    write_system(tmp_path / "s", [0, 0], frames=[2], type_map=["H", "O"])
+    saved(tmp_path / "s/set.000/real_atom_types.npy", np.array([[0, 1], [1, 7]]))
+    with ff.Feed(ff.open_deepmd(tmp_path / "s"), device="cuda", backend="native") as feed:
+        try:
+            feed.load_batches([[0, 1]])
+        except ff.DataError:
+            return
+    raise AssertionError("a bad atom type was handed over")
+
+
+def constants_are_in_place(gpu, tmp_path):
+    """Lanes do not wait for the stream that uploads them. A kernel would follow poisoned
+    pointers."""
+    with ff.Feed(scan(tmp_path), device="cuda", backend="native"):
+        assert gpu.pending() == 0
+
+
+def many_files(gpu, tmp_path):
+    paths = [saved(tmp_path / f"{i}.npy", FRAMES[i : i + 1]) for i in range(40)]
+    with ff.Feed(ff.open_frames(paths), device="cuda", backend="native", io="direct") as feed:
+        try:
+            (batch,) = feed.load_batches([range(40)])
+        except OSError as error:
+            raise AssertionError(error) from error
+    assert_same(batch["frames"], FRAMES[:40])
+
+
+def error_during_direct_reads(gpu, tmp_path):
+    """The host part of a chunk fails while its direct part is under way."""
+    dataset = scan(tmp_path).with_fields({"label": saved(tmp_path / "y.npy", np.arange(48))})
+    with ff.Feed(dataset, device="cuda", backend="native", io="direct") as feed:
+        (tmp_path / "y.npy").unlink()
+        with pytest.raises(ff.DataError, match="y.npy"):
+            feed.load_batches([range(0, 48, 3)])
+        assert gpu.kvikio.reads
+        assert gpu.kvikio.unfinished == 0
+
+
+def graph_outputs(gpu, tmp_path):
+    pytest.importorskip("nvidia.dali")
+    from framefeed.dali import Pipeline
+
+    stream, reads = gpu.stream(), []
+    with Pipeline(loader_of(tmp_path), lambda x: {"y": x["frames"] + 1}) as pipe, gpu.on(stream):
+        for batch in pipe:
+            reads.append((batch["frame_index"].tolist(), gpu.read_later(batch.pop("y"))))
+    stream.synchronize()
+    for indices, frames in reads:
+        assert_same(frames, FRAMES[indices] + 1)
+
+
+# Each row: a module, a class in it, a line that orders work, what replaces it, and a scenario.
+ORDERINGS = [
+    (
+        "devices.cuda.executor",
+        "CudaExecutor",
+        "device.wait(stream)",
+        "pass",
+        constants_are_in_place,
+    ),
+    (
+        "devices.cuda.executor",
+        "CudaExecutor",
+        "reads.\n                    self._device.wait(lane.stream)",
+        "reads.",
+        batches_are_complete,
+    ),
+    (
+        "devices.cuda.executor",
+        "CudaExecutor",
+        "8)\n            self._device.wait(lane.stream)",
+        "8)",
+        bad_atom_type,
+    ),
+    (
+        "devices.cuda.executor",
+        "CudaExecutor",
+        "self._device.record_stream(remaining[-1].values(), self._device.current_stream())",
+        "pass",
+        slow_consumer,
+    ),
+    (
+        "devices.cuda.executor",
+        "CudaExecutor",
+        "self._device.record_stream(remaining[-1].values(), stream)",
+        "pass",
+        consumer_on_a_named_stream,
+    ),
+    ("devices.cuda.lane", "Lane", "self._device.wait(self.stream)", "pass", direct_reads),
+    ("devices.cuda.lane", "Lane", "self.held.append(owner)", "pass", through_dali),
+    ("devices.cuda.lane", "Lane", "data, self.stream.handle)", "data, None)", through_dali),
+    ("read.direct", "DirectReader", "if failure := self._drain():", "if False:", direct_reads),
+    ("read.direct", "DirectReader", " and (failure := self._drain()):", " and False:", many_files),
+    (
+        "read.direct",
+        "DirectReader",
+        "self._drain()\n            raise\n",
+        "raise\n",
+        error_during_direct_reads,
+    ),
+    (
+        "dali",
+        "Pipeline",
+        "self._device.record_stream(made.values(), self._device.current_stream())",
+        "pass",
+        graph_outputs,
+    ),
+    ("dali", "Pipeline", "self._device.wait(self._stream)", "pass", graph_outputs),
+]
+
+
+@pytest.mark.parametrize("scenario", dict.fromkeys(row[-1] for row in ORDERINGS))
+def test_the_scenario_holds(simulated, tmp_path, scenario):
+    scenario(simulated, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "row", ORDERINGS, ids=[f"{n}-{row[-1].__name__}" for n, row in enumerate(ORDERINGS)]
+)
+def test_the_scenario_fails_without_its_ordering(simulated, tmp_path, monkeypatch, row):
+    name, owner, line, replacement, scenario = row
+    module = importlib.import_module(f"framefeed.{name}")
+    original = getattr(module, owner)
+    source = inspect.getsource(original)
+    assert source.count(line) == 1
+    made = {}
+    exec(source.replace(line, replacement), vars(module), made)
+    for member, value in vars(made[owner]).items():
+        if inspect.isfunction(value):
+            monkeypatch.setattr(original, member, value)
+    with pytest.raises(AssertionError):
+        scenario(simulated, tmp_path)
+
+
+def test_every_wait_and_record_stream_is_in_the_table():
+    package = Path(ff.__file__).parent
+    calls = re.compile(r"device\.(?:wait|record_stream)\(")
+    in_source = sum(len(calls.findall(path.read_text())) for path in package.rglob("*.py"))
+    assert in_source == sum(len(calls.findall(row[2])) for row in ORDERINGS)
+
+
+@pytest.mark.parametrize("io", ["mmap", "pread", "direct"])
+@pytest.mark.parametrize("backend", ["native", "dali"])
+def test_a_slow_consumer_on_another_stream_reads_its_own_batches(simulated, tmp_path, backend, io):
+    if backend == "dali":
+        pytest.importorskip("nvidia.dali")
+    slow_consumer(simulated, tmp_path, backend=backend, io=io)
+
+
+@pytest.mark.parametrize("io", ["pread", "direct"])
+def test_an_early_exit_leaves_nothing_running(simulated, tmp_path, io):
+    with loader_of(tmp_path, io=io) as loader:
+        for stop in (1, 2, 5):
+            for batch in itertools.islice(loader, stop):
+                assert_same(batch["frames"], FRAMES[batch["frame_index"].numpy()])
+    kvikio = simulated.kvikio
+    assert (simulated.pending(), kvikio.unfinished, kvikio.open_handles) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("io", ["pread", "direct"])
+@pytest.mark.parametrize(
+    ("call", "after"), [("empty", 1), ("empty", 4), ("pinned", 0), ("copy", 0), ("launch", 1)]
+)
+def test_a_lane_is_sound_after_an_error_in_mid_chunk(simulated, tmp_path, io, call, after):
+    calls = itertools.count()
+
+    def fail():
+        if next(calls) == after:
+            raise torch.OutOfMemoryError("planted")
+
+    with ff.Feed(scan(tmp_path), device="cuda", backend="native", io=io) as feed:
+        simulated.fail[call] = fail
+        feed.prefetch_fused_batches([[0, 9], [30]])
+        with pytest.raises(torch.OutOfMemoryError, match="planted"):
+            list(feed.get_fused_batches())
+        assert (simulated.pending(), simulated.kvikio.unfinished) == (0, 0)
+        assert_same(feed.load_batches([[5, 1]])[0]["frames"], FRAMES[[5, 1]])

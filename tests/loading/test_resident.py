@@ -1,0 +1,65 @@
+"""resident=True: the stored bytes are read once, and stay on the device."""
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+import framefeed as ff
+from framefeed.loading import resident
+from tests.support import assert_same, load, noise, saved
+
+X = noise((20, 6, 5), "u2")
+
+
+def test_the_stored_type_is_kept_and_the_file_is_read_once(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(resident, "_STEP_BYTES", 1500)
+    dataset = ff.open_frames(path := saved(tmp_path / "x.npy", X))
+    with ff.Feed(
+        dataset.transform("frames", ff.Cast(torch.float32)), resident=True, **target
+    ) as feed:
+        assert sum(feed.stats.bytes_by_route.values()) == X.nbytes
+        path.unlink()
+        for _ in range(2):
+            (batch,) = feed.load_batches([range(19, -1, -1)])
+            assert_same(batch["frames"], X[::-1].astype("f4"))
+            batch["frames"].zero_()
+        assert feed.stats.bytes_by_route["resident"] == 2 * X.nbytes
+
+
+def test_only_the_frames_of_a_subset_are_loaded_each_once(executor, tmp_path):
+    paths = [
+        saved(tmp_path / f"{i}.npy", x)
+        for i, x in enumerate((X[:8], X[8:11], X[11:].astype(">u2")))
+    ]
+    picks = [19, 2, 2, 12, 7]
+    dataset = ff.open_frames(paths).subset(picks).with_fields({"label": np.arange(5)})
+    with ff.Feed(dataset, resident=True, **executor) as feed:
+        assert sum(feed.stats.bytes_by_route.values()) == 4 * X[0].nbytes + 5 * 8
+        (batch,) = feed.load_batches([range(5)])
+    assert_same(batch["frames"], X[picks])
+    assert batch["label"].tolist() == [0, 1, 2, 3, 4]
+
+
+def test_frames_of_unequal_length_are_packed(executor):
+    batch = load(
+        ff.open_frames([X[:3], X[3:6, :2]]), [4, 1], resident=True, collate="pack", **executor
+    )
+    assert_same(batch["frames"], np.concatenate([X[4, :2], X[1]]))
+
+
+def test_epochs_equal_streamed_ones(executor, tmp_path):
+    dataset = ff.open_frames(saved(tmp_path / "x.npy", X))
+    with ff.Loader(dataset, 6, shuffle=True, resident=True, **executor) as loader:
+        batches = [*loader, *loader]
+    assert len(batches) == 8
+    for batch in batches:
+        assert_same(batch["frames"], X[batch["frame_index"].tolist()])
+
+
+def test_what_cannot_fit_is_refused_at_once_with_both_sizes(executor, tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("data", (1 << 24, 512, 512), "u2", chunks=(1, 512, 512))
+    dataset = ff.open_frames(tmp_path / "x.h5").transform("frames", ff.Cast(torch.float32))
+    with pytest.raises(MemoryError, match=r"8,192.0 GiB.* only [\d,]+ bytes .*resident=False"):
+        ff.Feed(dataset, resident=True, **executor)

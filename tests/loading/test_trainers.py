@@ -1,0 +1,123 @@
+"""Real trainers, on the CPU: torchrun over loopback, Lightning and Accelerate."""
+
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import framefeed as ff
+from tests.support import ROOT, noise, order_of, saved
+
+
+@pytest.fixture
+def make_loader(tmp_path):
+    dataset = ff.open_frames(saved(tmp_path / "x.npy", noise((42, 3))))
+    return lambda **options: ff.Loader(
+        dataset, 4, **{"shuffle": True, "seed": 5, "device": "cpu", **options}
+    )
+
+
+def epochs_of(loader, count):
+    return [batch for _ in range(count) for batch in order_of(loader)]
+
+
+def torchrun(folder, run, ranks, fatal_step=0):
+    """The job's exit code, and its batches step by step."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += [
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+        ROOT / "tests/loading/ddp_job.py",
+    ]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run([*command, folder, run, str(fatal_step)], env=environment, timeout=280)
+    logs = [(folder / f"{run}-{rank}.log").read_text().splitlines() for rank in range(ranks)]
+    return done.returncode, [json.loads(line) for step in zip(*logs, strict=True) for line in step]
+
+
+def test_ddp_killed_in_mid_epoch_resumes_on_one_rank_and_on_three(tmp_path, make_loader):
+    whole = order_of(make_loader())
+    code, before = torchrun(tmp_path, "first", 2, fatal_step=2)
+    assert (code != 0, before) == (True, whole[:4])
+    assert torchrun(tmp_path, "one", 1) == (0, whole[4:])
+    assert torchrun(tmp_path, "three", 3) == (0, whole[4:] + whole[:2])
+
+
+@pytest.fixture
+def fit(tmp_path):
+    lightning = pytest.importorskip("lightning.pytorch")
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.trained, self.validated = torch.nn.Linear(3, 1), [], []
+
+        def training_step(self, batch, _):
+            self.trained.append(batch["frame_index"].tolist())
+            return self.layer(batch["frames"]).square().mean()
+
+        def validation_step(self, batch, _):
+            self.validated += batch["frame_index"].tolist()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1e-6)
+
+    def fit(loader, validation=None, resume=None, **saving):
+        checkpoints = lightning.callbacks.ModelCheckpoint(
+            tmp_path / "saved", save_top_k=-1, **saving
+        )
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=3,
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            callbacks=[checkpoints],
+            limit_val_batches=None if validation else 0,
+        )
+        path = resume and tmp_path / "saved" / resume
+        trainer.fit(model := Model(), loader, validation, ckpt_path=path)
+        return model
+
+    return fit
+
+
+@pytest.mark.parametrize("step", [4, 11, 15])
+def test_lightning_resumes_after_any_step(fit, make_loader, step):
+    whole = epochs_of(make_loader(), 3)
+    assert fit(make_loader(), every_n_train_steps=step, filename="{step}").trained == whole
+    assert fit(make_loader(), resume=f"step={step}.ckpt").trained == whole[step:]
+
+
+def test_lightning_resumes_at_the_end_of_an_epoch_and_validates_on_every_frame(fit, make_loader):
+    whole = epochs_of(make_loader(), 3)
+    model = fit(make_loader(), make_loader(shuffle=False), filename="{epoch}")
+    assert (model.trained, model.validated) == (whole, [*range(8), *list(range(42)) * 3])
+    assert (
+        fit(make_loader(), make_loader(shuffle=False), resume="epoch=0.ckpt").trained == whole[11:]
+    )
+
+
+def test_accelerate_saves_and_restores_the_position(tmp_path, make_loader):
+    accelerate = pytest.importorskip("accelerate")
+
+    def prepared():
+        accelerator = accelerate.Accelerator(cpu=True)
+        model, loader = accelerator.prepare(torch.nn.Linear(3, 1), make_loader())
+        accelerator.register_for_checkpointing(loader)
+        return accelerator, model, loader
+
+    accelerator, model, loader = prepared()
+    for batch in itertools.islice(loader, 5):
+        accelerator.backward(model(batch["frames"]).sum())
+    accelerator.save_state(tmp_path / "saved")
+    accelerator, _, loader = prepared()
+    accelerator.load_state(tmp_path / "saved")
+    assert epochs_of(loader, 2) == epochs_of(make_loader(), 2)[5:]
