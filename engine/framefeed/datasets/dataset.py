@@ -18,7 +18,8 @@ from framefeed.datasets.fields import open_fields
 from framefeed.devices.cpu.executor import CpuExecutor
 from framefeed.ops import Op
 from framefeed.order.membership import Membership
-from framefeed.plan.chunk import Plan, Request
+from framefeed.order.request import Request
+from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
 from framefeed.plan.spec import FRAME_INDEX, Layout
 

@@ -11,8 +11,8 @@ from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Shape, stored_element
 from framefeed.base.errors import DataError, did_you_mean, whole_number
 from framefeed.datasets.runs import conversion, frame_runs, warn_if_slow
 from framefeed.formats.address import stored_arrays
+from framefeed.formats.arrays import MAX_FRAME_ELEMENTS, StoredArray
 from framefeed.plan.column import Column, column_of
-from framefeed.read.sources import MAX_FRAME_ELEMENTS, StoredArray
 
 
 class OpenField(NamedTuple):

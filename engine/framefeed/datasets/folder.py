@@ -14,11 +14,12 @@ from framefeed.base.errors import DataError, did_you_mean
 from framefeed.datasets.dataset import Contents, Dataset
 from framefeed.datasets.fields import common_type
 from framefeed.datasets.runs import absent_run, conversion, frame_runs, reshaped_run
+from framefeed.formats.arrays import StoredArray
 from framefeed.formats.headers import scan_headers
 from framefeed.jit.records import CONSTANTS, SOURCE
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, Run, column_of
-from framefeed.read.sources import File, Memory, Source, StoredArray, absolute
+from framefeed.read.sources import File, Memory, Source, absolute
 
 _NOTHING = np.empty(0)
 

@@ -17,8 +17,9 @@ from framefeed.datasets.dataset import Contents, Dataset
 from framefeed.datasets.fields import common_type
 from framefeed.datasets.runs import absent_run, conversion
 from framefeed.formats.address import in_memory
+from framefeed.jit.records import ALIGNMENT
 from framefeed.order.membership import Membership
-from framefeed.plan.column import ALIGNMENT, Column, Run, column_of
+from framefeed.plan.column import Column, Run, column_of
 from framefeed.read.sources import Memory
 
 _Kind = tuple[Element, Shape] | None

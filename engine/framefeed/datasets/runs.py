@@ -10,12 +10,13 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Element, Shape
 from framefeed.formats import cache
+from framefeed.formats.arrays import ByteStore, StoredArray
 from framefeed.formats.decoders import Indexed, Interleaved, Regrouped, Streamed
 from framefeed.ops import Orient
 from framefeed.ops.fuse import fuse
 from framefeed.ops.stages import Recipe, Rows
 from framefeed.plan.column import Run
-from framefeed.read.sources import ByteStore, File, Memory, Source, StoredArray
+from framefeed.read.sources import File, Memory, Source
 
 _SLOW_FROM_BYTES = 1 << 20
 _NOTHING = np.empty(0)

@@ -12,10 +12,11 @@ import torch
 from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, address_of, name_of, to_numpy
 from framefeed.base.errors import DataError
 from framefeed.formats import hdf5
+from framefeed.formats.arrays import StoredArray, require_shape
 from framefeed.formats.npy import open_npy
 from framefeed.formats.npz import open_npz
 from framefeed.formats.raw import Raw, open_raw
-from framefeed.read.sources import File, Memory, StoredArray, require_shape
+from framefeed.read.sources import File, Memory
 
 
 def expand(address: str | os.PathLike[str]) -> list[tuple[str, str | None]]:

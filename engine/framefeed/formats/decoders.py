@@ -13,8 +13,9 @@ import numpy as np
 from framefeed.base.dtypes import Array, Ints, Shape
 from framefeed.base.errors import DataError
 from framefeed.formats import cache
+from framefeed.formats.arrays import ByteStore, StoredArray
 from framefeed.formats.hdf5 import Hdf5Array
-from framefeed.read.sources import ByteStore, Decoder, File, StoredArray
+from framefeed.read.sources import Decoder, File
 
 _READ_BYTES = 4 << 20
 

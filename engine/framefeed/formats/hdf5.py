@@ -12,14 +12,8 @@ import numpy as np
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
-from framefeed.read.sources import (
-    File,
-    StoredArray,
-    absolute,
-    blames_content,
-    choose_member,
-    require_shape,
-)
+from framefeed.formats.arrays import StoredArray, blames_content, choose_member, require_shape
+from framefeed.read.sources import File, absolute
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from framefeed.base.threads import default_threads, temporary_crew
+from framefeed.formats.arrays import StoredArray
 from framefeed.formats.npy import LEAD_BYTES, described, header_length, open_npy, parse_header
 from framefeed.read.files import read_leads
-from framefeed.read.sources import File, StoredArray, absolute
+from framefeed.read.sources import File, absolute
 
 _FEW = 256  # Loading the compiled loop would take longer than opening these.
 _STEP = 1 << 14

@@ -13,7 +13,8 @@ from numpy.lib.format import descr_to_dtype
 
 from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Shape, size_of
 from framefeed.base.errors import DataError
-from framefeed.read.sources import ByteStore, File, StoredArray, require_shape
+from framefeed.formats.arrays import ByteStore, StoredArray, require_shape
+from framefeed.read.sources import File
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 20

@@ -12,8 +12,9 @@ import numpy as np
 from framefeed.base.dtypes import Array
 from framefeed.base.errors import DataError
 from framefeed.formats import cache
+from framefeed.formats.arrays import StoredArray, blames_content, choose_member
 from framefeed.formats.npy import described, header_length, npy_within, parse_header
-from framefeed.read.sources import File, StoredArray, blames_content, choose_member
+from framefeed.read.sources import File
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BLOCK_BYTES = 1 << 20

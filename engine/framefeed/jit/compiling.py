@@ -1,4 +1,4 @@
-"""Compiling with Numba: the disk cache, and the few primitives that work on raw addresses."""
+"""Compiling with Numba, and its disk cache."""
 
 import hashlib
 import os
@@ -8,19 +8,14 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-import numpy as np
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
-from numba.extending import intrinsic as numba_intrinsic
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-I64 = ir.IntType(64)
 _OPTIONS = {"error_model": "numpy"}
 # These functions allocate nothing and have no branch to drop, and so compile sooner.
 _LEAN = {**_OPTIONS, "no_cfunc_wrapper": True, "_nrt": False, "no_rewrites": True}
@@ -31,8 +26,9 @@ _SHARED_SOURCES = (
     "compiling.py",
     "copying.py",
     "records.py",
-    "../devices/cpu/convert.py",
-    "../devices/cpu/vector.py",
+    "convert.py",
+    "vector.py",
+    "intrinsics.py",
 )
 
 
@@ -93,64 +89,3 @@ def compile_kernel(function: Callable[[int, int, int], int], variant: str) -> An
     kernel = _cached(make, function, variant + "_")
     kernel.compile()
     return kernel
-
-
-def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Define a primitive for compiled code. String arguments reach it as literals."""
-    return cast(Callable[..., Any], numba_intrinsic(prefer_literal=True)(function))
-
-
-def widened(context: Any, builder: Any, values: Any, kinds: Any) -> list[Any]:
-    """Integer arguments of a primitive, each as an int64."""
-    return [context.cast(builder, v, k, types.int64) for v, k in zip(values, kinds, strict=False)]
-
-
-@intrinsic
-def view(_: Any, address: Any, count: Any, dtype: Any) -> Any:
-    """`view(address, count, "float32")` is an array over memory, which need not be aligned."""
-    if not isinstance(dtype, types.StringLiteral):
-        return None
-    element = numba.from_dtype(np.dtype(dtype.literal_value))
-    result = types.Array(element, 1, "C", aligned=False)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        start, length = widened(context, builder, args[:2], signature.args)
-        data = context.get_data_type(element)
-        size = I64(context.get_abi_sizeof(data))
-        array = context.make_array(result)(context, builder)
-        context.populate_array(
-            array,
-            data=builder.inttoptr(start, data.as_pointer()),
-            shape=[length],
-            strides=[size],
-            itemsize=size,
-            meminfo=None,
-        )
-        return array._getvalue()
-
-    return result(address, count, dtype), generate
-
-
-@intrinsic
-def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
-    """`memcpy` on addresses."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        to, start, length = widened(context, builder, args, signature.args)
-        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in (to, start)]
-        cgutils.raw_memcpy(builder, *pointers, length, 1)
-        return context.get_dummy_value()
-
-    return types.void(target, source, count), generate
-
-
-@intrinsic
-def call(_: Any, function: Any, arguments: Any) -> Any:
-    """Call the C function at an address with a tuple of integers, and return its int64."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values = widened(context, builder, cgutils.unpack_tuple(builder, args[1]), arguments)
-        kind = ir.FunctionType(I64, [I64] * len(values))
-        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
-
-    return types.int64(function, arguments), generate

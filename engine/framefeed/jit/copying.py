@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from framefeed.jit.compiling import I64, intrinsic, widened
+from framefeed.jit.intrinsics import I64, intrinsic, widened
 
 LINE_BYTES = 64
 STREAM_FROM_BYTES = 1 << 22

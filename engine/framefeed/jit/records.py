@@ -1,5 +1,8 @@
 """The columns of the int64 tables that plans are made of. Compiled code takes these in."""
 
+ALIGNMENT = 16
+"""Blocks of bytes start at a multiple of this, so that kernels can use their widest loads."""
+
 # An extent: bytes to read. Source 0 is the layout's own block of constants and index maps.
 SOURCE, OFFSET, NBYTES = range(3)
 EXTENT_WIDTH = 3

@@ -18,7 +18,8 @@ from framefeed.loading.schedule import Ordering, size_runs
 from framefeed.order import ALGORITHM
 from framefeed.order.budget import Budget
 from framefeed.order.epoch import Order
-from framefeed.plan.chunk import Plan, Request
+from framefeed.order.request import Request
+from framefeed.plan.chunk import Plan
 from framefeed.plan.spec import Layout
 
 VERSION = 1

@@ -16,7 +16,8 @@ from framefeed.devices.cuda.executor import CudaExecutor
 from framefeed.devices.executor import Batch, Executor
 from framefeed.loading.options import Options, Settings, settle
 from framefeed.loading.resident import make_resident
-from framefeed.plan.chunk import Plan, Request
+from framefeed.order.request import Request
+from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
 from framefeed.plan.spec import Layout
 from framefeed.read.gds import POSIX

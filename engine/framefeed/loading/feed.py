@@ -15,7 +15,7 @@ from framefeed.datasets.dataset import Dataset, contents
 from framefeed.devices.executor import Batch
 from framefeed.loading.engine import Engine, Pending, Stats
 from framefeed.loading.options import Options
-from framefeed.plan.chunk import Request
+from framefeed.order.request import Request
 from framefeed.plan.spec import Collate
 
 _QUEUE_DEPTH = 2

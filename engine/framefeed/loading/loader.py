@@ -22,8 +22,8 @@ from framefeed.loading.schedule import Ordering, checked, order_of
 from framefeed.order.budget import Budget
 from framefeed.order.epoch import Epoch
 from framefeed.order.ranks import Shard, find_rank
+from framefeed.order.request import Request
 from framefeed.order.shuffle import Blocks
-from framefeed.plan.chunk import Request
 from framefeed.plan.spec import Collate
 
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from framefeed.base.dtypes import Ints
 from framefeed.loading.engine import CHUNKS_AHEAD, Engine
-from framefeed.plan.chunk import Request
+from framefeed.order.request import Request
 from framefeed.read.sources import File
 
 Requests: TypeAlias = Iterator[Callable[[], Request]]

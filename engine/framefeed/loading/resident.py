@@ -11,6 +11,7 @@ from framefeed.base.dtypes import Element, Ints
 from framefeed.base.threads import Crew
 from framefeed.devices.executor import Executor
 from framefeed.jit.records import (
+    ALIGNMENT,
     AUX,
     CONSTANTS,
     NBYTES,
@@ -22,8 +23,9 @@ from framefeed.jit.records import (
     TABLE,
 )
 from framefeed.ops.stages import Rows
-from framefeed.plan.chunk import Plan, Request
-from framefeed.plan.column import ALIGNMENT, Column
+from framefeed.order.request import Request
+from framefeed.plan.chunk import Plan
+from framefeed.plan.column import Column
 from framefeed.plan.spec import Layout
 from framefeed.read.gds import POSIX
 from framefeed.read.sources import Resident

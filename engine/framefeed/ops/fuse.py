@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from framefeed.base.dtypes import COMPLEX, FLOAT8, INTEGERS, Element, Shape, name_of, torch_dtype
+from framefeed.formats.arrays import MAX_FRAME_ELEMENTS
 from framefeed.jit.records import AFFINE, CLAMP
 from framefeed.ops import Cast, Clip, Crop, Op, Orient, Pad, Resample, Scale
 from framefeed.ops.stages import Image, Recipe, Rows, Step
-from framefeed.read.sources import MAX_FRAME_ELEMENTS
 
 _FULL_FLOATS = ("float32", "float64", *COMPLEX)
 _MAX_SIDE = 2**31 - 1  # Kernels hold row and column numbers in 32 bits.

@@ -15,8 +15,8 @@ from framefeed.base.dtypes import Array, Ints
 from framefeed.order.budget import Budget, fill_greedily
 from framefeed.order.membership import Membership, crossed
 from framefeed.order.mixing import in_turn, interleaved, quotas
+from framefeed.order.request import Request
 from framefeed.order.shuffle import Blocks, key_of, permute, permute_blocks, subkeys
-from framefeed.plan.chunk import Request
 
 _SIZING_STEP = 1 << 18
 

@@ -1,7 +1,6 @@
 """The plan of one chunk: which extents to read, and which tensors to make of them."""
 
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,21 +8,10 @@ import numpy as np
 from framefeed.base.dtypes import Array, Ints, Shape, carrier
 from framefeed.base.errors import DataError
 from framefeed.jit.records import EXTENT_WIDTH, FIRST, JOB_WIDTH, PACK, PAD, RECIPE, SHAPE, TABLE
+from framefeed.order.request import Request
 from framefeed.plan import loops as planner
 from framefeed.plan.spec import Layout
 from framefeed.read.sources import File
-
-
-class Request(NamedTuple):
-    """The frames of several batches: batch `b` is `frames[bounds[b]:bounds[b + 1]]`."""
-
-    frames: Ints
-    bounds: Ints
-
-    @classmethod
-    def of(cls, batches: Sequence[Ints]) -> "Request":
-        """From index arrays that are in range and not empty."""
-        return cls(np.concatenate(batches), np.array([0, *accumulate(map(len, batches))]))
 
 
 class Output(NamedTuple):

@@ -9,15 +9,22 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Ints, Shape
 from framefeed.base.errors import DataError
-from framefeed.jit.records import CELL_WIDTH, CONSTANTS, OFFSET, RECIPE, SHAPE, SOURCE, TABLE
+from framefeed.jit.records import (
+    ALIGNMENT,
+    CELL_WIDTH,
+    CONSTANTS,
+    OFFSET,
+    RECIPE,
+    SHAPE,
+    SOURCE,
+    TABLE,
+)
 from framefeed.ops import Op
 from framefeed.ops.fuse import MisfitError, cast, fuse
 from framefeed.ops.stages import Recipe
 from framefeed.read.sources import Source
 
 _Key = TypeVar("_Key")
-ALIGNMENT = 16
-"""Blocks of bytes start at a multiple of this, so that kernels can use their widest loads."""
 
 
 class Run(NamedTuple):

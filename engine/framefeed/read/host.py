@@ -9,8 +9,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Ints, address_of
 from framefeed.base.threads import Crew
-from framefeed.jit.records import CONSTANTS, NBYTES, OFFSET, SOURCE
-from framefeed.plan.column import ALIGNMENT
+from framefeed.jit.records import ALIGNMENT, CONSTANTS, NBYTES, OFFSET, SOURCE
 from framefeed.read import system
 from framefeed.read.extents import merge_extents
 from framefeed.read.files import Files

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from framefeed.base.dtypes import Array, Ints
-from framefeed.jit.compiling import call, compiled, compiled_brief, compiled_inner, copy_bytes, view
+from framefeed.jit.compiling import compiled, compiled_brief, compiled_inner
 from framefeed.jit.copying import (
     AHEAD,
     AHEAD_BYTES,
@@ -22,6 +22,7 @@ from framefeed.jit.copying import (
     prefetch,
     stream_bytes,
 )
+from framefeed.jit.intrinsics import call, copy_bytes, view
 from framefeed.jit.records import NBYTES, OFFSET, SOURCE
 
 LIBC = ctypes.CDLL(None, use_errno=True)

@@ -14,7 +14,7 @@ import numpy as np
 from framefeed.devices.executor import Batch
 from framefeed.loading.engine import Engine, Pending
 from framefeed.loading.feed import Feed, request_of
-from framefeed.plan.chunk import Request
+from framefeed.order.request import Request
 
 _MOST_BYTES = 8 << 20
 

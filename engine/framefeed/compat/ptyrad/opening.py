@@ -16,9 +16,10 @@ from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.frames import open_frames
 from framefeed.formats import hdf5
 from framefeed.formats.address import container_of, stored_arrays
+from framefeed.formats.arrays import StoredArray, choose_member
 from framefeed.formats.raw import Raw
 from framefeed.ops import Crop, Orient
-from framefeed.read.sources import File, Memory, StoredArray, choose_member
+from framefeed.read.sources import File, Memory
 
 _SCAN_AXES = (3, 4)
 _EMPAD_GAP = 1024

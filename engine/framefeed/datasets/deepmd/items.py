@@ -22,9 +22,9 @@ from framefeed.datasets.deepmd.atoms import Atoms
 from framefeed.datasets.deepmd.labels import Label, is_hessian
 from framefeed.datasets.deepmd.systems import MIXED_TYPES, FrameSet
 from framefeed.datasets.runs import conversion, reshaped_run
+from framefeed.formats.arrays import StoredArray
 from framefeed.ops.stages import Recipe, Rows, Sum, Types
 from framefeed.plan.column import Run
-from framefeed.read.sources import StoredArray
 
 
 class _Reading(NamedTuple):

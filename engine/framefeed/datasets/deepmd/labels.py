@@ -12,7 +12,7 @@ from framefeed.base.dtypes import FLOAT8, name_of
 from framefeed.base.errors import DataError, did_you_mean, one_of, whole_number
 from framefeed.datasets.deepmd.atoms import Atoms
 from framefeed.datasets.deepmd.systems import System, key_of
-from framefeed.read.sources import StoredArray
+from framefeed.formats.arrays import StoredArray
 
 # Name: values per frame or atom (None: as the files have it), and whether it is per atom.
 _KNOWN: dict[str, tuple[int | None, bool]] = {

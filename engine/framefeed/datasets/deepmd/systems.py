@@ -12,8 +12,9 @@ from framefeed.base.errors import DataError
 from framefeed.datasets.deepmd.text import MAX_TEXT_BYTES, type_names, type_numbers
 from framefeed.formats import hdf5
 from framefeed.formats.address import container_of, expand
+from framefeed.formats.arrays import StoredArray
 from framefeed.formats.headers import open_many
-from framefeed.read.sources import File, StoredArray
+from framefeed.read.sources import File
 
 Address: TypeAlias = str | os.PathLike[str]
 Wanted: TypeAlias = Callable[[str], bool]

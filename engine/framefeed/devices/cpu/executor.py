@@ -25,7 +25,8 @@ from framefeed.base.threads import Crew
 from framefeed.devices.cpu import image, rows
 from framefeed.devices.executor import Batch, Chunk
 from framefeed.devices.transport import Transport
-from framefeed.jit.compiling import call, compile_kernel, compiled
+from framefeed.jit.compiling import compile_kernel, compiled
+from framefeed.jit.intrinsics import call
 from framefeed.jit.records import JOB_COUNT, JOB_SOURCE, JOB_TARGET, JOB_WIDTH, NBYTES
 from framefeed.ops.stages import Rows, Stage, Variant
 from framefeed.plan.chunk import Output, Plan

@@ -3,12 +3,12 @@
 import numpy as np
 
 from framefeed.base.dtypes import COMPLEX, INTEGERS, size_of
-from framefeed.devices.cpu.convert import convert, storage
 from framefeed.devices.cpu.rows import Kernel
-from framefeed.devices.cpu.vector import blend_line
 from framefeed.jit import records as t
-from framefeed.jit.compiling import copy_bytes, view
+from framefeed.jit.convert import convert, storage
 from framefeed.jit.copying import STREAM_FROM_BYTES, fence, prefetch, stream_bytes
+from framefeed.jit.intrinsics import copy_bytes, view
+from framefeed.jit.vector import blend_line
 from framefeed.ops.stages import Variant
 
 _PIECE_BYTES = 4096  # Output is streamed once this much has gathered.

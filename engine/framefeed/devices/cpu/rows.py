@@ -9,9 +9,8 @@ from typing import TypeAlias
 import numpy as np
 
 from framefeed.base.dtypes import size_of
-from framefeed.devices.cpu.convert import convert, storage
-from framefeed.devices.cpu.vector import stack_bytes
-from framefeed.jit.compiling import compiled_inner, copy_bytes, view
+from framefeed.jit.compiling import compiled_inner
+from framefeed.jit.convert import convert, storage
 from framefeed.jit.copying import (
     AHEAD,
     AHEAD_BYTES,
@@ -21,6 +20,7 @@ from framefeed.jit.copying import (
     prefetch,
     stream_bytes,
 )
+from framefeed.jit.intrinsics import copy_bytes, view
 from framefeed.jit.records import (
     JOB_AUX,
     JOB_COUNT,
@@ -30,6 +30,7 @@ from framefeed.jit.records import (
     JOB_TARGET,
     JOB_WIDTH,
 )
+from framefeed.jit.vector import stack_bytes
 from framefeed.ops.stages import Variant
 
 Kernel: TypeAlias = Callable[[int, int, int], int]

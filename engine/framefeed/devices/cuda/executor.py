@@ -16,6 +16,7 @@ from framefeed.devices.cuda.launch import launch_of
 from framefeed.devices.cuda.routing import Routing
 from framefeed.devices.executor import Batch, Chunk
 from framefeed.jit.records import (
+    ALIGNMENT,
     JOB_COUNT,
     JOB_ROOM,
     JOB_SOURCE,
@@ -26,7 +27,7 @@ from framefeed.jit.records import (
 )  # fmt: skip
 from framefeed.ops.stages import Rows, Types
 from framefeed.plan.chunk import Output, Plan
-from framefeed.plan.column import ALIGNMENT, Constants
+from framefeed.plan.column import Constants
 from framefeed.plan.spec import Layout
 from framefeed.read.direct import aligned_reads
 from framefeed.read.gds import POSIX

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 
 from framefeed.base.dtypes import NARROW_FLOATS, bits_of
-from framefeed.jit.compiling import intrinsic
+from framefeed.jit.intrinsics import intrinsic
 
 
 def storage(name: str) -> str:

@@ -6,8 +6,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from framefeed.jit.compiling import I64, intrinsic, widened
 from framefeed.jit.copying import LINE_BYTES
+from framefeed.jit.intrinsics import I64, intrinsic, widened
 from framefeed.jit.records import TAP_LANES
 
 _I32 = ir.IntType(32)

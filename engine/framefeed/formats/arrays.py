@@ -1,0 +1,94 @@
+"""The description of a stored array, and the checks that all formats share."""
+
+import difflib
+import errno
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from framefeed.base.dtypes import Array, Shape
+from framefeed.base.errors import DataError
+from framefeed.read.sources import File, Memory
+
+MAX_AXES = 32
+# With these, no count of bytes in a file or a chunk overflows the int64 of plans and kernels.
+MAX_ELEMENTS = 1 << 56
+MAX_FRAME_ELEMENTS = 1 << 36
+
+
+class ArrayLike(Protocol):
+    """What NumPy, h5py and Zarr arrays have in common."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+    def __getitem__(self, key: Any) -> Any: ...
+
+
+@runtime_checkable
+class ByteStore(Protocol):
+    """The bytes of an array, where they cannot be read by extent."""
+
+    @property
+    def file(self) -> File: ...
+
+    def read_into(self, out: Array, offset: int) -> None:
+        """Fill a contiguous uint8 array."""
+
+
+class StoredArray(NamedTuple):
+    """An array whose header has been read: plain bytes at an offset, or something to index."""
+
+    name: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    holder: File | Memory | ByteStore | ArrayLike
+    offset: int = 0
+    fortran: bool = False
+    """Whether the plain bytes are in column-major order, and that makes a difference."""
+    known_as: str | None = None
+    """The element type, where the container names one that NumPy lacks."""
+    gap: int = 0
+    """Bytes that follow each entry of the first axis."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def blames_content(error: Exception) -> bool:
+    """Whether a library's error is about a file's content, and not the system's or already ours."""
+    about_offsets = errno.EINVAL, errno.EOVERFLOW, errno.EFBIG
+    code = getattr(error, "errno", None)
+    return not isinstance(error, DataError) and (not code or code in about_offsets)
+
+
+def require_shape(name: str, shape: Shape) -> None:
+    """Refuse a shape that is past the limits, before anything is worked out from it."""
+    if len(shape) > MAX_AXES:
+        raise DataError(f"{name} has {len(shape):,} axes, and the limit is {MAX_AXES}.")
+    if min(shape, default=0) < 0 or math.prod(n or 1 for n in shape) > MAX_ELEMENTS:
+        raise DataError(
+            f"{name} claims the shape {shape!s:.200}, but an array has from 0 to 2**56 values."
+        )
+
+
+def choose_member(path: str, member: str | None, names: Collection[str]) -> str:
+    """The array of a container that an address names, or the only one there is."""
+    if member is not None and member in names:
+        return member
+    if not member and len(names) == 1:
+        return next(iter(names))
+    if not names:
+        raise DataError(f"{path} holds no arrays of numbers.")
+    listed = ", ".join(sorted(names)[:30]) + (", ..." if len(names) > 30 else "")
+    problem = f"has no array {member!r}" if member else f"holds {len(names)} arrays"
+    example = (
+        difflib.get_close_matches(member or "", names, n=1, cutoff=0)[0] if member else min(names)
+    )
+    raise DataError(f'{path} {problem}. Name one of {listed}, as in "{path}#{example}".')
