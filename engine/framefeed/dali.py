@@ -43,23 +43,22 @@ class Pipeline(IterableDataset[Batch]):
             raise TypeError(f"A Pipeline takes an ff.Loader, not {type(loader).__name__}.")
         self._dali = require("nvidia.dali")
         self._loader, self._graph, self._layouts = loader, graph, dict(layouts or {})
-        layout, settings = loader._engine.layout, loader._engine.settings
-        self._dtypes = {name: column.dtype for name, column in layout.columns.items()}
-        self._dtypes |= {key: "bool" for key in layout.companions if key.endswith("_mask")}
+        spec, settings = loader._engine.spec, loader._engine.settings
+        self._dtypes = {name: column.dtype for name, column in spec.columns.items()}
+        self._dtypes |= {key: "bool" for key in spec.companions if key.endswith("_mask")}
         self._dtypes[FRAME_INDEX] = "int64"
         self._offsets = {
             name: key
-            for key, names in layout.companions.items()
+            for key, names in spec.companions.items()
             for name in names
-            if layout.modes[name] == PACK
+            if spec.modes[name] == PACK
         }
         for name, axes in self._layouts.items():
-            if name not in layout.columns:
+            if name not in spec.columns:
                 raise ValueError(
-                    f"layouts names the unknown field {name!r}. "
-                    f"{did_you_mean(name, layout.columns)}"
+                    f"layouts names the unknown field {name!r}. {did_you_mean(name, spec.columns)}"
                 )
-            if len(axes) != len(shape := layout.columns[name].shape):
+            if len(axes) != len(shape := spec.columns[name].shape):
                 raise ValueError(
                     f"The layout {axes!r} does not fit {name!r}, whose frames have shape {shape}."
                 )

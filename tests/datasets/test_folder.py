@@ -113,9 +113,9 @@ def test_opening_touches_no_file_and_fields_need_only_headers(tmp_path, monkeypa
     write_folder(tmp_path, [{"x": noise((1 << 16,))}] * 20)
     asked = []
 
-    def read_leads(paths, nbytes, crew, original=headers.read_leads):
+    def read_leads(paths, nbytes, workers, original=headers.read_leads):
         asked.extend([nbytes] * len(paths))
-        return original(paths, nbytes, crew)
+        return original(paths, nbytes, workers)
 
     monkeypatch.setattr(headers, "read_leads", read_leads)
     monkeypatch.setattr(headers, "open_npy", None)

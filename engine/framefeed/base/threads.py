@@ -21,7 +21,7 @@ def default_threads() -> int:
     return max(1, min((cores or 1) // ranks, _MOST_THREADS))
 
 
-class Crew:
+class Workers:
     """The calling thread, with up to `size - 1` helpers from a pool."""
 
     def __init__(self, pool: ThreadPoolExecutor | None = None, size: int = 1) -> None:
@@ -73,11 +73,11 @@ def _run_unless_cancelled(
             future.set_exception(error)
 
 
-ALONE = Crew()
+ALONE = Workers()
 
 
 @contextmanager
-def temporary_crew(size: int) -> Iterator[Crew]:
-    """A crew whose threads are gone after the block."""
+def temporary_workers(size: int) -> Iterator[Workers]:
+    """Workers whose threads are gone after the block."""
     with ThreadPoolExecutor(size, "framefeed") as pool:
-        yield Crew(pool, size)
+        yield Workers(pool, size)

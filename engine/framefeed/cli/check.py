@@ -138,7 +138,7 @@ def _deepmd_pieces(address: str, findings: _Findings) -> Iterator[Any]:
 def _read(dataset: Dataset, findings: _Findings, advance: Callable[[int], None]) -> None:
     _note_missing(dataset, findings)
     with Feed(dataset, device="cpu", io="pread", collate=packing_all(dataset)) as feed:
-        step = max(1, _BATCH_BYTES // feed._engine.layout.frame_bytes)
+        step = max(1, _BATCH_BYTES // feed._engine.spec.frame_bytes)
         for first in range(0, len(dataset), step):
             frames = range(first, min(first + step, len(dataset)))
             _examine(dataset, feed, frames, findings)
@@ -149,8 +149,8 @@ def _note_missing(dataset: Dataset, findings: _Findings) -> None:
     for field, column in contents(dataset).columns.items():
         if None in column.shapes and dataset.names is not None:
             names, root = dataset.names, dataset.parts[0].name
-            for cell in np.flatnonzero(column.cells[:, SHAPE] == column.shapes.index(None)):
-                for frame in range(*column.starts[cell : cell + 2]):
+            for run in np.flatnonzero(column.runs[:, SHAPE] == column.shapes.index(None)):
+                for frame in range(*column.starts[run : run + 2]):
                     findings.errors[
                         f"{root}/{names[frame]} has no {field}.npy, which other samples have."
                     ] = None
@@ -163,7 +163,7 @@ def _examine(dataset: Dataset, feed: Feed, frames: range, findings: _Findings) -
     except (DataError, OSError) as error:
         # Within one file, halving cannot narrow down an error that has been seen before.
         ends, columns = np.array([frames[0], frames[-1]]), contents(dataset).columns.values()
-        one_file = all(len(set(column.cell_of(ends))) == 1 for column in columns)
+        one_file = all(len(set(column.run_of(ends))) == 1 for column in columns)
         if len(frames) == 1 or (one_file and str(error) in findings.errors):
             findings.errors[str(error)] = None
             return
@@ -189,10 +189,10 @@ def _note_values(
 ) -> None:
     """Frames are counted within their file, which is where a user will look."""
     column = contents(dataset).column(field)
-    cell = int(column.cell_of(np.array([frame]))[0])
-    same_source = column.cells[: cell + 1, SOURCE] == column.cells[cell, SOURCE]
+    run = int(column.run_of(np.array([frame]))[0])
+    same_source = column.runs[: run + 1, SOURCE] == column.runs[run, SOURCE]
     item = {
-        "source": column.source_name(cell),
+        "source": column.source_name(run),
         "frame": frame - int(column.starts[np.argmax(same_source)]),
         "field": field,
         "nan": int(tensor.isnan().sum()),

@@ -43,18 +43,18 @@ def inspect(path: str, frame_ndim: int | None, plot: Path | None, as_json: bool)
 
 
 def _field(column: Column) -> dict[str, Any]:
-    frames, cells = np.diff(column.starts), column.cells
-    stored = cells[:, SOURCE] != CONSTANTS
+    frames, runs = np.diff(column.starts), column.runs
+    stored = runs[:, SOURCE] != CONSTANTS
     lengths = [shape[0] for shape in column.shapes if shape]
-    absent = np.array([shape is None for shape in column.shapes])[cells[:, SHAPE]]
-    firsts = (column.recipes[recipe][0] for recipe in np.unique(cells[stored, RECIPE]).tolist())
+    absent = np.array([shape is None for shape in column.shapes])[runs[:, SHAPE]]
+    firsts = (column.recipes[recipe][0] for recipe in np.unique(runs[stored, RECIPE]).tolist())
     elements = {stage.source for stage in firsts if not isinstance(stage, Random)}
     return {
         "dtype": column.dtype,
         "stored_as": sorted(e.name + " (byte-swapped)" * e.swapped for e in elements),
         "shape": list(column.shape),
         "lengths": [min(lengths), max(lengths)] if lengths else None,
-        "stored_bytes": int(frames[stored] @ cells[stored, NBYTES]),
+        "stored_bytes": int(frames[stored] @ runs[stored, NBYTES]),
         "missing_from": int(frames[absent].sum()),
     }
 

@@ -50,7 +50,7 @@ class NpyFolderDataset(torch.utils.data.Dataset[dict[str, Any]]):
             for dtype in scan.dtypes:
                 column, field = scan.column(dtype, only_stored=True), f"{key} {dtype}"
                 shapes = column.shapes
-                present.append(np.array([s is not None for s in shapes])[column.cells[:, SHAPE]])
+                present.append(np.array([s is not None for s in shapes])[column.runs[:, SHAPE]])
                 columns[field] = replace(
                     column, shapes=tuple((0,) if s is None else s for s in shapes)
                 )

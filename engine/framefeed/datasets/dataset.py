@@ -21,7 +21,7 @@ from framefeed.order.membership import Membership
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
-from framefeed.plan.spec import FRAME_INDEX, Layout
+from framefeed.plan.spec import FRAME_INDEX, BatchSpec
 
 ATOM = "atom"
 
@@ -93,7 +93,7 @@ class Dataset:
         if not isinstance(contents, Contents):
             raise TypeError("Datasets are made by ff.open, ff.open_frames and the like.")
         self._contents = contents
-        self._reader: tuple[int, Layout, CpuExecutor] | None = None
+        self._reader: tuple[int, BatchSpec, CpuExecutor] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._contents,)
@@ -224,11 +224,11 @@ class Dataset:
         if not len(frames):
             return []
         if self._reader is None or self._reader[0] != os.getpid():
-            layout = Layout(self._contents.columns)
+            spec = BatchSpec(self._contents.columns)
             # The pread route keeps no file open or mapped, and these pools keep no memory.
-            self._reader = os.getpid(), layout, CpuExecutor(layout, "native", "pread", keep=0)
-        _, layout, executor = self._reader
-        chunk = executor.load(Plan(layout, Request(frames, np.arange(len(frames) + 1))), ALONE)
+            self._reader = os.getpid(), spec, CpuExecutor(spec, "native", "pread", keep=0)
+        _, spec, executor = self._reader
+        chunk = executor.load(Plan(spec, Request(frames, np.arange(len(frames) + 1))), ALONE)
         return [
             {name: tensor.squeeze_(0) for name, tensor in batch.items()} for batch in chunk.batches
         ]

@@ -120,19 +120,17 @@ class Scan:
         ]
         runs = [_run(*model, dtype) if model else absent_run(1, dtype) for model in models]
         kinds = column_of(runs)
-        cells, sources = kinds.cells[self._kinds], list[Source](self._sources)
-        cells[:, SOURCE] = np.arange(1, len(cells) + 1)
+        rows, sources = kinds.runs[self._kinds], list[Source](self._sources)
+        rows[:, SOURCE] = np.arange(1, len(rows) + 1)
         for kind, (model, run) in enumerate(zip(models, runs, strict=True)):
             if model is None and self._models[kind] is not None:
-                cells[self._kinds == kind, SOURCE] = CONSTANTS
+                rows[self._kinds == kind, SOURCE] = CONSTANTS
             elif model is not None and not isinstance(run.source, File):
                 for sample in np.flatnonzero(self._kinds == kind).tolist():
                     file = self._sources[sample]
                     own = _run(model[0]._replace(name=file.name, holder=file), model[1], dtype)
                     sources[sample] = cast(Source, own.source)  # A decoder of this one file.
-        return replace(
-            kinds, starts=np.arange(len(cells) + 1), cells=cells, sources=(None, *sources)
-        )
+        return replace(kinds, starts=np.arange(len(rows) + 1), runs=rows, sources=(None, *sources))
 
 
 def _missing(path: str) -> Memory:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import torch
 
 from framefeed.base.dtypes import Ints
-from framefeed.base.threads import Crew
+from framefeed.base.threads import Workers
 from framefeed.plan.chunk import Plan
 
 Batch: TypeAlias = dict[str, torch.Tensor]
@@ -22,16 +22,16 @@ class Chunk(NamedTuple):
 
 
 class Executor(Protocol):
-    """Runs one layout's plans on one device. Several threads may do so at once."""
+    """Runs one spec's plans on one device. Several threads may do so at once."""
 
     @property
     def gds(self) -> str:
         """How file bytes have reached the device so far."""
 
-    def load(self, plan: Plan, crew: Crew, stream: Any = None) -> Chunk:
+    def load(self, plan: Plan, workers: Workers, stream: Any = None) -> Chunk:
         """Make the plan's batches. `stream` is one on which the consumer may use them."""
 
-    def fill(self, plan: Plan, targets: Ints, crew: Crew) -> dict[str, int]:
+    def fill(self, plan: Plan, targets: Ints, workers: Workers) -> dict[str, int]:
         """Write each batch of each field to its address in `targets`; return the bytes by route."""
 
     def reserve(self, nbytes: int) -> tuple[object, int]:

@@ -70,7 +70,7 @@ def _byte_reader(holder: Any) -> Iterator[Callable[[Array, int], None]]:
 
 
 class Streamed(_Frames):
-    """Frames that lie one after another in a byte store. Its cells count in stored frames."""
+    """Frames that lie one after another in a byte store. Its runs count in stored frames."""
 
     def read(self, frames: Ints) -> Array:
         out = np.empty((len(frames), self.frame_bytes), np.uint8)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from framefeed.base.threads import default_threads, temporary_crew
+from framefeed.base.threads import default_threads, temporary_workers
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.npy import LEAD_BYTES, described, header_length, open_npy, parse_header
 from framefeed.read.files import read_leads
@@ -61,6 +61,8 @@ def _leads(paths: Sequence[str]) -> Iterator[tuple[File, bytes] | None]:
         yield from [None] * len(paths)
         return
     for first in range(0, len(paths), _STEP):
-        with temporary_crew(default_threads()) as crew:
-            leads = read_leads(list(map(absolute, paths[first : first + _STEP])), LEAD_BYTES, crew)
+        with temporary_workers(default_threads()) as workers:
+            leads = read_leads(
+                list(map(absolute, paths[first : first + _STEP])), LEAD_BYTES, workers
+            )
         yield from leads

@@ -20,7 +20,7 @@ from framefeed.order.budget import Budget
 from framefeed.order.epoch import Order
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
-from framefeed.plan.spec import Layout
+from framefeed.plan.spec import BatchSpec
 
 VERSION = 1
 
@@ -37,9 +37,9 @@ def _fingerprint(data: Contents) -> str:
     the first field. Paths, file times and ops are left out."""
     arrays = [*data.membership, *(data.origin or ())[:1]]
     if len(data):
-        layout = Layout({"bytes": stored_bytes(next(iter(data.columns.values())))}, "pack")
-        plan = Plan(layout, Request.of([np.array([len(data) // 2, len(data) - 1])]))
-        chunk = CpuExecutor(layout, "native", "pread", keep=0).load(plan, ALONE)
+        spec = BatchSpec({"bytes": stored_bytes(next(iter(data.columns.values())))}, "pack")
+        plan = Plan(spec, Request.of([np.array([len(data) // 2, len(data) - 1])]))
+        chunk = CpuExecutor(spec, "native", "pread", keep=0).load(plan, ALONE)
         arrays.append(next(chunk.batches)["bytes"].numpy())
     return _digest(*arrays)
 

@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from framefeed.base.threads import Crew, temporary_crew
+from framefeed.base.threads import Workers, temporary_workers
 from framefeed.devices.cpu.executor import CpuExecutor
 from framefeed.devices.cuda.executor import CudaExecutor
 from framefeed.devices.executor import Batch, Executor
@@ -19,7 +19,7 @@ from framefeed.loading.resident import make_resident
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
-from framefeed.plan.spec import Layout
+from framefeed.plan.spec import BatchSpec
 from framefeed.read.gds import POSIX
 
 CHUNKS_AHEAD = 3
@@ -39,22 +39,22 @@ class Stats:
     """How long the consumer was kept waiting."""
 
 
-def _executor(layout: Layout, settings: Settings) -> Executor:
+def _executor(spec: BatchSpec, settings: Settings) -> Executor:
     if settings.device.type == "cuda":
-        return CudaExecutor(layout, settings.device.index, settings.backend, settings.io)
+        return CudaExecutor(spec, settings.device.index, settings.backend, settings.io)
     # Beside the chunks ahead, the consumer holds the current one and a batch of the one before.
-    return CpuExecutor(layout, settings.backend, settings.io, keep=CHUNKS_AHEAD + 2)
+    return CpuExecutor(spec, settings.backend, settings.io, keep=CHUNKS_AHEAD + 2)
 
 
 class _Running:
     """The part of an engine that a forked child has to make anew."""
 
-    def __init__(self, layout: Layout, settings: Settings) -> None:
-        self.pid, self.layout = os.getpid(), layout
-        self.executor = _executor(layout, settings)
+    def __init__(self, spec: BatchSpec, settings: Settings) -> None:
+        self.pid, self.spec = os.getpid(), spec
+        self.executor = _executor(spec, settings)
         # Its threads start on first use, and end when it is dropped.
         self.pool = ThreadPoolExecutor(settings.threads, "framefeed")
-        self.crew = Crew(self.pool, settings.threads)
+        self.workers = Workers(self.pool, settings.threads)
 
 
 class _Tally:
@@ -67,15 +67,15 @@ class _Tally:
 
 
 def _load(
-    layout: Layout,
+    spec: BatchSpec,
     executor: Executor,
     tally: _Tally,
     request: Callable[[], Request],
-    crew: Crew,
+    workers: Workers,
     stream: Any,
 ) -> Iterator[Batch]:
-    began, plan = time.perf_counter(), Plan(layout, request())
-    batches, routes = executor.load(plan, crew, stream)
+    began, plan = time.perf_counter(), Plan(spec, request())
+    batches, routes = executor.load(plan, workers, stream)
     with tally.lock:
         tally.frames += len(plan.request.frames)
         seconds = time.perf_counter() - began
@@ -96,10 +96,10 @@ class Engine:
 
     def __init__(self, columns: Mapping[str, Column], options: Options) -> None:
         self.settings = settings = settle(options)
-        self.layout = Layout(columns, options.collate)
+        self.spec = BatchSpec(columns, options.collate)
         self._tally = _Tally()
         if options.resident:
-            with temporary_crew(settings.threads) as crew:
+            with temporary_workers(settings.threads) as workers:
                 # Mapped pages would count twice against the memory of a CPU run.
                 reading = (
                     settings._replace(io="pread")
@@ -107,11 +107,11 @@ class Engine:
                     else settings
                 )
                 columns, routes, self._tally.gds = make_resident(
-                    columns, lambda layout: _executor(layout, reading), crew, str(settings.device)
+                    columns, lambda spec: _executor(spec, reading), workers, str(settings.device)
                 )
             self._tally.routes.update(routes)
-            self.layout = Layout(columns, options.collate)
-        self._running: _Running | None = _Running(self.layout, settings)
+            self.spec = BatchSpec(columns, options.collate)
+        self._running: _Running | None = _Running(self.spec, settings)
 
     def _current(self) -> _Running:
         running = self._running
@@ -125,7 +125,7 @@ class Engine:
                 )
             # The parent's threads are not here, and may have left locks taken.
             self._tally = _Tally()
-            running = self._running = _Running(self.layout, self.settings)
+            running = self._running = _Running(self.spec, self.settings)
         return running
 
     def require_open(self) -> None:
@@ -136,7 +136,7 @@ class Engine:
         running, began = self._current(), time.perf_counter()
         try:
             return _load(
-                running.layout, running.executor, self._tally, request, running.crew, stream
+                running.spec, running.executor, self._tally, request, running.workers, stream
             )
         finally:
             self._waited_since(began)
@@ -144,8 +144,8 @@ class Engine:
     def submit(self, request: Callable[[], Request], stream: Any = None) -> "Pending":
         """Start loading a chunk in the background."""
         running = self._current()
-        work = running.layout, running.executor, self._tally, request, running.crew, stream
-        return Pending(self, request, stream, running.crew.submit(_load, *work))
+        work = running.spec, running.executor, self._tally, request, running.workers, stream
+        return Pending(self, request, stream, running.workers.submit(_load, *work))
 
     def _waited_since(self, began: float) -> None:
         with self._tally.lock:
@@ -154,7 +154,7 @@ class Engine:
     @property
     def frame_bytes(self) -> float:
         """What a frame takes: on average, or in the latest chunk if its frames were larger."""
-        return max(self.layout.frame_bytes, self._tally.frame_bytes)
+        return max(self.spec.frame_bytes, self._tally.frame_bytes)
 
     @property
     def timely_frames(self) -> float:

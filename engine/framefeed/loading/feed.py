@@ -70,7 +70,7 @@ class Feed:
     @property
     def field_names(self) -> list[str]:
         """The dataset's fields."""
-        return list(self._engine.layout.columns)
+        return list(self._engine.spec.columns)
 
     @property
     def stats(self) -> Stats:
@@ -89,7 +89,7 @@ class Feed:
         request = request_of(index_lists, len(self))
         if request is None:
             raise ValueError("prefetch_fused_batches needs at least one list of indices.")
-        nbytes = len(request.frames) * self._engine.layout.frame_bytes
+        nbytes = len(request.frames) * self._engine.spec.frame_bytes
         with self._lock:
             if len(self._queue) >= _QUEUE_DEPTH:
                 raise RuntimeError(

@@ -108,7 +108,7 @@ class Loader(IterableDataset[Batch]):
         self._options, self._batch_sampler = state[2:4]
         data = contents(self._dataset)
         self._engine = Engine(data.columns, self._options)
-        self._order = order_of(self._ordering, data, self._engine.layout)
+        self._order = order_of(self._ordering, data, self._engine.spec)
         self._place = _Place(self._batch_sampler)
         self._place._move(*state[4:])
         self._latest = Epoch(self._order, self.epoch)

@@ -29,7 +29,7 @@ class Pace:
         self._engine, self._batch_frames = engine, max(batch_frames, 1)
         self._buffer = engine.settings.buffer_bytes
         fits = 1 < window_steps <= self._buffer / 2 / self._batch_bytes()
-        by_extent = any(isinstance(source, File) for source in engine.layout.sources)
+        by_extent = any(isinstance(source, File) for source in engine.spec.sources)
         self._window = window_steps if fits and by_extent else 1
 
     def _batch_bytes(self) -> float:

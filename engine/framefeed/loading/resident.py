@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from framefeed.base.dtypes import Element, Ints
-from framefeed.base.threads import Crew
+from framefeed.base.threads import Workers
 from framefeed.devices.executor import Executor
 from framefeed.jit.records import (
     ALIGNMENT,
@@ -26,7 +26,7 @@ from framefeed.ops.stages import Rows
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
-from framefeed.plan.spec import Layout
+from framefeed.plan.spec import BatchSpec
 from framefeed.read.gds import POSIX
 from framefeed.read.sources import Resident
 
@@ -35,15 +35,15 @@ _STEP_BYTES = 32 << 20
 
 def stored_bytes(column: Column) -> Column:
     """The column's frames as the bytes that are stored; empty where it has only constants."""
-    cells = column.cells.copy()
-    cells[cells[:, SOURCE] == CONSTANTS, NBYTES] = 0
-    sizes, cells[:, SHAPE] = np.unique(cells[:, NBYTES], return_inverse=True)
-    cells[:, [RECIPE, TABLE, AUX]] = 0
+    runs = column.runs.copy()
+    runs[runs[:, SOURCE] == CONSTANTS, NBYTES] = 0
+    sizes, runs[:, SHAPE] = np.unique(runs[:, NBYTES], return_inverse=True)
+    runs[:, [RECIPE, TABLE, AUX]] = 0
     shapes, copy = tuple((size,) for size in sizes.tolist()), (Rows(Element("uint8"), "uint8"),)
     return Column(
         "uint8",
         column.starts,
-        cells,
+        runs,
         column.sources,
         shapes,
         (copy,),
@@ -60,28 +60,28 @@ class _Needed(NamedTuple):
     picks: Ints | None
     """The column's index, into these frames."""
     ends: Ints
-    """The bytes before each cell, then the total."""
+    """The bytes before each run, then the total."""
 
 
 def _needed(column: Column) -> _Needed:
     frames, index, starts = None, None, column.starts
     if column.index is not None:
         frames = np.unique(column.index)
-        # Generated frames are made from their numbers, so none of their cell may be left out.
-        for cell in np.flatnonzero((column.cells[:, NBYTES] == 0) & (column.cells[:, STRIDE] > 0)):
-            if column.cells[:, NBYTES].any():
-                frames = np.union1d(frames, np.arange(*column.starts[cell : cell + 2]))
+        # Generated frames are made from their numbers, so none of their run may be left out.
+        for run in np.flatnonzero((column.runs[:, NBYTES] == 0) & (column.runs[:, STRIDE] > 0)):
+            if column.runs[:, NBYTES].any():
+                frames = np.union1d(frames, np.arange(*column.starts[run : run + 2]))
         index = np.searchsorted(frames, column.index)
         starts = np.searchsorted(frames, column.starts)
     stored = stored_bytes(replace(column, index=frames))
-    ends = np.concatenate([[0], np.cumsum(np.diff(starts) * stored.cells[:, NBYTES])])
+    ends = np.concatenate([[0], np.cumsum(np.diff(starts) * stored.runs[:, NBYTES])])
     return _Needed(stored, starts, index, ends)
 
 
 def make_resident(
     columns: Mapping[str, Column],
-    executor_for: Callable[[Layout], Executor],
-    crew: Crew,
+    executor_for: Callable[[BatchSpec], Executor],
+    workers: Workers,
     device: str,
 ) -> tuple[dict[str, Column], Counter[str], str]:
     """Columns whose bytes are on the device; the bytes read by route; and what that showed of
@@ -91,8 +91,8 @@ def make_resident(
     routes: Counter[str] = Counter()
     resident, gds, total = dict(columns), POSIX, sum(int(need.ends[-1]) for need in needed.values())
     for number, (name, need) in enumerate(needed.items()):
-        layout = Layout({"bytes": need.stored}, "pack")
-        executor = executor_for(layout)
+        spec = BatchSpec({"bytes": need.stored}, "pack")
+        executor = executor_for(spec)
         try:
             if number == 0 and total > (free := executor.free_bytes()):
                 raise MemoryError(
@@ -101,10 +101,10 @@ def make_resident(
                 )
             owner, address = executor.reserve(int(need.ends[-1]) + ALIGNMENT)
             address += -address % ALIGNMENT
-            at, count, step = address, len(need.stored), max(1, _STEP_BYTES // layout.frame_bytes)
+            at, count, step = address, len(need.stored), max(1, _STEP_BYTES // spec.frame_bytes)
             for first in range(0, count, step):
-                plan = Plan(layout, Request.of([np.arange(first, min(first + step, count))]))
-                routes.update(executor.fill(plan, np.array([[at]]), crew))
+                plan = Plan(spec, Request.of([np.arange(first, min(first + step, count))]))
+                routes.update(executor.fill(plan, np.array([[at]]), workers))
                 at += int(plan.before[0, -1])
         finally:
             executor.close()
@@ -114,16 +114,16 @@ def make_resident(
 
 
 def _moved(column: Column, need: _Needed, owner: object, address: int) -> Column:
-    cells = column.cells.copy()
-    moved = need.stored.cells[:, NBYTES] > 0
-    cells[moved, OFFSET], cells[moved, STRIDE] = need.ends[:-1][moved], cells[moved, NBYTES]
+    runs = column.runs.copy()
+    moved = need.stored.runs[:, NBYTES] > 0
+    runs[moved, OFFSET], runs[moved, STRIDE] = need.ends[:-1][moved], runs[moved, NBYTES]
     # Each source keeps its name, for error messages.
     sources = [None if s is None or isinstance(s, Resident) else s.name for s in column.sources]
     placed = tuple(
         old if name is None else Resident(name, owner, address)
         for old, name in zip(column.sources, sources, strict=True)
     )
-    return replace(column, starts=need.starts, cells=cells, sources=placed, index=need.picks)
+    return replace(column, starts=need.starts, runs=runs, sources=placed, index=need.picks)
 
 
 def _amount(nbytes: int) -> str:

@@ -16,7 +16,7 @@ from framefeed.order.epoch import Order, Pools
 from framefeed.order.membership import Membership, crossed
 from framefeed.order.shuffle import Blocks
 from framefeed.plan.column import Column
-from framefeed.plan.spec import Layout
+from framefeed.plan.spec import BatchSpec
 
 
 class Ordering(NamedTuple):
@@ -74,34 +74,34 @@ def _checked_weights(weights: Array, data: Contents) -> Array:
     return weights
 
 
-def order_of(ordering: Ordering, data: Contents, layout: Layout) -> Order:
+def order_of(ordering: Ordering, data: Contents, spec: BatchSpec) -> Order:
     budget, field = ordering.batch_size, None
     if isinstance(budget, Budget):
         field = budget.field or data.sized_field()
         _require_fit(budget, data, field, ordering.weights)
     weights = None if ordering.weights is None else np.array(ordering.weights)
     return Order(
-        Pools.of(_stackable(data, layout), data.membership, weights),
+        Pools.of(_stackable(data, spec), data.membership, weights),
         ordering.batch_size,
         ordering.shuffle,
         ordering.seed,
         ordering.drop_last,
         partial(data.sizes, field=field),
-        padded=field is not None and layout.modes[field] != PACK,
+        padded=field is not None and spec.modes[field] != PACK,
     )
 
 
 def _by_shape(column: Column) -> Membership:
     if column.index is None:
-        return Membership(column.starts, column.cells[:, SHAPE])
-    return Membership.from_frames(column.cells[column.cell_of(np.arange(len(column))), SHAPE])
+        return Membership(column.starts, column.runs[:, SHAPE])
+    return Membership.from_frames(column.runs[column.run_of(np.arange(len(column))), SHAPE])
 
 
-def _stackable(data: Contents, layout: Layout) -> Membership:
+def _stackable(data: Contents, spec: BatchSpec) -> Membership:
     """Atomistic frames are grouped by their shapes. Other frames that differ are an error."""
     groups = [Membership.from_lengths([len(data)])]
     if is_atomistic(data.columns):
-        stacked = (c for name, c in data.columns.items() if layout.modes[name] == STACK)
+        stacked = (c for name, c in data.columns.items() if spec.modes[name] == STACK)
         groups += [_by_shape(column) for column in stacked if len(column.shapes) > 1]
     return crossed(groups)
 

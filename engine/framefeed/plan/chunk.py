@@ -10,7 +10,7 @@ from framefeed.base.errors import DataError
 from framefeed.jit.records import EXTENT_WIDTH, FIRST, JOB_WIDTH, PACK, PAD, RECIPE, SHAPE, TABLE
 from framefeed.order.request import Request
 from framefeed.plan import loops as planner
-from framefeed.plan.spec import Layout
+from framefeed.plan.spec import BatchSpec
 from framefeed.read.sources import File
 
 
@@ -29,63 +29,63 @@ class Output(NamedTuple):
 class Plan:
     """Plain arrays that describe one chunk. They say nothing of the device or the read route."""
 
-    def __init__(self, layout: Layout, request: Request) -> None:
-        self.layout, self.request = layout, request
-        tables, (frames, bounds) = layout.tables, request
+    def __init__(self, spec: BatchSpec, request: Request) -> None:
+        self.spec, self.request = spec, request
+        tables, (frames, bounds) = spec.tables, request
         fields = len(tables.fields)
-        stored = [frames if index is None else index[frames] for index in layout.lookups]
-        self._cells = np.empty((fields, len(frames)), np.int64)
-        self.extents = np.empty((self._cells.size, EXTENT_WIDTH), np.int64)
+        stored = [frames if index is None else index[frames] for index in spec.lookups]
+        self._runs = np.empty((fields, len(frames)), np.int64)
+        self.extents = np.empty((self._runs.size, EXTENT_WIDTH), np.int64)
         """Of each frame of the first field, then of the second, and so on."""
         rows = stored[0][None] if len(stored) == 1 else np.array(stored)
-        planner.locate(*tables[:3], rows, self._cells, self.extents)
+        planner.locate(*tables[:3], rows, self._runs, self.extents)
 
         self._batches = np.zeros((3, fields, len(bounds)), np.int64)
-        self.first_job = np.zeros(len(layout.stages) + 1, np.int64)
+        self.first_job = np.zeros(len(spec.stages) + 1, np.int64)
         """Of each stage, then the total."""
         totals = np.empty(3, np.int64)
-        self._tables = (tables.fields, *tables[2:], self._cells, bounds)
+        self._tables = (tables.fields, *tables[2:], self._runs, bounds)
         if not planner.measure(*self._tables, self._batches, self.first_job, totals):
             raise self._mismatch(*totals.tolist())
-        self.between_bytes = int(totals[0])
+        self.scratch_bytes = int(totals[0])
         """Memory that holds frames between two stages."""
         self.before = self._batches[0]
         """For each field, the elements before each batch, then the total."""
-        self.output_bytes = int(self.before[:, -1] @ layout.itemsizes)
+        self.output_bytes = int(self.before[:, -1] @ spec.itemsizes)
 
-    def jobs(self, sources: Ints, targets: Ints, constants: int, between: int) -> Ints:
+    def jobs(self, sources: Ints, targets: Ints, constants: int, scratch: int) -> Ints:
         """The kernels' jobs, given device addresses: of each extent, each field's batches, the
-        layout's constants and `between_bytes` of scratch memory."""
+        spec's constants and `scratch_bytes` of scratch memory."""
         jobs = np.empty((self.first_job[-1], JOB_WIDTH), np.int64)
-        addresses = sources, targets, constants, between
+        addresses = sources, targets, constants, scratch
         planner.write_jobs(*self._tables, self.before, self.first_job.copy(), *addresses, jobs)
         return jobs
 
     def outputs(self) -> list[Output]:
-        """One for each of `layout.names`."""
-        layout, (frames, bounds) = self.layout, self.request
+        """One for each of `spec.names`."""
+        spec, (frames, bounds) = self.spec, self.request
         sizes = [stop - start for start, stop in pairwise(bounds.tolist())]
         even = sizes.count(sizes[0]) == len(sizes)
         outputs = []
-        for field, (name, column) in enumerate(layout.columns.items()):
-            mode, only = layout.modes[name], column.shapes[0]
+        for field, (name, column) in enumerate(spec.columns.items()):
+            mode, only = spec.modes[name], column.shapes[0]
             if even and len(column.shapes) == 1 and only is not None and mode != PACK:
                 shapes = [(sizes[0], *only)] * len(sizes)
             else:
                 shapes = self._shapes(field, name, sizes)
             outputs.append(Output(column.dtype, shapes, self.before[field]))
-        outputs += [self._companion(key, names, sizes) for key, names in layout.companions.items()]
+        outputs += [self._companion(key, names, sizes) for key, names in spec.companions.items()]
         return [*outputs, Output("int64", [(size,) for size in sizes], bounds, frames)]
 
     def _shapes(self, field: int, name: str, sizes: list[int]) -> list[Shape]:
-        layout = self.layout
-        mode, column = layout.modes[name], layout.columns[name]
+        spec = self.spec
+        mode, column = spec.modes[name], spec.columns[name]
         if mode == PACK and None not in (tail := column.shape[1:]):
             return [(length, *tail) for length in self._batches[1, field, :-1].tolist()]  # type: ignore[arg-type]
         lengths, ids = self._batches[1:, field].tolist()
         shapes: list[Shape] = []
         for size, length, shape_id in zip(sizes, lengths, ids, strict=False):
-            shape = layout.shapes[shape_id]
+            shape = spec.shapes[shape_id]
             if shape is None:
                 shape = tuple(axis or 0 for axis in column.shape)
             if mode == PACK:
@@ -98,15 +98,15 @@ class Plan:
 
     def _companion(self, key: str, names: list[str], sizes: list[int]) -> Output:
         """The mask or the offsets that go with padded or packed fields."""
-        layout, bounds = self.layout, self.request.bounds
-        field = layout.names.index(names[0])
-        rows = layout.cell_rows.take(self._cells[field])
-        if layout.modes[names[0]] == PACK:
+        spec, bounds = self.spec, self.request.bounds
+        field = spec.names.index(names[0])
+        rows = spec.run_rows.take(self._runs[field])
+        if spec.modes[names[0]] == PACK:
             before = bounds + np.arange(len(bounds))
             ends = np.zeros(before[-1], np.int64)
             planner.write_offsets(rows, bounds, ends)
             return Output("int64", [(size + 1,) for size in sizes], before, ends)
-        if not layout.columns[names[0]].shape:
+        if not spec.columns[names[0]].shape:
             return Output("bool", [(size,) for size in sizes], bounds, rows.astype(bool))
         longest = self._batches[1, field, :-1]
         runs = np.stack([rows, np.repeat(longest, sizes) - rows], axis=1).reshape(-1)
@@ -115,16 +115,16 @@ class Plan:
         return Output("bool", list(zip(sizes, longest.tolist(), strict=True)), before, mask)
 
     def _describe(self, field: int, position: int) -> str:
-        name = self.layout.names[field]
-        cell = self._cells[field, position] - self.layout.tables.fields[field, FIRST]
-        source = self.layout.columns[name].source_name(cell)
+        name = self.spec.names[field]
+        run = self._runs[field, position] - self.spec.tables.fields[field, FIRST]
+        source = self.spec.columns[name].source_name(run)
         return f"frame {self.request.frames[position]}" + (f" ({source})" if source else "")
 
     def _mismatch(self, field: int, model: int, other: int) -> DataError:
-        layout = self.layout
-        name = layout.names[field]
+        spec = self.spec
+        name = spec.names[field]
         first, second = (
-            layout.shapes[layout.tables.cells[self._cells[field, position], SHAPE]]
+            spec.shapes[spec.tables.runs[self._runs[field, position], SHAPE]]
             for position in (model, other)
         )
         remedy = 'Use collate="pad" or collate="pack" for a first axis of unequal length.'
@@ -135,7 +135,7 @@ class Plan:
             )
         if first[1:] != second[1:] or len(first) != len(second):
             remedy = 'collate="pad" and collate="pack" settle only a first axis of unequal length.'
-        elif layout.columns[name].axis is None:
+        elif spec.columns[name].axis is None:
             remedy = f'To pad or pack this field too, name it: collate={{{name!r}: "pad", ...}}.'
         return DataError(
             f"Field {name!r} cannot be batched: {self._describe(field, model)} has shape {first}, "
@@ -144,21 +144,21 @@ class Plan:
 
     def bad_value(self, job: int) -> DataError:
         """The error for a job that its kernel refused. Only atom types can be refused."""
-        tables = self.layout.tables
+        tables = self.spec.tables
         stage = np.searchsorted(self.first_job, job, side="right") - 1
         recipe = np.searchsorted(tables.first_stage, stage, side="right") - 1
-        users = np.argwhere(tables.cells[self._cells, RECIPE] == recipe)
+        users = np.argwhere(tables.runs[self._runs, RECIPE] == recipe)
         field, position = users[job - self.first_job[stage]].tolist()
-        cell = tables.cells[self._cells[field, position]]
-        known = int(self.layout.constants[cell[TABLE] :][:4].view(np.int32)[0])
-        source_id, offset, nbytes = self.extents[field * self._cells.shape[1] + position].tolist()
-        source, stored = self.layout.sources[source_id], np.empty(0, np.uint8)
+        run = tables.runs[self._runs[field, position]]
+        known = int(self.spec.constants[run[TABLE] :][:4].view(np.int32)[0])
+        source_id, offset, nbytes = self.extents[field * self._runs.shape[1] + position].tolist()
+        source, stored = self.spec.sources[source_id], np.empty(0, np.uint8)
         if isinstance(source, File):
             stored = np.fromfile(source.name, np.uint8, nbytes, offset=offset)
         elif source is not None and hasattr(source, "decode"):  # Resident bytes are out of reach.
             memory, (at,) = source.decode(np.array([offset]))
             stored = memory.reshape(-1).view(np.uint8)[at : at + nbytes]
-        name, swapped = self.layout.stages[stage].variant.source
+        name, swapped = self.spec.stages[stage].variant.source
         values = stored.view(carrier(name).newbyteorder("S" if swapped else "="))
         bad = values[~np.isin(values, np.arange(-1, known))]
         return DataError(

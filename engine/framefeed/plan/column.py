@@ -45,19 +45,19 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """Runs of frames as rows of `cells`, whose ids index `sources`, `shapes` and `recipes`."""
+    """Runs of frames as rows of `runs`, whose ids index `sources`, `shapes` and `recipes`."""
 
     dtype: str
     starts: Ints
-    """The first frame of each cell, then the total."""
-    cells: Ints
+    """The first frame of each run, then the total."""
+    runs: Ints
     sources: tuple[Source | None, ...]
     """The first is None, and stands for `constants`."""
     shapes: tuple[Shape | None, ...]
     recipes: tuple[Recipe, ...]
     constants: Array
     index: Ints | None = None
-    """The frame of the cells for each frame of the dataset, unless they are the same."""
+    """The frame of the runs for each frame of the dataset, unless they are the same."""
     axis: str | None = ""
     """The name of the first axis where fields share it (`atom`); None if it is never collated."""
     fill: int = 0
@@ -76,23 +76,23 @@ class Column:
             return (None,) * rank
         return tuple(axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=True))
 
-    def cell_of(self, frames: Ints) -> Ints:
+    def run_of(self, frames: Ints) -> Ints:
         stored = frames if self.index is None else self.index[frames]
         return np.searchsorted(self.starts, stored, side="right") - 1
 
     def rows(self, frames: Ints) -> Ints:
         """The length of each frame's first axis: 1 for a scalar, 0 where the value is missing."""
         lengths = np.array([0 if s is None else s[0] if s else 1 for s in self.shapes], np.int64)
-        cells = np.minimum(self.cell_of(frames), len(self.cells) - 1)
-        rows: Ints = lengths[self.cells[cells, SHAPE]]
+        runs = np.minimum(self.run_of(frames), len(self.runs) - 1)
+        rows: Ints = lengths[self.runs[runs, SHAPE]]
         return rows
 
-    def source_name(self, cell: int) -> str | None:
-        source = self.sources[self.cells[cell, SOURCE]]
+    def source_name(self, run: int) -> str | None:
+        source = self.sources[self.runs[run, SOURCE]]
         return None if source is None else source.name
 
     def transformed(self, op: Op, field: str) -> "Column":
-        pairs, inverse = np.unique(self.cells[:, [RECIPE, SHAPE]], axis=0, return_inverse=True)
+        pairs, inverse = np.unique(self.runs[:, [RECIPE, SHAPE]], axis=0, return_inverse=True)
         inverse = inverse.reshape(-1)
         recipes: dict[Recipe, int] = {}
         shapes: dict[Shape | None, int] = {}
@@ -116,10 +116,10 @@ class Column:
             pairs[pair] = _id(recipes, recipe), _id(shapes, shape)
         for pair in absent:
             pairs[pair] = _id(recipes, cast(self.recipes[pairs[pair, 0]], dtype)), _id(shapes, None)
-        cells = self.cells.copy()
-        cells[:, [RECIPE, SHAPE]] = pairs[inverse]
+        runs = self.runs.copy()
+        runs[:, [RECIPE, SHAPE]] = pairs[inverse]
         return replace(
-            self, dtype=dtype, axis=axis, cells=cells, recipes=tuple(recipes), shapes=tuple(shapes)
+            self, dtype=dtype, axis=axis, runs=runs, recipes=tuple(recipes), shapes=tuple(shapes)
         )
 
 
@@ -153,7 +153,7 @@ def column_of(runs: Iterable[Run], **options: Any) -> Column:
     shapes: dict[Shape | None, int] = {}
     recipes: dict[Recipe, int] = {}
     constants = Constants()
-    cells = []
+    records = []
     seen: dict[int, int] = {}  # Hashing a recipe is slow, and most runs share a few objects.
     for run in runs:
         if isinstance(run.source, np.ndarray):
@@ -163,11 +163,11 @@ def column_of(runs: Iterable[Run], **options: Any) -> Column:
         table = 0 if run.table is None else constants.add(run.table)
         if (recipe := seen.get(id(run.recipe))) is None:
             recipe = seen[id(run.recipe)] = _id(recipes, run.recipe)
-        cells.append((*extent, run.stride, _id(shapes, run.shape), recipe, table, run.aux))
+        records.append((*extent, run.stride, _id(shapes, run.shape), recipe, table, run.aux))
     return Column(
         runs[0].recipe[-1].target,
         np.cumsum([0, *(run.frames for run in runs)], dtype=np.int64),
-        np.array(cells, np.int64).reshape(-1, CELL_WIDTH),
+        np.array(records, np.int64).reshape(-1, CELL_WIDTH),
         tuple(sources),
         tuple(shapes),
         tuple(recipes),
@@ -177,32 +177,32 @@ def column_of(runs: Iterable[Run], **options: Any) -> Column:
 
 
 class Merged(NamedTuple):
-    """The cells of several columns, with their ids pointing into shared lists."""
+    """The runs of several columns, with their ids pointing into shared lists."""
 
-    cells: Ints
+    runs: Ints
     sources: tuple[Source | None, ...]
     shapes: tuple[Shape | None, ...]
     constants: Array
 
 
 def merge(columns: Sequence[Column], recipe_ids: Sequence[Sequence[int]]) -> Merged:
-    """Stack the columns' cells. `recipe_ids` gives the new id of each column's recipes."""
+    """Stack the columns' runs. `recipe_ids` gives the new id of each column's recipes."""
     sources: dict[Source | None, int] = {None: CONSTANTS}
     shapes: dict[Shape | None, int] = {}
     constants = Constants()
     blocks = []
     for column, recipes in zip(columns, recipe_ids, strict=True):
-        cells = column.cells.copy()
+        runs = column.runs.copy()
         start = constants.add(column.constants)
-        cells[cells[:, SOURCE] == CONSTANTS, OFFSET] += start
-        cells[cells[:, TABLE] != 0, TABLE] += start
+        runs[runs[:, SOURCE] == CONSTANTS, OFFSET] += start
+        runs[runs[:, TABLE] != 0, TABLE] += start
         for slot, ids in (
             (SOURCE, [_id(sources, source) for source in column.sources]),
             (SHAPE, [_id(shapes, shape) for shape in column.shapes]),
             (RECIPE, recipes),
         ):
-            cells[:, slot] = np.array(ids, np.int64)[cells[:, slot]]
-        blocks.append(cells)
+            runs[:, slot] = np.array(ids, np.int64)[runs[:, slot]]
+        blocks.append(runs)
     return Merged(np.concatenate(blocks), tuple(sources), tuple(shapes), constants.block())
 
 

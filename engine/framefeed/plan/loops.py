@@ -7,9 +7,9 @@ from framefeed.jit.compiling import compiled_brief
 
 @compiled_brief
 def locate(
-    fields: Ints, starts: Ints, cells: Ints, frames: Ints, found: Ints, extents: Ints
+    fields: Ints, starts: Ints, runs: Ints, frames: Ints, found: Ints, extents: Ints
 ) -> None:
-    """Write the cell and the extent of each field of each frame."""
+    """Write the run and the extent of each field of each frame."""
     count = frames.shape[1]
     for field in range(len(fields)):
         first, lookup = fields[field, t.FIRST], fields[field, t.LOOKUP]
@@ -18,25 +18,25 @@ def locate(
         for i in range(count):
             frame = frames[lookup, i]
             if follows:
-                cell = found[field - 1, i] + step
+                run = found[field - 1, i] + step
             else:
-                cell, span = first, fields[field, t.LAST] - first
+                run, span = first, fields[field, t.LAST] - first
                 while span > 1:
                     half = span >> 1
-                    cell += half if starts[cell + half] <= frame else 0
+                    run += half if starts[run + half] <= frame else 0
                     span -= half
-            found[field, i] = cell
+            found[field, i] = run
             at = field * count + i
-            extents[at, t.SOURCE] = cells[cell, t.SOURCE]
+            extents[at, t.SOURCE] = runs[run, t.SOURCE]
             extents[at, t.OFFSET] = (
-                cells[cell, t.OFFSET] + (frame - starts[cell]) * cells[cell, t.STRIDE]
+                runs[run, t.OFFSET] + (frame - starts[run]) * runs[run, t.STRIDE]
             )
-            extents[at, t.NBYTES] = cells[cell, t.NBYTES]
+            extents[at, t.NBYTES] = runs[run, t.NBYTES]
 
 
 @compiled_brief
 def measure(
-    fields: Ints, cells: Ints, shapes: Ints, first_stage: Ints, stages: Ints,
+    fields: Ints, runs: Ints, shapes: Ints, first_stage: Ints, stages: Ints,
     found: Ints, bounds: Ints, batches: Ints, first_job: Ints, totals: Ints,
 ) -> bool:  # fmt: skip
     """Size each batch of each field, and count each stage's jobs.
@@ -45,15 +45,15 @@ def measure(
     packing, and `[2]` the shape id of one of its frames. `totals[0]` gets the bytes needed between
     stages. On False, `totals` holds a field and two of its frames that do not go together.
     """
-    between = 0
+    scratch = 0
     for field in range(len(fields)):
         mode, filled = fields[field, t.MODE], 0
         for batch in range(len(bounds) - 1):
             model, rows, longest, elements, largest = -1, 0, 0, 0, 0
-            model_shape = cells[found[field, bounds[batch]], t.SHAPE]
+            model_shape = runs[found[field, bounds[batch]], t.SHAPE]
             for i in range(bounds[batch], bounds[batch + 1]):
-                cell = found[field, i]
-                shape, recipe = cells[cell, t.SHAPE], cells[cell, t.RECIPE]
+                run = found[field, i]
+                shape, recipe = runs[run, t.SHAPE], runs[run, t.RECIPE]
                 size = shapes[shape, t.ELEMENTS]
                 if fields[field, t.FIXED] < 0:
                     absent = shapes[shape, t.TAIL] == t.ABSENT
@@ -77,7 +77,7 @@ def measure(
                     count = (
                         size if stages[stage, t.STAGE_COUNT] < 0 else stages[stage, t.STAGE_COUNT]
                     )
-                    between += (count * stages[stage, t.STAGE_ITEMSIZE] + 15) & -16
+                    scratch += (count * stages[stage, t.STAGE_ITEMSIZE] + 15) & -16
             if mode == t.PAD:
                 largest = max(largest, fields[field, t.LEAST])
                 elements = largest * (bounds[batch + 1] - bounds[batch])
@@ -87,15 +87,15 @@ def measure(
             batches[2, field, batch] = model_shape
     for stage in range(len(stages)):
         first_job[stage + 1] += first_job[stage]
-    totals[0] = between
+    totals[0] = scratch
     return True
 
 
 @compiled_brief
 def write_jobs(
-    fields: Ints, cells: Ints, shapes: Ints, first_stage: Ints, stages: Ints,
+    fields: Ints, runs: Ints, shapes: Ints, first_stage: Ints, stages: Ints,
     found: Ints, bounds: Ints, before: Ints, next_job: Ints,
-    sources: Ints, targets: Ints, constants: int, between: int, jobs: Ints,
+    sources: Ints, targets: Ints, constants: int, scratch: int, jobs: Ints,
 ) -> None:  # fmt: skip
     """Write every stage's jobs, given the address of each extent and of each batch's tensors."""
     frames = found.shape[1]
@@ -107,10 +107,10 @@ def write_jobs(
                 bounds[batch + 1] - bounds[batch]
             )
             for i in range(bounds[batch], bounds[batch + 1]):
-                cell = found[field, i]
-                recipe, size = cells[cell, t.RECIPE], shapes[cells[cell, t.SHAPE], t.ELEMENTS]
-                source, aux = sources[field * frames + i], cells[cell, t.AUX]
-                table = constants + cells[cell, t.TABLE] if cells[cell, t.TABLE] else 0
+                run = found[field, i]
+                recipe, size = runs[run, t.RECIPE], shapes[runs[run, t.SHAPE], t.ELEMENTS]
+                source, aux = sources[field * frames + i], runs[run, t.AUX]
+                table = constants + runs[run, t.TABLE] if runs[run, t.TABLE] else 0
                 last = first_stage[recipe + 1] - 1
                 for stage in range(first_stage[recipe], last + 1):
                     job = next_job[stage]
@@ -130,14 +130,14 @@ def write_jobs(
                             if stages[stage, t.STAGE_COUNT] < 0
                             else stages[stage, t.STAGE_COUNT]
                         )
-                        jobs[job, t.JOB_TARGET] = between
+                        jobs[job, t.JOB_TARGET] = scratch
                         jobs[job, t.JOB_COUNT] = count
                         jobs[job, t.JOB_ROOM] = count
                         jobs[job, t.JOB_AUX] = aux
-                        source, table, aux = between, 0, 0
-                        between += (count * stages[stage, t.STAGE_ITEMSIZE] + 15) & -16
+                        source, table, aux = scratch, 0, 0
+                        scratch += (count * stages[stage, t.STAGE_ITEMSIZE] + 15) & -16
                 if shift_by >= 0:
-                    shift += shapes[cells[found[shift_by, i], t.SHAPE], t.ROWS]
+                    shift += shapes[runs[found[shift_by, i], t.SHAPE], t.ROWS]
 
 
 @compiled_brief

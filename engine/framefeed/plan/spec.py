@@ -1,4 +1,4 @@
-"""A layout: a dataset's columns and collate modes, flattened once into tables for planning."""
+"""A spec: a dataset's columns and collate modes, flattened once into tables for planning."""
 
 import math
 from collections.abc import Mapping
@@ -32,18 +32,18 @@ _PLAN_BYTES = 96  # What planning one field of one frame takes.
 
 
 class Tables(NamedTuple):
-    """What compiled code needs of a layout. `tables` names the columns of each."""
+    """What compiled code needs of a spec. `tables` names the columns of each."""
 
     fields: Ints
     starts: Ints
-    cells: Ints
+    runs: Ints
     shapes: Ints
     first_stage: Ints
     """Of each recipe, then the total."""
     stages: Ints
 
 
-class Layout:
+class BatchSpec:
     """Everything about a dataset's batches that does not depend on which frames are asked for."""
 
     def __init__(self, columns: Mapping[str, Column], collate: Collate = "stack") -> None:
@@ -63,7 +63,7 @@ class Layout:
                     recipe, column, self.modes[name], self._shift_by(name) >= 0
                 )
                 first_stage.append(len(self.stages))
-        cells, self.sources, self.shapes, self.constants = merge(list(columns.values()), recipe_ids)
+        runs, self.sources, self.shapes, self.constants = merge(list(columns.values()), recipe_ids)
         self.lookups: list[Ints | None] = []
         tails: dict[tuple[int, ...] | None, int] = {}
         shapes = [
@@ -80,14 +80,14 @@ class Layout:
         self.tables = Tables(
             self._fields(),
             np.concatenate([column.starts[:-1] for column in columns.values()]),
-            cells,
+            runs,
             np.array(shapes, np.int64),
             np.array(first_stage, np.int64),
             np.array(stages, np.int64),
         )
         self.itemsizes = np.array([size_of(column.dtype) for column in columns.values()])
-        self.cell_rows = self.tables.shapes[cells[:, SHAPE], ROWS]
-        """The first-axis length of each cell's frames."""
+        self.run_rows = self.tables.shapes[runs[:, SHAPE], ROWS]
+        """The first-axis length of each run's frames."""
         self.frame_bytes = self._mean_frame_bytes()
         """Roughly what one frame takes while it is loaded: stored, planned and delivered."""
 
@@ -102,7 +102,7 @@ class Layout:
                 location += 1
             only = column.shapes[0] if len(column.shapes) == 1 else None
             fixed = -1 if only is None else math.prod(only)
-            last, lookup = first + len(column.cells), len(self.lookups) - 1
+            last, lookup = first + len(column.runs), len(self.lookups) - 1
             collation = self.modes[name], fixed, not column.shape, self._shift_by(name)
             rows.append((first, last, lookup, location, *collation))
             previous, first = column, last
@@ -117,19 +117,19 @@ class Layout:
         for column, (first, last, *_) in zip(
             self.columns.values(), self.tables.fields, strict=True
         ):
-            cells = self.tables.cells[first:last]
-            sizes = self.tables.shapes[cells[:, SHAPE], ELEMENTS] * size_of(column.dtype)
-            sizes += np.where(cells[:, SOURCE] == CONSTANTS, 0, cells[:, NBYTES])
-            if column.index is not None and len(cells) > 1 and len(column):
+            runs = self.tables.runs[first:last]
+            sizes = self.tables.shapes[runs[:, SHAPE], ELEMENTS] * size_of(column.dtype)
+            sizes += np.where(runs[:, SOURCE] == CONSTANTS, 0, runs[:, NBYTES])
+            if column.index is not None and len(runs) > 1 and len(column):
                 sample = np.arange(0, len(column), 1 + len(column) // 10_000)
-                total += sizes[column.cell_of(sample)].mean() + _PLAN_BYTES
+                total += sizes[column.run_of(sample)].mean() + _PLAN_BYTES
             else:
                 total += np.average(sizes, weights=np.diff(column.starts) + 1e-9) + _PLAN_BYTES
-        between = sum(
+        scratch = sum(
             (self.stages[stage].count or 0) * size_of(self.stages[stage].target)
             for stage in set(range(len(self.stages))) - set(self.tables.first_stage - 1)
         )
-        return int(total) + between
+        return int(total) + scratch
 
 
 def _same(a: Ints | None, b: Ints | None) -> bool:

@@ -1,4 +1,4 @@
-"""The files of a layout: checking that they are unchanged, and reading them with pread."""
+"""The files of a batch spec: checking that they are unchanged, and reading them with pread."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Ints, address_of
 from framefeed.base.errors import DataError
-from framefeed.base.threads import Crew
+from framefeed.base.threads import Workers
 from framefeed.read import system
 from framefeed.read.sources import File
 
@@ -41,7 +41,9 @@ class Files:
             self.by_id[ids[changed]].confirm()
             ids = ids[changed + 1 :]
 
-    def read(self, extents: Ints, targets: Ints, nbytes: int, announce: bool, crew: Crew) -> None:
+    def read(
+        self, extents: Ints, targets: Ints, nbytes: int, announce: bool, workers: Workers
+    ) -> None:
         """Read extents, sorted by file, to their addresses, and confirm each file after its reads.
 
         With `announce` the kernel first hears of all of them, and can fetch many at once.
@@ -60,7 +62,7 @@ class Files:
                 self._read_one(extents[start + failed], int(targets[start + failed]))
                 start += failed + 1
 
-        crew.split(read_share, nbytes + _CALL_BYTES * len(extents))
+        workers.split(read_share, nbytes + _CALL_BYTES * len(extents))
 
     def _read_one(self, extent: Ints, target: int) -> None:
         """Repeat a read that failed: it may have been interrupted, or else this raises the
@@ -89,7 +91,7 @@ def _table_of(paths: Sequence[str]) -> tuple[Array, Ints]:
 
 
 def read_leads(
-    paths: Sequence[str], nbytes: int, crew: Crew
+    paths: Sequence[str], nbytes: int, workers: Workers
 ) -> Iterator[tuple[File, bytes] | None]:
     """Each file at these absolute paths and its first bytes, zero-padded; None where that
     failed."""
@@ -100,7 +102,7 @@ def read_leads(
         part = slice(*(len(paths) * edge // shares for edge in (share, share + 1)))
         system.read_leads(system.functions(), table[part], leads[part], system.status_room())
 
-    crew.split(read_share, _CALL_BYTES * len(paths))
+    workers.split(read_share, _CALL_BYTES * len(paths))
     inodes = table.view(np.uint64)[:, system.INODE].tolist()
     files = map(
         File, paths, table[:, system.SIZE].tolist(), table[:, system.MODIFIED].tolist(), inodes

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from framefeed.base.dtypes import Array, Ints, address_of
-from framefeed.base.threads import Crew
+from framefeed.base.threads import Workers
 from framefeed.jit.records import ALIGNMENT, CONSTANTS, NBYTES, OFFSET, SOURCE
 from framefeed.read import system
 from framefeed.read.extents import merge_extents
@@ -18,13 +18,13 @@ from framefeed.read.sources import File, Memory, Resident, Source
 
 Take: TypeAlias = Callable[[int], tuple[Array, int]]
 """Lends a staging buffer of this many bytes, and gives its address."""
-Homes: TypeAlias = Callable[[], Ints]
+InPlaceTargets: TypeAlias = Callable[[], Ints]
 """Gives the address of each extent that goes into a batch as it is, and 0 for the others."""
 
 FILE, MEMORY, DECODED, RESIDENT, CONSTANT = range(5)
 _MOST_AUTO_MAPPINGS = 20_000
 _LEAST_AUTO_MAPPED_BYTES = 1 << 12  # Below a mean of one page a file, mapping saves nothing.
-_LEAST_HOMED_BYTES = 1 << 14  # Finding the homes of shorter extents costs more than copying them.
+_LEAST_IN_PLACE_BYTES = 1 << 14  # Shorter extents are copied sooner than they are placed.
 
 
 @dataclass
@@ -81,7 +81,7 @@ class HostReader:
     """The `mmap` and `pread` routes, and sources in host memory or decoded there. Thread-safe."""
 
     def __init__(self, sources: Sequence[Source | None], constants: int, io: str) -> None:
-        """`constants` is the address of the layout's constants on the target device."""
+        """`constants` is the address of the batch spec's constants on the target device."""
         self._sources: Sequence[Any] = sources
         self.files = Files(sources)
         self.kinds = np.full(len(sources), DECODED, np.uint8)
@@ -110,7 +110,13 @@ class HostReader:
         return self._io == "mmap" or (self._io != "pread" and fits and bool(worthwhile))
 
     def fetch(
-        self, extents: Ints, take: Take, crew: Crew, *, pack: bool, homes: Homes | None = None
+        self,
+        extents: Ints,
+        take: Take,
+        workers: Workers,
+        *,
+        pack: bool,
+        in_place: InPlaceTargets | None = None,
     ) -> Fetched:
         """Make each extent addressable. With `pack`, all on the host goes in one buffer."""
         touched = np.empty(min(len(extents), len(self.kinds)), np.int64)
@@ -129,12 +135,12 @@ class HostReader:
             if decoded:
                 self._decode(extents, np.flatnonzero(kinds == DECODED), fetched)
             read = np.flatnonzero(kinds == FILE) if pread else files[:0]
-            if homes and not pack:
-                read = self._read_home(extents, read, homes, fetched, crew)
+            if in_place and not pack:
+                read = self._read_in_place(extents, read, in_place, fetched, workers)
             on_host = (kinds == MEMORY) | (kinds == DECODED) if pread else kinds <= DECODED
             copied = np.flatnonzero(on_host) if pack else files[:0]
             if len(read) or len(copied):
-                self._stage(extents, read, copied, fetched, take, crew)
+                self._stage(extents, read, copied, fetched, take, workers)
         return fetched
 
     def finish(self, fetched: Fetched) -> None:
@@ -166,26 +172,39 @@ class HostReader:
             fetched.addresses[group] = address_of(memory) + offsets[inverse]
             fetched.keep.append(memory)
 
-    def _read_home(
-        self, extents: Ints, read: Ints, homes: Homes, fetched: Fetched, crew: Crew
+    def _read_in_place(
+        self,
+        extents: Ints,
+        read: Ints,
+        in_place: InPlaceTargets,
+        fetched: Fetched,
+        workers: Workers,
     ) -> Ints:
         """Read large, scattered extents straight into their batches, and return the others."""
-        homed = extents[read, NBYTES] >= _LEAST_HOMED_BYTES
-        if not homed.any():
+        fits = extents[read, NBYTES] >= _LEAST_IN_PLACE_BYTES
+        if not fits.any():
             return read
-        targets = homes()
-        homed &= targets[read] != 0
-        chosen = read[homed]
+        targets = in_place()
+        fits &= targets[read] != 0
+        chosen = read[fits]
         merged = merge_extents(extents[chosen], 1, 1)
         if 2 * len(merged.extents) <= len(chosen):  # Fewer, longer reads are worth a copy.
             return read
         chosen = chosen[np.argsort(merged.found)]
-        self.files.read(extents[chosen], targets[chosen], merged.nbytes, not self._watch.warm, crew)
+        self.files.read(
+            extents[chosen], targets[chosen], merged.nbytes, not self._watch.warm, workers
+        )
         fetched.addresses[chosen] = targets[chosen]
-        return read.compress(~homed)
+        return read.compress(~fits)
 
     def _stage(
-        self, extents: Ints, read: Ints, copied: Ints, fetched: Fetched, take: Take, crew: Crew
+        self,
+        extents: Ints,
+        read: Ints,
+        copied: Ints,
+        fetched: Fetched,
+        take: Take,
+        workers: Workers,
     ) -> None:
         """Put the `read` extents in a buffer with pread, and the `copied` ones after them."""
         reads = merge_extents(extents[read], 1, ALIGNMENT) if len(read) else None
@@ -196,7 +215,7 @@ class HostReader:
         fetched.staged = np.concatenate([read, copied])
         if reads:
             announce = not self._watch.warm
-            self.files.read(reads.extents, base + reads.places, reads.nbytes, announce, crew)
+            self.files.read(reads.extents, base + reads.places, reads.nbytes, announce, workers)
             fetched.addresses[read] = base + reads.found
         if len(copied):
             ends = np.cumsum(rooms)
@@ -207,5 +226,5 @@ class HostReader:
                 part = slice(*np.searchsorted(ends, edges, side="right"))
                 system.gather(*(table[part] for table in copies))
 
-            crew.split(copy_share, copied_bytes)
+            workers.split(copy_share, copied_bytes)
             fetched.addresses[copied] = copies[2]

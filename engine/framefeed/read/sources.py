@@ -56,7 +56,7 @@ class Memory:
 
 
 class Decoder(Protocol):
-    """Frames that have no extents. Its cells give frame numbers in place of byte offsets."""
+    """Frames that have no extents. Its runs give frame numbers in place of byte offsets."""
 
     @property
     def name(self) -> str: ...

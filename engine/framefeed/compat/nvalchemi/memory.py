@@ -109,8 +109,8 @@ def _levels(batch: Any, schema: Any) -> dict[str, dict[str, Column]]:
                 array = _local(array, starts, _starts(batch, ATOMS))
                 stored = array.dtype.name
             recipe, row = conversion(Element(stored), dtype), array[:1].nbytes
-            # A cell for each length, whose frame i is the window of that many rows from row i. So
-            # a graph costs one entry of an index that the level's fields share, not a cell of each.
+            # A run for each length, whose frame i is the window of that many rows from row i. So
+            # a graph costs one entry of an index that the level's fields share, not a run of each.
             source, tail = Memory(name, array), array.shape[1:]
             runs = (
                 Run(int(starts[-1]) + 1, source, (n, *tail), recipe, 0, row if n else 0, n * row)

@@ -149,9 +149,9 @@ def _renamed(
 
 
 def _always_set(flags: Column) -> bool:
-    if (flags.cells[:, SOURCE] != CONSTANTS).any():
+    if (flags.runs[:, SOURCE] != CONSTANTS).any():
         return False
-    return all(flags.constants[at : at + 4].any() for at in np.unique(flags.cells[:, OFFSET]))
+    return all(flags.constants[at : at + 4].any() for at in np.unique(flags.runs[:, OFFSET]))
 
 
 def _elements(type_map: Sequence[str] | None, given: Sequence[int] | None) -> torch.Tensor:
@@ -224,7 +224,7 @@ def _require_equal_rows(level: str, fields: Mapping[str, Column]) -> None:
         graphs = np.arange(len(column))
         rows, expected = column.rows(graphs), model.rows(graphs)
         for graph in np.flatnonzero(rows != expected)[:1]:
-            source = column.source_name(column.cell_of(graphs[[graph]])[0])
+            source = column.source_name(column.run_of(graphs[[graph]])[0])
             raise DataError(
                 f"Graph {graph} has {expected[graph]} {level} in {first!r}, but {rows[graph]} in "
                 f"{name!r}{f' ({source})' if source else ''}."

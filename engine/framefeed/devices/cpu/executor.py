@@ -21,7 +21,7 @@ from framefeed.base.dtypes import (
     torch_dtype,
 )
 from framefeed.base.memory import available_bytes
-from framefeed.base.threads import Crew
+from framefeed.base.threads import Workers
 from framefeed.devices.cpu import image, rows
 from framefeed.devices.executor import Batch, Chunk
 from framefeed.devices.transport import Transport
@@ -30,7 +30,7 @@ from framefeed.jit.intrinsics import call
 from framefeed.jit.records import JOB_COUNT, JOB_SOURCE, JOB_TARGET, JOB_WIDTH, NBYTES
 from framefeed.ops.stages import Rows, Stage, Variant
 from framefeed.plan.chunk import Output, Plan
-from framefeed.plan.spec import Layout
+from framefeed.plan.spec import BatchSpec
 from framefeed.read.gds import POSIX
 from framefeed.read.host import HostReader
 
@@ -82,24 +82,24 @@ class CpuExecutor:
 
     gds = POSIX
 
-    def __init__(self, layout: Layout, backend: str, io: str, keep: int) -> None:
-        self._layout = layout
+    def __init__(self, spec: BatchSpec, backend: str, io: str, keep: int) -> None:
+        self._spec = spec
         self._placed: list[Array] = []
-        self._constants = address_of(layout.constants)
-        self._reader = HostReader(layout.sources, self._constants, io)
-        self._program = np.array([self._prepared(stage) for stage in layout.stages], np.int64)
+        self._constants = address_of(spec.constants)
+        self._reader = HostReader(spec.sources, self._constants, io)
+        self._program = np.array([self._prepared(stage) for stage in spec.stages], np.int64)
         # The stages that are a whole recipe, and change nothing.
         self._lone_copies = [
             first
-            for first, stop in pairwise(layout.tables.first_stage.tolist())
-            if stop == first + 1 and _is_copy(layout.stages[first])
+            for first, stop in pairwise(spec.tables.first_stage.tolist())
+            if stop == first + 1 and _is_copy(spec.stages[first])
         ]
         # Of a byte read or written, in bytes copied.
-        self._byte_cost = 1 if any(s.variant.kernel == "image" for s in layout.stages) else 0.5
-        self._carriers = [carrier(column.dtype) for column in layout.columns.values()]
+        self._byte_cost = 1 if any(s.variant.kernel == "image" for s in spec.stages) else 0.5
+        self._carriers = [carrier(column.dtype) for column in spec.columns.values()]
         # A pool for each field, so that a small tensor that is kept does not pin a large one.
         self._pools = [Pool(keep) for _ in self._carriers]
-        self._staging, self._between = Pool(keep), Pool(keep)
+        self._staging, self._scratch = Pool(keep), Pool(keep)
         self._transports: list[Transport] | None = [Transport(None)] if backend == "dali" else None
 
     def _prepared(self, stage: Stage) -> tuple[int, int]:
@@ -115,21 +115,21 @@ class CpuExecutor:
         self._placed.append(np.ascontiguousarray(array))
         return address_of(self._placed[-1])
 
-    def load(self, plan: Plan, crew: Crew, stream: Any = None) -> Chunk:
+    def load(self, plan: Plan, workers: Workers, stream: Any = None) -> Chunk:
         counts = plan.before[:, -1].tolist()
         arrays, addresses = zip(*map(Pool.take, self._pools, counts, self._carriers), strict=True)
-        targets = plan.before * self._layout.itemsizes[:, None] + np.array(addresses)[:, None]
-        routes = self.fill(plan, targets, crew)
-        return Chunk(_batches(self._layout.names, plan.outputs(), arrays), routes)
+        targets = plan.before * self._spec.itemsizes[:, None] + np.array(addresses)[:, None]
+        routes = self.fill(plan, targets, workers)
+        return Chunk(_batches(self._spec.names, plan.outputs(), arrays), routes)
 
-    def fill(self, plan: Plan, targets: Ints, crew: Crew) -> dict[str, int]:
+    def fill(self, plan: Plan, targets: Ints, workers: Workers) -> dict[str, int]:
         take = partial(self._staging.take, dtype=_BYTES)
         pack = self._transports is not None
-        homes = partial(self._homes, plan, targets) if self._lone_copies else None
-        fetched = self._reader.fetch(plan.extents, take, crew, pack=pack, homes=homes)
-        between = 0
-        if plan.between_bytes:
-            _scratch, between = self._between.take(plan.between_bytes, _BYTES)
+        in_place = partial(self._in_place_targets, plan, targets) if self._lone_copies else None
+        fetched = self._reader.fetch(plan.extents, take, workers, pack=pack, in_place=in_place)
+        scratch = 0
+        if plan.scratch_bytes:
+            _held, scratch = self._scratch.take(plan.scratch_bytes, _BYTES)
         transport = None
         if self._transports is not None and fetched.buffer is not None:
             try:
@@ -138,9 +138,9 @@ class CpuExecutor:
                 transport = Transport(None)
             _owner, address = transport.deliver(fetched.buffer)
             fetched.move(address)
-        jobs = plan.jobs(fetched.addresses, targets, self._constants, between)
+        jobs = plan.jobs(fetched.addresses, targets, self._constants, scratch)
         effort = int((sum(fetched.routes.values()) + plan.output_bytes) * self._byte_cost)
-        bad = max(crew.split(partial(_run_share, self._program, plan.first_job, jobs), effort))
+        bad = max(workers.split(partial(_run_share, self._program, plan.first_job, jobs), effort))
         if self._transports is not None and transport is not None:
             self._transports.append(transport)
         self._reader.finish(fetched)
@@ -148,13 +148,13 @@ class CpuExecutor:
             raise plan.bad_value(bad)
         return fetched.routes
 
-    def _homes(self, plan: Plan, targets: Ints) -> Ints:
-        """See `Homes`."""
+    def _in_place_targets(self, plan: Plan, targets: Ints) -> Ints:
+        """See `InPlaceTargets`."""
         homes = np.zeros(len(plan.extents), np.int64)
         jobs = plan.jobs(np.arange(len(homes)), targets, 0, 0)  # A source is an extent's number.
         for stage in self._lone_copies:
             copies = jobs[plan.first_job[stage] : plan.first_job[stage + 1]]
-            nbytes = copies[:, JOB_COUNT] * size_of(self._layout.stages[stage].target)
+            nbytes = copies[:, JOB_COUNT] * size_of(self._spec.stages[stage].target)
             whole = copies[nbytes == plan.extents[copies[:, JOB_SOURCE], NBYTES]]
             homes[whole[:, JOB_SOURCE]] = whole[:, JOB_TARGET]
         return homes

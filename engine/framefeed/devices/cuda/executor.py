@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from framefeed.base.dtypes import Array, Element, Ints, torch_dtype
-from framefeed.base.threads import Crew
+from framefeed.base.threads import Workers
 from framefeed.devices.cuda import device as hardware
 from framefeed.devices.cuda.lane import Lane
 from framefeed.devices.cuda.launch import launch_of
@@ -28,7 +28,7 @@ from framefeed.jit.records import (
 from framefeed.ops.stages import Rows, Types
 from framefeed.plan.chunk import Output, Plan
 from framefeed.plan.column import Constants
-from framefeed.plan.spec import Layout
+from framefeed.plan.spec import BatchSpec
 from framefeed.read.direct import aligned_reads
 from framefeed.read.gds import POSIX
 from framefeed.read.host import Fetched, HostReader
@@ -43,12 +43,12 @@ class CudaExecutor:
     The thread that loads it does the waiting, so the consumer's stream never has to.
     """
 
-    def __init__(self, layout: Layout, index: int, backend: str, io: str) -> None:
-        self._layout, self._dali = layout, backend == "dali"
+    def __init__(self, spec: BatchSpec, index: int, backend: str, io: str) -> None:
+        self._spec, self._dali = spec, backend == "dali"
         self._device = device = hardware.Device(index)
         # The last stage copies what planning made, such as frame numbers, into its tensors.
-        self._stages = [*layout.stages, _BYTE_COPY]
-        self._may_refuse = any(isinstance(stage, Types) for stage in layout.stages)
+        self._stages = [*spec.stages, _BYTE_COPY]
+        self._may_refuse = any(isinstance(stage, Types) for stage in spec.stages)
         self._placed: list[torch.Tensor] = []
         self._idle: list[Lane] = []
         self.gds = POSIX
@@ -56,15 +56,15 @@ class CudaExecutor:
         with device.using(stream):
             loaded = {v: device.load(v) for v in {stage.variant for stage in self._stages}}
             self._kernels = [loaded[stage.variant] for stage in self._stages]
-            self._constants = self._place(layout.constants)
+            self._constants = self._place(spec.constants)
             block = Constants()
             params = (np.array(stage.params(self._place), np.int64) for stage in self._stages)
             offsets = [block.add(values) for values in params]
             start = self._place(block.block())
             self._params = [start + offset for offset in offsets]
             device.wait(stream)
-            self._reader = HostReader(layout.sources, self._constants, io)
-            self._routing = Routing(self._reader.files, len(layout.sources), io)
+            self._reader = HostReader(spec.sources, self._constants, io)
+            self._routing = Routing(self._reader.files, len(spec.sources), io)
 
     def _place(self, array: Array) -> int:
         pinned = self._device.pinned(max(array.nbytes, 1))
@@ -90,7 +90,7 @@ class CudaExecutor:
         finally:
             self._idle.append(lane)
 
-    def load(self, plan: Plan, crew: Crew, stream: Any = None) -> Chunk:
+    def load(self, plan: Plan, workers: Workers, stream: Any = None) -> Chunk:
         outputs = plan.outputs()
         # A tensor for each batch, not views of one: `record_stream` and freeing then work on a
         # batch as on any other tensor.
@@ -100,15 +100,15 @@ class CudaExecutor:
                 for output in outputs
             ]
             targets = np.array([[t.data_ptr() for t in row] for row in tensors], np.int64)
-            routes = self._run(lane, plan, targets, outputs[len(plan.before) :], crew)
+            routes = self._run(lane, plan, targets, outputs[len(plan.before) :], workers)
         batches = [
-            dict(zip(self._layout.names, row, strict=True)) for row in zip(*tensors, strict=True)
+            dict(zip(self._spec.names, row, strict=True)) for row in zip(*tensors, strict=True)
         ]
         return Chunk(self._hand_over(batches[::-1], stream), routes)
 
-    def fill(self, plan: Plan, targets: Ints, crew: Crew) -> dict[str, int]:
+    def fill(self, plan: Plan, targets: Ints, workers: Workers) -> dict[str, int]:
         with self._lane() as lane:
-            return self._run(lane, plan, targets, [], crew)
+            return self._run(lane, plan, targets, [], workers)
 
     def _hand_over(self, remaining: list[Batch], stream: Any) -> Iterator[Batch]:
         while remaining:
@@ -120,14 +120,14 @@ class CudaExecutor:
             yield remaining.pop()
 
     def _run(
-        self, lane: Lane, plan: Plan, targets: Ints, made: Sequence[Output], crew: Crew
+        self, lane: Lane, plan: Plan, targets: Ints, made: Sequence[Output], workers: Workers
     ) -> dict[str, int]:
-        fetched = self._fetch(lane, plan, crew)
-        between = (
-            lane.on_device("between", plan.between_bytes).data_ptr() if plan.between_bytes else 0
+        fetched = self._fetch(lane, plan, workers)
+        scratch = (
+            lane.on_device("scratch", plan.scratch_bytes).data_ptr() if plan.scratch_bytes else 0
         )
         fields = len(plan.before)
-        jobs = plan.jobs(fetched.addresses, targets[:fields], self._constants, between)
+        jobs = plan.jobs(fetched.addresses, targets[:fields], self._constants, scratch)
         control, address, jobs = _send_jobs(lane, jobs, made, targets[fields:])
         first_job = [*plan.first_job.tolist(), len(jobs)]
         for number, stage in enumerate(self._stages):
@@ -143,7 +143,7 @@ class CudaExecutor:
                 raise plan.bad_value((refused - address - ALIGNMENT) // _JOB_BYTES)
         return fetched.routes
 
-    def _fetch(self, lane: Lane, plan: Plan, crew: Crew) -> Fetched:
+    def _fetch(self, lane: Lane, plan: Plan, workers: Workers) -> Fetched:
         """Start every extent on its way to the device. The addresses are those it will have
         there."""
         extents, files = plan.extents, self._reader.files
@@ -157,7 +157,7 @@ class CudaExecutor:
                 stack.enter_context(lane.direct.reading(reads, landing.data_ptr()))
                 extents = extents.copy()
                 extents[direct] = 0
-            fetched = self._reader.fetch(extents, partial(lane.pinned, "host"), crew, pack=True)
+            fetched = self._reader.fetch(extents, partial(lane.pinned, "host"), workers, pack=True)
             self._reader.finish(fetched)
             if fetched.buffer is not None:
                 fetched.move(self._deliver(lane, "host", lane.upload("host", len(fetched.buffer))))
