@@ -10,6 +10,7 @@ import pytest
 
 import framefeed as ff
 from framefeed.devices.cuda import device
+from framefeed.jit.records import EXTENT
 from framefeed.read import direct
 from framefeed.read.files import Files
 from framefeed.read.sources import File
@@ -40,7 +41,7 @@ def files_of(tmp_path, *sizes):
 
 def read(reader, extents, meanwhile=lambda: None):
     MEMORY[:] = MARK
-    reads = direct.aligned_reads(np.array(extents, np.int64))
+    reads = direct.aligned_reads(np.array(extents, EXTENT))
     with reader.reading(reads, BASE + GUARD):
         meanwhile()
     assert (MEMORY[:GUARD] == MARK).all()

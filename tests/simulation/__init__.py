@@ -1,1 +1,1 @@
-"""A simulated GPU, which stands in for framefeed.devices.cuda.device and runs the shipped kernels."""
+"""A simulated GPU, which stands in for devices/cuda/device.py and runs the shipped kernels."""

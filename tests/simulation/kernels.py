@@ -8,7 +8,7 @@ import threading
 from functools import cache
 from pathlib import Path
 
-from framefeed.devices.cuda.compiler import KERNELS, definitions
+from framefeed.devices.cuda.compiler import definitions, source_of
 
 HOST = Path(__file__).with_name("host_cuda.h")
 BUILD = Path(__file__).parents[2] / "build" / "kernels"
@@ -18,20 +18,19 @@ _CHECKS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-re
 
 
 @cache
-def build(variant, folder=KERNELS):
+def build(variant):
     """A function of (blocks, threads, arguments), with an optional range of blocks to run."""
-    source = folder / f"{variant.kernel}.cu"
     options = [*_FLAGS, *(_CHECKS if SANITIZED else []), *definitions(variant)]
-    text = b"".join(path.read_bytes() for path in (source, folder / "common.cuh", HOST))
+    text = HOST.read_text().replace("#include KERNEL_FILE", source_of(variant.kernel)).encode()
     library = (
         BUILD / f"{variant}_{hashlib.sha256(text + str(options).encode()).hexdigest()[:12]}.so"
     )
     if not library.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
         partial = library.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
-        command = ["g++", *options, f'-DKERNEL_FILE="{source}"', "-xc++", HOST, "-o", partial]
+        command = ["g++", *options, "-xc++", "-", "-o", partial]
         environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-        subprocess.run(command, check=True, env=environment)
+        subprocess.run(command, input=text, check=True, env=environment)
         partial.replace(library)
     entry = ctypes.CDLL(str(library)).launch
 

@@ -19,7 +19,6 @@ from framefeed.datasets.detect import layout_of
 from framefeed.datasets.frames import open_frames
 from framefeed.formats.address import expand
 from framefeed.formats.npy import open_npy
-from framefeed.jit.records import SHAPE, SOURCE
 from framefeed.loading.feed import Feed
 from framefeed.plan.spec import FRAME_INDEX
 
@@ -149,7 +148,7 @@ def _note_missing(dataset: Dataset, findings: _Findings) -> None:
     for field, column in contents(dataset).columns.items():
         if None in column.shapes and dataset.names is not None:
             names, root = dataset.names, dataset.parts[0].name
-            for run in np.flatnonzero(column.runs[:, SHAPE] == column.shapes.index(None)):
+            for run in np.flatnonzero(column.runs["shape"] == column.shapes.index(None)):
                 for frame in range(*column.starts[run : run + 2]):
                     findings.errors[
                         f"{root}/{names[frame]} has no {field}.npy, which other samples have."
@@ -190,7 +189,7 @@ def _note_values(
     """Frames are counted within their file, which is where a user will look."""
     column = contents(dataset).column(field)
     run = int(column.run_of(np.array([frame]))[0])
-    same_source = column.runs[: run + 1, SOURCE] == column.runs[run, SOURCE]
+    same_source = column.runs["source"][: run + 1] == column.runs["source"][run]
     item = {
         "source": column.source_name(run),
         "frame": frame - int(column.starts[np.argmax(same_source)]),

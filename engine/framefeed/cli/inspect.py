@@ -9,7 +9,7 @@ from framefeed.cli.opening import files_of, open_path
 from framefeed.cli.output import amount, say, say_json, table
 from framefeed.datasets.dataset import contents
 from framefeed.datasets.detect import layout_of
-from framefeed.jit.records import CONSTANTS, NBYTES, RECIPE, SHAPE, SOURCE
+from framefeed.jit.records import CONSTANTS
 from framefeed.ops.stages import Random
 from framefeed.plan.column import Column
 
@@ -44,17 +44,17 @@ def inspect(path: str, frame_ndim: int | None, plot: Path | None, as_json: bool)
 
 def _field(column: Column) -> dict[str, Any]:
     frames, runs = np.diff(column.starts), column.runs
-    stored = runs[:, SOURCE] != CONSTANTS
+    stored = runs["source"] != CONSTANTS
     lengths = [shape[0] for shape in column.shapes if shape]
-    absent = np.array([shape is None for shape in column.shapes])[runs[:, SHAPE]]
-    firsts = (column.recipes[recipe][0] for recipe in np.unique(runs[stored, RECIPE]).tolist())
+    absent = np.array([shape is None for shape in column.shapes])[runs["shape"]]
+    firsts = (column.recipes[recipe][0] for recipe in np.unique(runs["recipe"][stored]).tolist())
     elements = {stage.source for stage in firsts if not isinstance(stage, Random)}
     return {
         "dtype": column.dtype,
         "stored_as": sorted(e.name + " (byte-swapped)" * e.swapped for e in elements),
         "shape": list(column.shape),
         "lengths": [min(lengths), max(lengths)] if lengths else None,
-        "stored_bytes": int(frames[stored] @ runs[stored, NBYTES]),
+        "stored_bytes": int(frames[stored] @ runs["nbytes"][stored]),
         "missing_from": int(frames[absent].sum()),
     }
 

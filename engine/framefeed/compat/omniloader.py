@@ -12,7 +12,6 @@ import torch
 
 from framefeed.datasets.dataset import Contents, Dataset
 from framefeed.datasets.folder import Scan, key_list, keys_in, require_keys, sample_names
-from framefeed.jit.records import SHAPE
 from framefeed.order.membership import Membership
 from framefeed.read.sources import absolute
 
@@ -50,7 +49,7 @@ class NpyFolderDataset(torch.utils.data.Dataset[dict[str, Any]]):
             for dtype in scan.dtypes:
                 column, field = scan.column(dtype, only_stored=True), f"{key} {dtype}"
                 shapes = column.shapes
-                present.append(np.array([s is not None for s in shapes])[column.runs[:, SHAPE]])
+                present.append(np.array([s is not None for s in shapes])[column.runs["shape"]])
                 columns[field] = replace(
                     column, shapes=tuple((0,) if s is None else s for s in shapes)
                 )

@@ -16,7 +16,7 @@ from framefeed.datasets.fields import common_type
 from framefeed.datasets.runs import absent_run, conversion, frame_runs, reshaped_run
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.headers import scan_headers
-from framefeed.jit.records import CONSTANTS, SOURCE
+from framefeed.jit.records import CONSTANTS
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, Run, column_of
 from framefeed.read.sources import File, Memory, Source, absolute
@@ -120,11 +120,11 @@ class Scan:
         ]
         runs = [_run(*model, dtype) if model else absent_run(1, dtype) for model in models]
         kinds = column_of(runs)
-        rows, sources = kinds.runs[self._kinds], list[Source](self._sources)
-        rows[:, SOURCE] = np.arange(1, len(rows) + 1)
+        rows, sources = kinds.runs.take(self._kinds), list[Source](self._sources)
+        rows["source"] = np.arange(1, len(rows) + 1)
         for kind, (model, run) in enumerate(zip(models, runs, strict=True)):
             if model is None and self._models[kind] is not None:
-                rows[self._kinds == kind, SOURCE] = CONSTANTS
+                rows["source"][self._kinds == kind] = CONSTANTS
             elif model is not None and not isinstance(run.source, File):
                 for sample in np.flatnonzero(self._kinds == kind).tolist():
                     file = self._sources[sample]

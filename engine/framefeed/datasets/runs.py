@@ -66,10 +66,10 @@ def _contiguous_runs(array: StoredArray, counts: Shape, frame: Shape, recipe: Re
     if len(frame) == 2:
         run = run._replace(recipe=fuse(recipe, frame[::-1], Orient(transpose=True))[0])
     elif len(frame) > 2:
-        table = np.arange(math.prod(frame), dtype=np.int32).reshape(frame, order="F").ravel()
+        index_map = np.arange(math.prod(frame), dtype=np.int32).reshape(frame, order="F").ravel()
         (rows,) = recipe
         assert isinstance(rows, Rows)
-        run = run._replace(recipe=(replace(rows, width=1),), table=table)
+        run = run._replace(recipe=(replace(rows, width=1),), index_map=index_map)
     lines = math.prod(counts[:-1])
     firsts = np.arange(lines).reshape(counts[:-1], order="F").ravel().tolist()
     return [
@@ -85,19 +85,19 @@ def reshaped_run(
     frames: int,
     shape: Shape,
     recipe: Recipe,
-    table: Array | None = None,
+    index_map: Array | None = None,
     aux: int = 0,
 ) -> Run:
     """The array's values in C order, cut into `frames` equal frames, whatever its own shape."""
     nbytes, holder = array.size // frames * array.dtype.itemsize, array.holder
     if isinstance(holder, File | Memory) and not array.fortran:
-        return Run(frames, holder, shape, recipe, array.offset, nbytes, nbytes, table, aux)
+        return Run(frames, holder, shape, recipe, array.offset, nbytes, nbytes, index_map, aux)
     if array.shape[:1] == (frames,):
         (run,) = frame_runs(array, (frames,), array.shape[1:], False, recipe)
-        return run._replace(shape=shape, table=table, aux=aux)
+        return run._replace(shape=shape, index_map=index_map, aux=aux)
     kind = Interleaved if isinstance(holder, File) else Indexed
     source = Regrouped(kind(array, (), array.shape, False), nbytes)
-    return Run(frames, source, shape, recipe, 0, 1, nbytes, table, aux)
+    return Run(frames, source, shape, recipe, 0, 1, nbytes, index_map, aux)
 
 
 def warn_if_slow(runs: Iterable[Run]) -> None:

@@ -3,34 +3,23 @@
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba import types
+from numba.core import runtime
 from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.runtime import rtsys
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy"}
 # These functions allocate nothing and have no branch to drop, and so compile sooner.
 _LEAN = {**_OPTIONS, "no_cfunc_wrapper": True, "_nrt": False, "no_rewrites": True}
-
-# Compiled code takes in constants and primitives from these files, but Numba's cache notices
-# changes only in the file that defines a function.
-_SHARED_SOURCES = (
-    "compiling.py",
-    "copying.py",
-    "records.py",
-    "convert.py",
-    "vector.py",
-    "intrinsics.py",
-)
-
 
 # A child forked while another thread compiles would find this lock taken for good.
 os.register_at_fork(
@@ -42,29 +31,39 @@ os.register_at_fork(
 
 @cache
 def _edition() -> str:
-    here = Path(__file__).parent
-    text = b"".join((here / name).read_bytes() for name in _SHARED_SOURCES)
+    """Numba notices changes only in the file that defines a function. Whatever compiled code takes
+    from other files is in this package."""
+    text = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return hashlib.sha256(text).hexdigest()[:8]
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]
+    """A cache only saves time, so nothing that goes wrong with it stops a run."""
+
     def load_overload(self, signature: Any, context: Any) -> Any:
-        """Numba would first import all that it can compile, and SciPy: half of a start-up."""
-        if not hasattr(self, "_load_overload"):
+        try:
+            # Numba's own way first imports all that it can compile, and SciPy: half of a start-up.
+            # The short cut is private, so another release may lack it.
+            with suppress(AttributeError, TypeError):
+                runtime.rtsys.initialize(context)
+                return self._load_overload(signature, context)
             return super().load_overload(signature, context)
-        rtsys.initialize(context)
-        return self._load_overload(signature, context)
+        except Exception:  # Unpickling damaged files can raise anything.
+            with suppress(OSError):
+                self.flush()  # Saving would fail on a damaged index.
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(signature, result)
 
 
 def _cached(make: Callable[[Any], Any], function: Any, variant: str = "") -> Any:
     # Cache files and symbols are named after the function, so each variant needs its own name.
     function.__qualname__ = f"{function.__name__}_{variant}{_edition()}"
     made = make(function)
-    try:
+    with suppress(RuntimeError):  # There is nowhere to write a cache.
         made._cache = _Cache(function)
-    except RuntimeError as error:
-        if "no locator available" not in str(error):  # Nowhere to write a cache.
-            raise
     return made
 
 
@@ -81,6 +80,11 @@ def compiled_brief(function: _Function) -> _Function:
 def compiled_inner(function: _Function) -> _Function:
     """Compile a function that only compiled code calls."""
     return cast(_Function, _cached(numba.njit(no_cpython_wrapper=True, **_LEAN), function))
+
+
+def inlined(function: _Function) -> _Function:
+    """A step of a kernel, pasted in where it is called, so that names of types stay constants."""
+    return cast(_Function, numba.njit(inline="always")(function))
 
 
 def compile_kernel(function: Callable[[int, int, int], int], variant: str) -> Any:

@@ -1,23 +1,17 @@
 """Conversion of one element, for compiled code. cuda/kernels/common.cuh has the same rules.
 
-Types that Numba lacks travel as unsigned integers. Narrow floats go through float32, as in torch.
+Narrow floats go through float32, as in torch.
 """
 
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from framefeed.base.dtypes import NARROW_FLOATS, bits_of
-from framefeed.jit.intrinsics import intrinsic
-
-
-def storage(name: str) -> str:
-    """The Numba type that holds elements of `name`."""
-    return bits_of(name) if name == "bool" or name in NARROW_FLOATS else name
+from framefeed.base.dtypes import NARROW_FLOATS
+from framefeed.jit.intrinsics import intrinsic, numba_type
 
 
 def _from_float16(half: Any) -> Any:
@@ -82,14 +76,10 @@ def _swap(builder: Any, value: Any) -> Any:
     return builder.bitcast(builder.bswap(builder.bitcast(value, bits)), value.type)
 
 
-def _numba_type(name: str) -> Any:
-    return numba.from_dtype(np.dtype(storage(name)))
-
-
 def _convert(context: Any, builder: Any, value: Any, source: str, target: str) -> Any:
     if source == target:
         return value
-    have, want = _numba_type(source), _numba_type(target)
+    have, want = numba_type(source), numba_type(target)
     if source in NARROW_FLOATS:
         value, have = _decode(context, builder, value, source), types.float32
     if "bool" in (source, target):
@@ -117,8 +107,8 @@ def convert(_: Any, value: Any, source: Any, swapped: Any, target: Any) -> Any:
         return None
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        stored = context.cast(builder, args[0], value, _numba_type(source.literal_value))
+        stored = context.cast(builder, args[0], value, numba_type(source.literal_value))
         stored = _swap(builder, stored) if swapped.literal_value else stored
         return _convert(context, builder, stored, source.literal_value, target.literal_value)
 
-    return _numba_type(target.literal_value)(value, source, swapped, target), generate
+    return numba_type(target.literal_value)(value, source, swapped, target), generate

@@ -6,12 +6,13 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from framefeed.jit.intrinsics import I64, intrinsic, widened
+from framefeed.jit.compiling import compiled_inner
+from framefeed.jit.intrinsics import I64, copy_bytes, intrinsic, widened
 
 LINE_BYTES = 64
 STREAM_FROM_BYTES = 1 << 22
 """Output this large leaves the cache before anyone reads it."""
-LEAST_STREAM_BYTES = 512
+_LEAST_STREAM_BYTES = 512
 """Of one piece. Shorter ones are mostly the partial lines at their ends."""
 
 AHEAD = 4
@@ -89,3 +90,19 @@ def prefetch(_: Any, address: Any, count: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(address, count), generate
+
+
+@compiled_inner
+def worth_streaming(nbytes: int, total: int) -> bool:
+    """Whether a piece of `nbytes` should be written past the cache, in an output of `total`."""
+    return nbytes >= _LEAST_STREAM_BYTES and total >= STREAM_FROM_BYTES
+
+
+@compiled_inner
+def copy_piece(target: int, source: int, nbytes: int, total: int, later: int, wanted: int) -> None:
+    """Copy one piece of an output of `total` bytes, and prefetch `wanted` bytes from `later`."""
+    if worth_streaming(nbytes, total):
+        stream_bytes(target, source, nbytes, later, wanted)
+    else:
+        prefetch(later, wanted)
+        copy_bytes(target, source, nbytes)

@@ -10,12 +10,19 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic as numba_intrinsic
 
+from framefeed.base.dtypes import NARROW_FLOATS, bits_of
+
 I64 = ir.IntType(64)
 
 
 def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
     """Define a primitive for compiled code. String arguments reach it as literals."""
     return cast(Callable[..., Any], numba_intrinsic(prefer_literal=True)(function))
+
+
+def numba_type(name: str) -> Any:
+    """The type that holds elements of `name`. Those that Numba lacks travel as their bits."""
+    return numba.from_dtype(np.dtype(bits_of(name) if name in ("bool", *NARROW_FLOATS) else name))
 
 
 def widened(context: Any, builder: Any, values: Any, kinds: Any) -> list[Any]:
@@ -25,10 +32,10 @@ def widened(context: Any, builder: Any, values: Any, kinds: Any) -> list[Any]:
 
 @intrinsic
 def view(_: Any, address: Any, count: Any, dtype: Any) -> Any:
-    """`view(address, count, "float32")` is an array over memory, which need not be aligned."""
-    if not isinstance(dtype, types.StringLiteral):
+    """An array over memory, which need not be aligned. `dtype` is a type's name, or a record."""
+    if not isinstance(dtype, types.StringLiteral | types.DType):
         return None
-    element = numba.from_dtype(np.dtype(dtype.literal_value))
+    element = dtype.dtype if isinstance(dtype, types.DType) else numba_type(dtype.literal_value)
     result = types.Array(element, 1, "C", aligned=False)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -1,47 +1,118 @@
-"""The columns of the int64 tables that plans are made of. Compiled code takes these in."""
+"""The records that plans and kernels are made of, each declared once for Python, Numba and CUDA.
+
+Every member is an int64. To pick from an array of records, `take` is much quicker than indexing.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Record: TypeAlias = np.dtype[np.void]
+Records: TypeAlias = NDArray[Any]
 
 ALIGNMENT = 16
-"""Blocks of bytes start at a multiple of this, so that kernels can use their widest loads."""
-
-# An extent: bytes to read. Source 0 is the layout's own block of constants and index maps.
-SOURCE, OFFSET, NBYTES = range(3)
-EXTENT_WIDTH = 3
+"""Pieces of a buffer start at a multiple of this, so that kernels can use their widest loads."""
+TAP_LANES = 8
+"""Tap tables are padded to a multiple of this, so that vector loads stay inside."""
 CONSTANTS = 0
-
-# A cell: how a run of one field's frames is stored. It begins with the extent of the first frame.
-# TABLE is the offset of an index map among the constants, or 0; the stage gives AUX its meaning.
-STRIDE, SHAPE, RECIPE, TABLE, AUX = range(3, 8)
-CELL_WIDTH = 8
-
-# A job: one frame for one kernel. It writes COUNT elements, then fills up to ROOM.
-# `struct Job` in cuda/kernels/common.cuh has the same members.
-JOB_SOURCE, JOB_TARGET, JOB_COUNT, JOB_ROOM, JOB_TABLE, JOB_AUX = range(6)
-JOB_WIDTH = 6
-
-# A frame shape: its first axis, an id for the other axes, and its number of elements.
-ROWS, TAIL, ELEMENTS = range(3)
-ABSENT = -1  # The TAIL of a value that a frame lacks.
-
-# A field: its cells are FIRST to LAST; LOOKUP picks the row of frame numbers that address them.
-# Neighbours with one LOCATION have their cells at the same frames. FIXED is the number of elements
-# in each frame, or -1 where that varies. Padding leaves room for at LEAST this many: 1 for a
-# scalar.
-# SHIFT_BY is the field whose packed row offset is added to this one's values, or -1.
-FIRST, LAST, LOOKUP, LOCATION, MODE, FIXED, LEAST, SHIFT_BY = range(8)
+"""The source that stands for a batch spec's own constants and index maps."""
+ABSENT = -1
+"""The `tail` of a value that a frame lacks."""
 STACK, PAD, PACK = range(3)
-
-# A stage: the elements it writes per frame (-1: as many as the field has), and their size.
-STAGE_COUNT, STAGE_ITEMSIZE = range(2)
-
-# The parameters of an image stage. `struct Image` in cuda/kernels/image.cu has the same members.
-(
-    PLANES, PLANE_SIZE, ORIGIN, STEP_Y, STEP_X, HEIGHT, WIDTH,
-    TOP, LEFT, CANVAS_HEIGHT, CANVAS_WIDTH, FILL, FILL_PLANE, FILL_ROW,
-    OUT_HEIGHT, OUT_WIDTH, Y_INDEX, Y_WEIGHTS, Y_NEXT, X_INDEX, X_WEIGHTS, X_NEXT,
-    STEP_COUNT, STEPS,
-) = range(24)  # fmt: skip
-# A step on values follows them: its kind, its two operands, and whether those are per pixel.
-STEP_KIND, STEP_A, STEP_B, STEP_PER_PIXEL = range(4)
-STEP_WIDTH = 4
 AFFINE, CLAMP = range(2)
-TAP_LANES = 8  # Tap tables are padded to a multiple of this, so that vector loads stay inside.
+
+
+def _record(*numbers: str, **addresses: str) -> Record:
+    """Members that are numbers, then those that are addresses, each with the C type it holds."""
+    c_types = dict.fromkeys(numbers, "int64") | {n: f"{to}*" for n, to in addresses.items()}
+    return np.dtype([(name, np.int64) for name in c_types], metadata=c_types)
+
+
+def filled(record: Record, **values: int) -> Records:
+    """An array of one record. Members that are not named are zero."""
+    array = np.zeros(1, record)
+    for name, value in values.items():
+        array[name] = value
+    return array
+
+
+EXTENT = _record("source", "offset", "nbytes")
+
+RUN = _record(
+    *("source", "offset", "nbytes"),  # The extent of the first frame.
+    "stride",
+    "shape",
+    "recipe",
+    "index_map",  # Its offset among the constants, or 0.
+    "aux",  # The stage gives this its meaning.
+)
+
+SHAPE = _record(
+    "rows",  # The first axis.
+    "tail",  # An id for the other axes.
+    "elements",
+)
+
+FIELD = _record(
+    *("first_run", "stop_run"),
+    "lookup",  # Which row of frame numbers addresses its runs.
+    "location",  # Neighbouring fields with the same location have their runs at the same frames.
+    "mode",
+    "fixed",  # The elements in each frame, or -1 where that varies.
+    "least",  # Padding leaves room for at least this many elements: 1 for a scalar.
+    "shift_by",  # The field whose packed row offset is added to this one's values, or -1.
+)
+
+STAGE = _record(
+    "count",  # The elements that it writes for each frame; -1 for as many as the field has.
+    "itemsize",
+)
+
+FILE = _record("size", "modified_ns", "inode", path="const char")
+
+JOB = _record(
+    *("count", "room"),  # A kernel writes `count` elements, then fills up to `room`.
+    "aux",
+    source="const uint8",
+    target="Target",
+    index_map="const int32",
+)
+
+# The parameters of kernels. The stages in ops/stages.py say what they mean.
+ROWS = _record("width", "repeat", "broadcast", "hessian", "shifted", "fill", "itemsize")
+TYPES = _record("tally")
+RANDOM = _record("key")
+STEP = _record("kind", "per_pixel", a="const Work", b="const Work")
+IMAGE = _record(
+    *("planes", "plane_size", "origin", "step_y", "step_x"),  # In elements of the source.
+    *("height", "width", "top", "left"),  # The window, and its place on the canvas.
+    *("canvas_height", "canvas_width", "out_height", "out_width"),
+    *("fill_plane", "fill_row"),  # The strides of `fill`.
+    *("y_next", "x_next"),  # From an output's first tap to its second: 0 on an axis that is copied.
+    "step_count",
+    steps="const Step",
+    fill="const Work",
+    y_index="const int32",
+    x_index="const int32",
+    y_weights="const Work",
+    x_weights="const Work",
+)
+
+_STRUCTS = {
+    "Job": JOB,
+    "Rows": ROWS,
+    "Types": TYPES,
+    "Random": RANDOM,
+    "Step": STEP,
+    "Image": IMAGE,
+}
+
+
+def c_declarations() -> str:
+    """What CUDA kernels need of this module. common.cuh includes it as `records.cuh`."""
+    lines = [f"constexpr int TAP_LANES = {TAP_LANES}, CLAMP = {CLAMP};"]
+    for name, record in _STRUCTS.items():
+        members = (f"{c_type} {member};" for member, c_type in (record.metadata or {}).items())
+        lines.append(f"struct {name} {{ {' '.join(members)} }};")
+    return "\n".join(lines)

@@ -10,18 +10,7 @@ import numpy as np
 from framefeed.base.dtypes import Element, Ints
 from framefeed.base.threads import Workers
 from framefeed.devices.executor import Executor
-from framefeed.jit.records import (
-    ALIGNMENT,
-    AUX,
-    CONSTANTS,
-    NBYTES,
-    OFFSET,
-    RECIPE,
-    SHAPE,
-    SOURCE,
-    STRIDE,
-    TABLE,
-)
+from framefeed.jit.records import ALIGNMENT, CONSTANTS
 from framefeed.ops.stages import Rows
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
@@ -36,9 +25,9 @@ _STEP_BYTES = 32 << 20
 def stored_bytes(column: Column) -> Column:
     """The column's frames as the bytes that are stored; empty where it has only constants."""
     runs = column.runs.copy()
-    runs[runs[:, SOURCE] == CONSTANTS, NBYTES] = 0
-    sizes, runs[:, SHAPE] = np.unique(runs[:, NBYTES], return_inverse=True)
-    runs[:, [RECIPE, TABLE, AUX]] = 0
+    runs["nbytes"][runs["source"] == CONSTANTS] = 0
+    sizes, runs["shape"] = np.unique(runs["nbytes"], return_inverse=True)
+    runs["recipe"] = runs["index_map"] = runs["aux"] = 0
     shapes, copy = tuple((size,) for size in sizes.tolist()), (Rows(Element("uint8"), "uint8"),)
     return Column(
         "uint8",
@@ -68,13 +57,13 @@ def _needed(column: Column) -> _Needed:
     if column.index is not None:
         frames = np.unique(column.index)
         # Generated frames are made from their numbers, so none of their run may be left out.
-        for run in np.flatnonzero((column.runs[:, NBYTES] == 0) & (column.runs[:, STRIDE] > 0)):
-            if column.runs[:, NBYTES].any():
+        for run in np.flatnonzero((column.runs["nbytes"] == 0) & (column.runs["stride"] > 0)):
+            if column.runs["nbytes"].any():
                 frames = np.union1d(frames, np.arange(*column.starts[run : run + 2]))
         index = np.searchsorted(frames, column.index)
         starts = np.searchsorted(frames, column.starts)
     stored = stored_bytes(replace(column, index=frames))
-    ends = np.concatenate([[0], np.cumsum(np.diff(starts) * stored.runs[:, NBYTES])])
+    ends = np.concatenate([[0], np.cumsum(np.diff(starts) * stored.runs["nbytes"])])
     return _Needed(stored, starts, index, ends)
 
 
@@ -115,8 +104,8 @@ def make_resident(
 
 def _moved(column: Column, need: _Needed, owner: object, address: int) -> Column:
     runs = column.runs.copy()
-    moved = need.stored.runs[:, NBYTES] > 0
-    runs[moved, OFFSET], runs[moved, STRIDE] = need.ends[:-1][moved], runs[moved, NBYTES]
+    moved = need.stored.runs["nbytes"] > 0
+    runs["offset"][moved], runs["stride"][moved] = need.ends[:-1][moved], runs["nbytes"][moved]
     # Each source keeps its name, for error messages.
     sources = [None if s is None or isinstance(s, Resident) else s.name for s in column.sources]
     placed = tuple(

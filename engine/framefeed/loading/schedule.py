@@ -10,7 +10,7 @@ from framefeed.base.dtypes import Array
 from framefeed.base.errors import whole_number
 from framefeed.base.indices import as_array
 from framefeed.datasets.dataset import Contents, is_atomistic
-from framefeed.jit.records import PACK, SHAPE, STACK
+from framefeed.jit.records import PACK, STACK
 from framefeed.order.budget import Budget
 from framefeed.order.epoch import Order, Pools
 from framefeed.order.membership import Membership, crossed
@@ -93,8 +93,8 @@ def order_of(ordering: Ordering, data: Contents, spec: BatchSpec) -> Order:
 
 def _by_shape(column: Column) -> Membership:
     if column.index is None:
-        return Membership(column.starts, column.runs[:, SHAPE])
-    return Membership.from_frames(column.runs[column.run_of(np.arange(len(column))), SHAPE])
+        return Membership(column.starts, column.runs["shape"])
+    return Membership.from_frames(column.runs["shape"][column.run_of(np.arange(len(column)))])
 
 
 def _stackable(data: Contents, spec: BatchSpec) -> Membership:

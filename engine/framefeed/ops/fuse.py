@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from framefeed.base.dtypes import COMPLEX, FLOAT8, INTEGERS, Element, Shape, name_of, torch_dtype
+from framefeed.base.dtypes import (
+    COMPLEX,
+    FLOAT8,
+    INTEGERS,
+    Array,
+    Element,
+    Shape,
+    name_of,
+    to_numpy,
+    torch_dtype,
+)
 from framefeed.formats.arrays import MAX_FRAME_ELEMENTS
 from framefeed.jit.records import AFFINE, CLAMP
 from framefeed.ops import Cast, Clip, Crop, Op, Orient, Pad, Resample, Scale
@@ -65,7 +75,7 @@ def cast(recipe: Recipe, dtype: str) -> Recipe:
     if isinstance(last, Image) and last.work == last.target:
         only_moves = last.source.name == last.work and not last.steps and last.scale is None
         if only_moves and dtype in _FULL_FLOATS:
-            fill = None if last.fill is None else last.fill.to(torch_dtype(dtype))
+            fill = None if last.fill is None else _operand(last.fill, dtype, last.work)
             return (*earlier, replace(last, work=dtype, target=dtype, fill=fill))
         return (*earlier, replace(last, target=dtype))
     return (*recipe, Rows(Element(last.target), dtype))
@@ -140,7 +150,7 @@ def _orient(image: Image, op: Orient) -> Image:
         origin,
         tuple(strides[::order]),
         image.window[::order],
-        lambda x: x.flip(flipped).mT if op.transpose else x.flip(flipped),
+        lambda x: np.flip(x, flipped).swapaxes(-1, -2) if op.transpose else np.flip(x, flipped),
     )
 
 
@@ -153,17 +163,21 @@ def _crop(image: Image, op: Crop) -> Image:
     return _rewindow(image, origin, image.strides, window, lambda x: x[..., top:bottom, left:right])
 
 
-def _operand(value: Any, image: Image) -> torch.Tensor:
-    return torch.from_numpy(np.array(value)).to(torch_dtype(image.work))
+def _operand(value: Any, dtype: str, carried: str | None = None) -> Array:
+    """`value` as torch converts it to `dtype`. `carried` names the type that it is a carrier of."""
+    tensor = torch.from_numpy(np.array(value))
+    return to_numpy(
+        (tensor.view(torch_dtype(carried)) if carried else tensor).to(torch_dtype(dtype))
+    )
 
 
 def _scale(image: Image, op: Scale, shape: Shape) -> Image:
-    operands = [_operand(x, image) for x in (op.gain, op.offset)]
+    operands = [_operand(x, image.work) for x in (op.gain, op.offset)]
     if any(x.ndim for x in operands):
         try:
             full = (*image.planes, *image.window)
-            operands = [x.broadcast_to(shape).reshape(full) for x in operands]
-        except RuntimeError:
+            operands = [np.broadcast_to(x, shape).reshape(full) for x in operands]
+        except ValueError:
             raise MisfitError("its arrays must have the frame's shape") from None
     return replace(image, steps=(*image.steps, Step(AFFINE, *operands)))
 
@@ -177,7 +191,7 @@ def _clip(image: Image, op: Clip) -> Image:
         if low > most or high < least:
             raise MisfitError(f"{image.work} holds no value in that range; put a Cast first")
         low, high = int(max(low, least)), int(min(high, most))
-    step = Step(CLAMP, _operand(low, image), _operand(high, image))
+    step = Step(CLAMP, _operand(low, image.work), _operand(high, image.work))
     return replace(image, steps=(*image.steps, step))
 
 
@@ -200,7 +214,7 @@ def _pad(image: Image, op: Pad) -> Image:
         raise MisfitError(f"the template must have the padded shape, {(*image.planes, *canvas)}")
     if np.iscomplexobj(given) and image.work not in COMPLEX:
         raise MisfitError(f"{image.work} cannot hold a complex fill; put a Cast first")
-    fill = _operand(given, image)
-    if image.work in ("bool", *INTEGERS) and not np.array_equal(fill.numpy(), given):
+    fill = _operand(given, image.work)
+    if image.work in ("bool", *INTEGERS) and not np.array_equal(fill, given):
         raise MisfitError(f"{image.work} cannot hold the fill; put ff.Cast(torch.float32) first")
     return replace(image, corner=(top, left), canvas=canvas, fill=fill)

@@ -1,20 +1,20 @@
 """Kernel stages: what is done to a frame's bytes, in terms that both executors understand.
 
-Each stage names a kernel variant, and lays out that kernel's parameters as int64 values.
+Each stage names a kernel variant, and lays out that kernel's parameters as a record.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-import torch
 
-from framefeed.base.dtypes import COMPLEX, Array, Element, Shape, bits_of, size_of, to_numpy
-from framefeed.jit.records import TAP_LANES
+from framefeed.base.dtypes import Array, Element, Shape, bits_of, size_of
+from framefeed.jit.records import IMAGE, RANDOM, ROWS, STEP, TAP_LANES, TYPES, Records, filled
 
 Place: TypeAlias = Callable[[Array], int]
-"""Puts an array where kernels can read it, and returns its address there."""
+"""Puts a copy of an array where kernels can read it, and returns its address there."""
 
 
 class Variant(NamedTuple):
@@ -34,7 +34,7 @@ class Variant(NamedTuple):
 class Rows:
     """Swap, cast and reorder rows of `width` output elements; pad with `fill`.
 
-    A job's table lists the source row of each output row, -1 giving zeros.
+    A job's index map lists the source row of each output row, -1 giving zeros.
     """
 
     source: Element
@@ -46,9 +46,9 @@ class Rows:
     broadcast: bool = False
     """The source is a single row, written to every output row."""
     hessian: bool = False
-    """The table orders a 3N x 3N matrix along both axes; the job's AUX is N."""
+    """The index map orders a 3N x 3N matrix along both axes; the job's `aux` is N."""
     shifted: bool = False
-    """The job's AUX is added to every value."""
+    """The job's `aux` is added to every value."""
     fill: int = 0
     count: int | None = None
     """Elements written per frame, where later stages change that number."""
@@ -60,16 +60,25 @@ class Rows:
             return Variant("rows", Element(bits, self.source.swapped), bits, bits)
         return Variant("rows", self.source, self.target, self.target)
 
-    def params(self, place: Place) -> list[int]:
-        return [self.width, self.repeat, self.broadcast, self.hessian, self.shifted, self.fill]
+    def params(self, place: Place) -> Records:
+        return filled(
+            ROWS,
+            width=self.width,
+            repeat=self.repeat,
+            broadcast=self.broadcast,
+            hessian=self.hessian,
+            shifted=self.shifted,
+            fill=self.fill,
+            itemsize=size_of(self.target),
+        )
 
 
 @dataclass(frozen=True)
 class Types:
-    """Translate a frame's AUX atom types, or with `tally` count them as `[N, N, per type...]`.
+    """Translate a frame's `aux` atom types, or with `tally` count them as `[N, N, per type...]`.
 
-    A job's table holds the number of stored types, then the translation of each. Type -1 is a
-    virtual atom. Any other value outside the table fails the job.
+    A job's index map holds the number of stored types, then the translation of each. Type -1 is a
+    virtual atom. Any other value outside the map fails the job.
     """
 
     source: Element
@@ -81,13 +90,13 @@ class Types:
     def variant(self) -> Variant:
         return Variant("types", self.source, "float64", self.target)
 
-    def params(self, place: Place) -> list[int]:
-        return [self.tally]
+    def params(self, place: Place) -> Records:
+        return filled(TYPES, tally=self.tally)
 
 
 @dataclass(frozen=True)
 class Sum:
-    """Add up a frame's AUX rows in float64, in the order of the job's table.
+    """Add up a frame's `aux` rows in float64, in the order of the job's index map.
 
     Values are first rounded to `work`, the type that the per-atom label is delivered in.
     """
@@ -101,13 +110,13 @@ class Sum:
     def variant(self) -> Variant:
         return Variant("sums", self.source, self.work, self.target)
 
-    def params(self, place: Place) -> list[int]:
-        return [0]
+    def params(self, place: Place) -> Records:
+        return np.zeros(1, np.int64)
 
 
 @dataclass(frozen=True)
 class Random:
-    """Uniform values on [0, 1) from `key`, the position, and the job's SOURCE: a frame number."""
+    """Uniform values on [0, 1) from `key`, the position, and the job's `source`: a frame number."""
 
     key: int
     count: int | None = None
@@ -117,21 +126,24 @@ class Random:
     def variant(self) -> Variant:
         return Variant("random", Element(self.target), self.target, self.target)
 
-    def params(self, place: Place) -> list[int]:
-        return [self.key]
+    def params(self, place: Place) -> Records:
+        return filled(RANDOM, key=self.key)
 
 
 class Step(NamedTuple):
     """`x * a + b` or `clamp(x, a, b)`. The operands are 0-d, or shaped like the stage's window."""
 
     kind: int
-    a: torch.Tensor
-    b: torch.Tensor
+    a: Array
+    b: Array
 
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """Read a strided window of each plane, apply `steps`, set it on a canvas, and resample that."""
+    """Read a strided window of each plane, apply `steps`, set it on a canvas, and resample that.
+
+    Operands are NumPy arrays in the carrier of `work`: torch moves a tensor's memory to send it.
+    """
 
     source: Element
     work: str
@@ -144,7 +156,7 @@ class Image:
     corner: tuple[int, int]
     canvas: tuple[int, int]
     steps: tuple[Step, ...] = ()
-    fill: torch.Tensor | None = None
+    fill: Array | None = None
     """0-d, one plane of the canvas or all of them."""
     scale: tuple[float, float] | None = None
     gain: float = 1.0
@@ -157,38 +169,39 @@ class Image:
 
     @property
     def count(self) -> int:
-        return int(np.prod((*self.planes, *self.out)))
+        return math.prod((*self.planes, *self.out))
 
     @property
     def variant(self) -> Variant:
         return Variant("image", self.source, self.work, self.target)
 
-    def params(self, place: Place) -> list[int]:
-        """The layout is in `tables`."""
-        height, width = self.canvas
-        fill = [0, 0, 0]
+    def params(self, place: Place) -> Records:
+        steps = np.zeros(len(self.steps), STEP)
+        for number, (kind, a, b) in enumerate(self.steps):
+            steps[number] = filled(STEP, kind=kind, per_pixel=a.ndim > 0, a=place(a), b=place(b))[0]
+        image = filled(
+            IMAGE,
+            planes=math.prod(self.planes),
+            plane_size=self.plane_size,
+            origin=self.origin,
+            steps=place(steps),
+            step_count=len(steps),
+        )
+        image["step_y"], image["step_x"] = self.strides
+        image["height"], image["width"] = self.window
+        image["top"], image["left"] = self.corner
+        image["canvas_height"], image["canvas_width"] = height, width = self.canvas
+        image["out_height"], image["out_width"] = self.out
         if self.fill is not None:
-            values = self.fill if self.fill.ndim else self.fill.expand(width)
-            plane = height * width if values.ndim > 2 else 0
-            fill = [place(to_numpy(values)), plane, width if values.ndim > 1 else 0]
-        taps = [0] * 6
-        if self.scale is not None:
-            real = np.dtype(f"f{size_of(self.work) // (2 if self.work in COMPLEX else 1)}")
-            taps = []
-            for n, m, scale, gain in zip(
-                self.canvas, self.out, self.scale, (self.gain, 1.0), strict=True
-            ):
-                index, weights = _taps(n, m, scale, real)
-                taps += [place(index), place((weights * gain).astype(self.work)), int(m != n)]
-        steps = [
-            value
-            for step in self.steps
-            for value in (step.kind, *(place(to_numpy(x)) for x in step[1:]), step.a.ndim > 0)
-        ]
-        return [
-            *(int(np.prod(self.planes)), self.plane_size, self.origin, *self.strides, *self.window),
-            *(*self.corner, *self.canvas, *fill, *self.out, *taps, len(self.steps), *steps),
-        ]
+            image["fill"] = place(self.fill if self.fill.ndim else self.fill.repeat(width))
+            image["fill_plane"] = height * width if self.fill.ndim > 2 else 0
+            image["fill_row"] = width if self.fill.ndim > 1 else 0
+        axes = zip("yx", self.canvas, self.out, self.scale or (), (self.gain, 1.0), strict=False)
+        for axis, length, outputs, scale, gain in axes:
+            index, weights = _taps(length, outputs, scale, np.finfo(self.work).dtype)
+            image[f"{axis}_index"], image[f"{axis}_next"] = place(index), outputs != length
+            image[f"{axis}_weights"] = place((weights * gain).astype(self.work))
+        return image
 
 
 def _taps(

@@ -1,6 +1,7 @@
 """Batches that are filled up to a total size."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.errors import whole_number
@@ -18,16 +19,22 @@ class Budget:
         object.__setattr__(self, "n", whole_number("Budget's n", self.n, 1))
 
 
+class OpenBatch(NamedTuple):
+    group: int = -1
+    frames: int = 0
+    total: int = 0
+    longest: int = 0
+
+
 @compiled
 def fill_greedily(
-    sizes: Ints, groups: Ints, limit: int, padded: bool, state: Ints, opens: Array
-) -> None:
-    """Mark the frames that open a batch. `state` carries the open batch from one call to the
-    next."""
-    group, count, total, longest = state[0], state[1], state[2], state[3]
+    sizes: Ints, groups: Ints, limit: int, padded: bool, batch: OpenBatch, opens: Array
+) -> OpenBatch:
+    """Mark the frames that open a batch, and return the batch that is still open after them."""
+    group, count, total, longest = batch
     for i in range(len(sizes)):
         count, total, longest = count + 1, total + sizes[i], max(longest, sizes[i])
         opens[i] = groups[i] != group or (count * longest if padded else total) > limit
         if opens[i]:
             group, count, total, longest = groups[i], 1, sizes[i], sizes[i]
-    state[0], state[1], state[2], state[3] = group, count, total, longest
+    return OpenBatch(group, count, total, longest)

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from framefeed.base.dtypes import Array, Ints
-from framefeed.order.budget import Budget, fill_greedily
+from framefeed.order.budget import Budget, OpenBatch, fill_greedily
 from framefeed.order.membership import Membership, crossed
 from framefeed.order.mixing import in_turn, interleaved, quotas
 from framefeed.order.request import Request
@@ -99,7 +99,7 @@ class Epoch:
         if not isinstance(order.batch_size, Budget):
             size = order.batch_size
             return _ends(lengths // size if order.drop_last else -(-lengths // size)), None
-        total, state, starts = int(self._streams[-1]), np.full(4, -1), []
+        total, batch, starts = int(self._streams[-1]), OpenBatch(), []
         for first in range(0, total, _SIZING_STEP):
             draws = np.arange(first, min(first + _SIZING_STEP, total))
             groups, positions = in_turn(draws, self._streams)
@@ -107,7 +107,7 @@ class Epoch:
                 order.sizes(self._frames(groups, positions)),
                 np.empty(len(draws), np.bool_),
             )
-            fill_greedily(sizes, groups, order.batch_size.n, order.padded, state, opens)
+            batch = fill_greedily(sizes, groups, order.batch_size.n, order.padded, batch, opens)
             starts.append(draws[opens])
         edges = np.concatenate([*starts, [total]])
         return np.searchsorted(edges, self._streams), edges

@@ -7,9 +7,9 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Ints, Shape, carrier
 from framefeed.base.errors import DataError
-from framefeed.jit.records import EXTENT_WIDTH, FIRST, JOB_WIDTH, PACK, PAD, RECIPE, SHAPE, TABLE
+from framefeed.jit.records import EXTENT, JOB, PACK, PAD, Records
 from framefeed.order.request import Request
-from framefeed.plan import loops as planner
+from framefeed.plan import loops
 from framefeed.plan.spec import BatchSpec
 from framefeed.read.sources import File
 
@@ -35,31 +35,36 @@ class Plan:
         fields = len(tables.fields)
         stored = [frames if index is None else index[frames] for index in spec.lookups]
         self._runs = np.empty((fields, len(frames)), np.int64)
-        self.extents = np.empty((self._runs.size, EXTENT_WIDTH), np.int64)
+        self.extents: Records = np.empty(self._runs.size, EXTENT)
         """Of each frame of the first field, then of the second, and so on."""
         rows = stored[0][None] if len(stored) == 1 else np.array(stored)
-        planner.locate(*tables[:3], rows, self._runs, self.extents)
+        loops.locate(tables.fields, tables.starts, tables.runs, rows, self._runs, self.extents)
 
-        self._batches = np.zeros((3, fields, len(bounds)), np.int64)
+        self.before = np.zeros((fields, len(bounds)), np.int64)
+        """For each field, the elements before each batch, then the total."""
+        self._lengths = np.empty((fields, len(bounds) - 1), np.int64)
+        self._models = np.empty_like(self._lengths)
         self.first_job = np.zeros(len(spec.stages) + 1, np.int64)
         """Of each stage, then the total."""
-        totals = np.empty(3, np.int64)
-        self._tables = (tables.fields, *tables[2:], self._runs, bounds)
-        if not planner.measure(*self._tables, self._batches, self.first_job, totals):
-            raise self._mismatch(*totals.tolist())
-        self.scratch_bytes = int(totals[0])
+        described = tables.fields, tables.runs, tables.shapes, tables.first_stage, tables.stages
+        self._tables = *described, self._runs, bounds, self.before
+        self.scratch_bytes, field, model, other = loops.measure(
+            *self._tables, self._lengths, self._models, self.first_job
+        )
         """Memory that holds frames between two stages."""
-        self.before = self._batches[0]
-        """For each field, the elements before each batch, then the total."""
+        if field >= 0:
+            raise self._mismatch(field, model, other)
         self.output_bytes = int(self.before[:, -1] @ spec.itemsizes)
 
-    def jobs(self, sources: Ints, targets: Ints, constants: int, scratch: int) -> Ints:
-        """The kernels' jobs, given device addresses: of each extent, each field's batches, the
-        spec's constants and `scratch_bytes` of scratch memory."""
-        jobs = np.empty((self.first_job[-1], JOB_WIDTH), np.int64)
-        addresses = sources, targets, constants, scratch
-        planner.write_jobs(*self._tables, self.before, self.first_job.copy(), *addresses, jobs)
-        return jobs
+    def jobs(self, targets: Ints, constants: int, scratch: int) -> tuple[Records, Ints]:
+        """The kernels' jobs, and the one that reads each extent, whose `source` is left to fill in.
+
+        Takes the device's addresses of each field's batches, the constants and scratch memory.
+        """
+        jobs, readers = np.empty(self.first_job[-1], JOB), np.empty(len(self.extents), np.int64)
+        next_job = self.first_job.copy()
+        loops.write_jobs(*self._tables, next_job, targets, constants, scratch, jobs, readers)
+        return jobs, readers
 
     def outputs(self) -> list[Output]:
         """One for each of `spec.names`."""
@@ -81,10 +86,10 @@ class Plan:
         spec = self.spec
         mode, column = spec.modes[name], spec.columns[name]
         if mode == PACK and None not in (tail := column.shape[1:]):
-            return [(length, *tail) for length in self._batches[1, field, :-1].tolist()]  # type: ignore[arg-type]
-        lengths, ids = self._batches[1:, field].tolist()
+            return [(length, *tail) for length in self._lengths[field].tolist()]  # type: ignore[arg-type]
+        lengths, ids = self._lengths[field].tolist(), self._models[field].tolist()
         shapes: list[Shape] = []
-        for size, length, shape_id in zip(sizes, lengths, ids, strict=False):
+        for size, length, shape_id in zip(sizes, lengths, ids, strict=True):
             shape = spec.shapes[shape_id]
             if shape is None:
                 shape = tuple(axis or 0 for axis in column.shape)
@@ -104,11 +109,11 @@ class Plan:
         if spec.modes[names[0]] == PACK:
             before = bounds + np.arange(len(bounds))
             ends = np.zeros(before[-1], np.int64)
-            planner.write_offsets(rows, bounds, ends)
+            loops.write_offsets(rows, bounds, ends)
             return Output("int64", [(size + 1,) for size in sizes], before, ends)
         if not spec.columns[names[0]].shape:
             return Output("bool", [(size,) for size in sizes], bounds, rows.astype(bool))
-        longest = self._batches[1, field, :-1]
+        longest = self._lengths[field]
         runs = np.stack([rows, np.repeat(longest, sizes) - rows], axis=1).reshape(-1)
         mask = np.repeat(np.tile([True, False], len(rows)), runs)
         before = np.concatenate([[0], np.cumsum(longest * sizes)])
@@ -116,7 +121,7 @@ class Plan:
 
     def _describe(self, field: int, position: int) -> str:
         name = self.spec.names[field]
-        run = self._runs[field, position] - self.spec.tables.fields[field, FIRST]
+        run = self._runs[field, position] - self.spec.tables.fields["first_run"][field]
         source = self.spec.columns[name].source_name(run)
         return f"frame {self.request.frames[position]}" + (f" ({source})" if source else "")
 
@@ -124,7 +129,7 @@ class Plan:
         spec = self.spec
         name = spec.names[field]
         first, second = (
-            spec.shapes[spec.tables.runs[self._runs[field, position], SHAPE]]
+            spec.shapes[spec.tables.runs["shape"][self._runs[field, position]]]
             for position in (model, other)
         )
         remedy = 'Use collate="pad" or collate="pack" for a first axis of unequal length.'
@@ -147,10 +152,10 @@ class Plan:
         tables = self.spec.tables
         stage = np.searchsorted(self.first_job, job, side="right") - 1
         recipe = np.searchsorted(tables.first_stage, stage, side="right") - 1
-        users = np.argwhere(tables.runs[self._runs, RECIPE] == recipe)
+        users = np.argwhere(tables.runs["recipe"][self._runs] == recipe)
         field, position = users[job - self.first_job[stage]].tolist()
         run = tables.runs[self._runs[field, position]]
-        known = int(self.spec.constants[run[TABLE] :][:4].view(np.int32)[0])
+        known = int(self.spec.constants[run["index_map"] :][:4].view(np.int32)[0])
         source_id, offset, nbytes = self.extents[field * self._runs.shape[1] + position].tolist()
         source, stored = self.spec.sources[source_id], np.empty(0, np.uint8)
         if isinstance(source, File):

@@ -9,16 +9,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Ints, Shape
 from framefeed.base.errors import DataError
-from framefeed.jit.records import (
-    ALIGNMENT,
-    CELL_WIDTH,
-    CONSTANTS,
-    OFFSET,
-    RECIPE,
-    SHAPE,
-    SOURCE,
-    TABLE,
-)
+from framefeed.jit.records import ALIGNMENT, CONSTANTS, RUN, Records
 from framefeed.ops import Op
 from framefeed.ops.fuse import MisfitError, cast, fuse
 from framefeed.ops.stages import Recipe
@@ -39,18 +30,18 @@ class Run(NamedTuple):
     offset: int = 0
     stride: int = 0
     nbytes: int = 0
-    table: Array | None = None
+    index_map: Array | None = None
     aux: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """Runs of frames as rows of `runs`, whose ids index `sources`, `shapes` and `recipes`."""
+    """Frames as `RUN` records, whose ids index `sources`, `shapes` and `recipes`."""
 
     dtype: str
     starts: Ints
     """The first frame of each run, then the total."""
-    runs: Ints
+    runs: Records
     sources: tuple[Source | None, ...]
     """The first is None, and stands for `constants`."""
     shapes: tuple[Shape | None, ...]
@@ -84,16 +75,17 @@ class Column:
         """The length of each frame's first axis: 1 for a scalar, 0 where the value is missing."""
         lengths = np.array([0 if s is None else s[0] if s else 1 for s in self.shapes], np.int64)
         runs = np.minimum(self.run_of(frames), len(self.runs) - 1)
-        rows: Ints = lengths[self.runs[runs, SHAPE]]
+        rows: Ints = lengths[self.runs["shape"][runs]]
         return rows
 
     def source_name(self, run: int) -> str | None:
-        source = self.sources[self.runs[run, SOURCE]]
+        source = self.sources[self.runs["source"][run]]
         return None if source is None else source.name
 
     def transformed(self, op: Op, field: str) -> "Column":
-        pairs, inverse = np.unique(self.runs[:, [RECIPE, SHAPE]], axis=0, return_inverse=True)
-        inverse = inverse.reshape(-1)
+        kinds = self.runs["recipe"] * len(self.shapes) + self.runs["shape"]
+        kinds, inverse = np.unique(kinds, return_inverse=True)
+        pairs = np.stack(np.divmod(kinds, len(self.shapes)), axis=1)
         recipes: dict[Recipe, int] = {}
         shapes: dict[Shape | None, int] = {}
         absent, dtype, axis = [], self.dtype, self.axis
@@ -117,7 +109,7 @@ class Column:
         for pair in absent:
             pairs[pair] = _id(recipes, cast(self.recipes[pairs[pair, 0]], dtype)), _id(shapes, None)
         runs = self.runs.copy()
-        runs[:, [RECIPE, SHAPE]] = pairs[inverse]
+        runs["recipe"], runs["shape"] = pairs[inverse].T
         return replace(
             self, dtype=dtype, axis=axis, runs=runs, recipes=tuple(recipes), shapes=tuple(shapes)
         )
@@ -160,14 +152,14 @@ def column_of(runs: Iterable[Run], **options: Any) -> Column:
             extent = CONSTANTS, constants.add(run.source), run.source.nbytes
         else:
             extent = _id(sources, run.source), run.offset, run.nbytes
-        table = 0 if run.table is None else constants.add(run.table)
+        index_map = 0 if run.index_map is None else constants.add(run.index_map)
         if (recipe := seen.get(id(run.recipe))) is None:
             recipe = seen[id(run.recipe)] = _id(recipes, run.recipe)
-        records.append((*extent, run.stride, _id(shapes, run.shape), recipe, table, run.aux))
+        records.append((*extent, run.stride, _id(shapes, run.shape), recipe, index_map, run.aux))
     return Column(
         runs[0].recipe[-1].target,
         np.cumsum([0, *(run.frames for run in runs)], dtype=np.int64),
-        np.array(records, np.int64).reshape(-1, CELL_WIDTH),
+        np.array(records, RUN),
         tuple(sources),
         tuple(shapes),
         tuple(recipes),
@@ -179,7 +171,7 @@ def column_of(runs: Iterable[Run], **options: Any) -> Column:
 class Merged(NamedTuple):
     """The runs of several columns, with their ids pointing into shared lists."""
 
-    runs: Ints
+    runs: Records
     sources: tuple[Source | None, ...]
     shapes: tuple[Shape | None, ...]
     constants: Array
@@ -194,14 +186,14 @@ def merge(columns: Sequence[Column], recipe_ids: Sequence[Sequence[int]]) -> Mer
     for column, recipes in zip(columns, recipe_ids, strict=True):
         runs = column.runs.copy()
         start = constants.add(column.constants)
-        runs[runs[:, SOURCE] == CONSTANTS, OFFSET] += start
-        runs[runs[:, TABLE] != 0, TABLE] += start
-        for slot, ids in (
-            (SOURCE, [_id(sources, source) for source in column.sources]),
-            (SHAPE, [_id(shapes, shape) for shape in column.shapes]),
-            (RECIPE, recipes),
+        runs["offset"][runs["source"] == CONSTANTS] += start
+        runs["index_map"][runs["index_map"] != 0] += start
+        for member, ids in (
+            ("source", [_id(sources, source) for source in column.sources]),
+            ("shape", [_id(shapes, shape) for shape in column.shapes]),
+            ("recipe", recipes),
         ):
-            runs[:, slot] = np.array(ids, np.int64)[runs[:, slot]]
+            runs[member] = np.array(ids, np.int64)[runs[member]]
         blocks.append(runs)
     return Merged(np.concatenate(blocks), tuple(sources), tuple(shapes), constants.block())
 

@@ -1,143 +1,135 @@
 """The compiled loops of planning: all that runs once per frame and field."""
 
+from typing import Any
+
 from framefeed.base.dtypes import Ints
-from framefeed.jit import records as t
-from framefeed.jit.compiling import compiled_brief
+from framefeed.jit.compiling import compiled_brief, inlined
+from framefeed.jit.records import ABSENT, ALIGNMENT, PACK, PAD, STACK, Records
 
 
 @compiled_brief
 def locate(
-    fields: Ints, starts: Ints, runs: Ints, frames: Ints, found: Ints, extents: Ints
+    fields: Records, starts: Ints, runs: Records, frames: Ints, found: Ints, extents: Records
 ) -> None:
     """Write the run and the extent of each field of each frame."""
     count = frames.shape[1]
-    for field in range(len(fields)):
-        first, lookup = fields[field, t.FIRST], fields[field, t.LOOKUP]
-        follows = field > 0 and fields[field, t.LOCATION] == fields[field - 1, t.LOCATION]
-        step = first - fields[field - 1, t.FIRST]
+    for number in range(len(fields)):
+        field, previous = fields[number], fields[number - 1]
+        first, stop, lookup = field.first_run, field.stop_run, field.lookup
+        follows, step = (
+            number > 0 and field.location == previous.location,
+            first - previous.first_run,
+        )
         for i in range(count):
             frame = frames[lookup, i]
             if follows:
-                run = found[field - 1, i] + step
+                at = found[number - 1, i] + step
             else:
-                run, span = first, fields[field, t.LAST] - first
+                at, span = first, stop - first
                 while span > 1:
                     half = span >> 1
-                    run += half if starts[run + half] <= frame else 0
+                    at += half if starts[at + half] <= frame else 0
                     span -= half
-            found[field, i] = run
-            at = field * count + i
-            extents[at, t.SOURCE] = runs[run, t.SOURCE]
-            extents[at, t.OFFSET] = (
-                runs[run, t.OFFSET] + (frame - starts[run]) * runs[run, t.STRIDE]
-            )
-            extents[at, t.NBYTES] = runs[run, t.NBYTES]
+            found[number, i] = at
+            run, extent = runs[at], extents[number * count + i]
+            extent.source, extent.nbytes = run.source, run.nbytes
+            extent.offset = run.offset + (frame - starts[at]) * run.stride
+
+
+@inlined
+def _scratch_size(stage: Any, elements: int) -> tuple[int, int]:
+    """The elements that an early stage writes for a frame of `elements`, and the room they take."""
+    count = elements if stage.count < 0 else stage.count
+    return count, (count * stage.itemsize + ALIGNMENT - 1) & -ALIGNMENT
 
 
 @compiled_brief
 def measure(
-    fields: Ints, runs: Ints, shapes: Ints, first_stage: Ints, stages: Ints,
-    found: Ints, bounds: Ints, batches: Ints, first_job: Ints, totals: Ints,
-) -> bool:  # fmt: skip
+    fields: Records, runs: Records, shapes: Records, first_stage: Ints, stages: Records,
+    found: Ints, bounds: Ints, before: Ints, lengths: Ints, models: Ints, first_job: Ints,
+) -> tuple[int, int, int, int]:  # fmt: skip
     """Size each batch of each field, and count each stage's jobs.
 
-    `batches[0]` gets the elements before each batch, `[1]` its first-axis length under padding or
-    packing, and `[2]` the shape id of one of its frames. `totals[0]` gets the bytes needed between
-    stages. On False, `totals` holds a field and two of its frames that do not go together.
+    `before` gets the elements before each batch, `lengths` its first-axis length under padding or
+    packing, and `models` the shape id of one of its frames. Returns the bytes needed between
+    stages, then -1 or else a field and two of its frames that do not go together.
     """
     scratch = 0
-    for field in range(len(fields)):
-        mode, filled = fields[field, t.MODE], 0
+    for number in range(len(fields)):
+        field = fields[number]
+        mode, varies = field.mode, field.fixed < 0
         for batch in range(len(bounds) - 1):
             model, rows, longest, elements, largest = -1, 0, 0, 0, 0
-            model_shape = runs[found[field, bounds[batch]], t.SHAPE]
+            model_shape = runs[found[number, bounds[batch]]].shape
             for i in range(bounds[batch], bounds[batch + 1]):
-                run = found[field, i]
-                shape, recipe = runs[run, t.SHAPE], runs[run, t.RECIPE]
-                size = shapes[shape, t.ELEMENTS]
-                if fields[field, t.FIXED] < 0:
-                    absent = shapes[shape, t.TAIL] == t.ABSENT
+                run = runs[found[number, i]]
+                shape = shapes[run.shape]
+                if varies:
+                    absent = shape.tail == ABSENT
                     if model < 0 and not absent:
-                        model, model_shape = i, shape
-                    if mode == t.STACK:
-                        fits = shape == model_shape and not absent
+                        model, model_shape = i, run.shape
+                    if mode == STACK:
+                        fits = run.shape == model_shape and not absent
                     else:
-                        fits = absent or shapes[shape, t.TAIL] == shapes[model_shape, t.TAIL]
+                        fits = absent or shape.tail == shapes[model_shape].tail
                     if not fits:
-                        totals[0], totals[1], totals[2] = field, model, i
-                        return False
-                rows += shapes[shape, t.ROWS]
-                elements += size
-                longest = max(longest, shapes[shape, t.ROWS])
-                largest = max(largest, size)
-                last = first_stage[recipe + 1] - 1
+                        return 0, number, model, i
+                rows, longest = rows + shape.rows, max(longest, shape.rows)
+                elements, largest = elements + shape.elements, max(largest, shape.elements)
+                first, last = first_stage[run.recipe], first_stage[run.recipe + 1] - 1
                 first_job[last + 1] += 1
-                for stage in range(first_stage[recipe], last):
+                for stage in range(first, last):
                     first_job[stage + 1] += 1
-                    count = (
-                        size if stages[stage, t.STAGE_COUNT] < 0 else stages[stage, t.STAGE_COUNT]
-                    )
-                    scratch += (count * stages[stage, t.STAGE_ITEMSIZE] + 15) & -16
-            if mode == t.PAD:
-                largest = max(largest, fields[field, t.LEAST])
-                elements = largest * (bounds[batch + 1] - bounds[batch])
-            filled += elements
-            batches[0, field, batch + 1] = filled
-            batches[1, field, batch] = rows if mode == t.PACK else longest
-            batches[2, field, batch] = model_shape
+                    scratch += _scratch_size(stages[stage], shape.elements)[1]
+            if mode == PAD:
+                elements = max(largest, field.least) * (bounds[batch + 1] - bounds[batch])
+            before[number, batch + 1] = before[number, batch] + elements
+            lengths[number, batch] = rows if mode == PACK else longest
+            models[number, batch] = model_shape
     for stage in range(len(stages)):
         first_job[stage + 1] += first_job[stage]
-    totals[0] = scratch
-    return True
+    return scratch, -1, 0, 0
 
 
 @compiled_brief
 def write_jobs(
-    fields: Ints, runs: Ints, shapes: Ints, first_stage: Ints, stages: Ints,
+    fields: Records, runs: Records, shapes: Records, first_stage: Ints, stages: Records,
     found: Ints, bounds: Ints, before: Ints, next_job: Ints,
-    sources: Ints, targets: Ints, constants: int, scratch: int, jobs: Ints,
+    targets: Ints, constants: int, scratch: int, jobs: Records, readers: Ints,
 ) -> None:  # fmt: skip
-    """Write every stage's jobs, given the address of each extent and of each batch's tensors."""
+    """Write every stage's jobs, and in `readers` the job that reads each extent."""
     frames = found.shape[1]
-    for field in range(len(fields)):
-        padded, shift_by = fields[field, t.MODE] == t.PAD, fields[field, t.SHIFT_BY]
+    for number in range(len(fields)):
+        padded, shift_by = fields[number].mode == PAD, fields[number].shift_by
         for batch in range(len(bounds) - 1):
-            target, shift = targets[field, batch], 0
-            room = (before[field, batch + 1] - before[field, batch]) // (
-                bounds[batch + 1] - bounds[batch]
-            )
+            target, shift = targets[number, batch], 0
+            elements = before[number, batch + 1] - before[number, batch]
+            room = elements // (bounds[batch + 1] - bounds[batch])
             for i in range(bounds[batch], bounds[batch + 1]):
-                run = found[field, i]
-                recipe, size = runs[run, t.RECIPE], shapes[runs[run, t.SHAPE], t.ELEMENTS]
-                source, aux = sources[field * frames + i], runs[run, t.AUX]
-                table = constants + runs[run, t.TABLE] if runs[run, t.TABLE] else 0
-                last = first_stage[recipe + 1] - 1
-                for stage in range(first_stage[recipe], last + 1):
-                    job = next_job[stage]
-                    next_job[stage] = job + 1
-                    jobs[job, t.JOB_SOURCE] = source
-                    jobs[job, t.JOB_TABLE] = table
+                run = runs[found[number, i]]
+                source, size, aux = 0, shapes[run.shape].elements, run.aux
+                index_map = constants + run.index_map if run.index_map else 0
+                first, last = first_stage[run.recipe], first_stage[run.recipe + 1] - 1
+                readers[number * frames + i] = next_job[first]
+                for stage in range(first, last + 1):
+                    job = jobs[next_job[stage]]
+                    next_job[stage] += 1
+                    job.source, job.index_map = source, index_map
                     if stage == last:
                         written = room if padded else size
-                        jobs[job, t.JOB_TARGET] = target
-                        jobs[job, t.JOB_COUNT] = size
-                        jobs[job, t.JOB_ROOM] = written
-                        jobs[job, t.JOB_AUX] = aux + shift
-                        target += written * stages[stage, t.STAGE_ITEMSIZE]
-                    else:
-                        count = (
-                            size
-                            if stages[stage, t.STAGE_COUNT] < 0
-                            else stages[stage, t.STAGE_COUNT]
+                        job.target, job.count, job.room, job.aux = (
+                            target,
+                            size,
+                            written,
+                            aux + shift,
                         )
-                        jobs[job, t.JOB_TARGET] = scratch
-                        jobs[job, t.JOB_COUNT] = count
-                        jobs[job, t.JOB_ROOM] = count
-                        jobs[job, t.JOB_AUX] = aux
-                        source, table, aux = scratch, 0, 0
-                        scratch += (count * stages[stage, t.STAGE_ITEMSIZE] + 15) & -16
+                        target += written * stages[stage].itemsize
+                    else:
+                        count, nbytes = _scratch_size(stages[stage], size)
+                        job.target, job.count, job.room, job.aux = scratch, count, count, aux
+                        source, index_map, aux, scratch = scratch, 0, 0, scratch + nbytes
                 if shift_by >= 0:
-                    shift += shapes[runs[found[shift_by, i], t.SHAPE], t.ROWS]
+                    shift += shapes[runs[found[shift_by, i]].shape].rows
 
 
 @compiled_brief

@@ -1,4 +1,4 @@
-"""A spec: a dataset's columns and collate modes, flattened once into tables for planning."""
+"""A batch spec: a dataset's columns and collate modes, flattened once into tables for planning."""
 
 import math
 from collections.abc import Mapping
@@ -9,18 +9,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Element, Ints, size_of
 from framefeed.base.errors import did_you_mean, one_of
-from framefeed.jit.records import (
-    ABSENT,
-    CONSTANTS,
-    ELEMENTS,
-    NBYTES,
-    PACK,
-    PAD,
-    ROWS,
-    SHAPE,
-    SOURCE,
-    STACK,
-)
+from framefeed.jit.records import ABSENT, CONSTANTS, FIELD, PACK, PAD, SHAPE, STACK, STAGE, Records
 from framefeed.ops.stages import Recipe, Rows, Stage
 from framefeed.plan.column import Column, merge
 
@@ -32,15 +21,15 @@ _PLAN_BYTES = 96  # What planning one field of one frame takes.
 
 
 class Tables(NamedTuple):
-    """What compiled code needs of a spec. `tables` names the columns of each."""
+    """What compiled code needs of a spec."""
 
-    fields: Ints
+    fields: Records
     starts: Ints
-    runs: Ints
-    shapes: Ints
+    runs: Records
+    shapes: Records
     first_stage: Ints
     """Of each recipe, then the total."""
-    stages: Ints
+    stages: Records
 
 
 class BatchSpec:
@@ -81,17 +70,17 @@ class BatchSpec:
             self._fields(),
             np.concatenate([column.starts[:-1] for column in columns.values()]),
             runs,
-            np.array(shapes, np.int64),
+            np.array(shapes, SHAPE),
             np.array(first_stage, np.int64),
-            np.array(stages, np.int64),
+            np.array(stages, STAGE),
         )
         self.itemsizes = np.array([size_of(column.dtype) for column in columns.values()])
-        self.run_rows = self.tables.shapes[runs[:, SHAPE], ROWS]
+        self.run_rows = self.tables.shapes["rows"][runs["shape"]]
         """The first-axis length of each run's frames."""
         self.frame_bytes = self._mean_frame_bytes()
         """Roughly what one frame takes while it is loaded: stored, planned and delivered."""
 
-    def _fields(self) -> Ints:
+    def _fields(self) -> Records:
         rows: list[tuple[int, ...]] = []
         previous, first, location = None, 0, 0
         for name, column in self.columns.items():
@@ -106,7 +95,7 @@ class BatchSpec:
             collation = self.modes[name], fixed, not column.shape, self._shift_by(name)
             rows.append((first, last, lookup, location, *collation))
             previous, first = column, last
-        return np.array(rows, np.int64)
+        return np.array(rows, FIELD)
 
     def _shift_by(self, name: str) -> int:
         other = self.columns[name].shift_by
@@ -114,12 +103,10 @@ class BatchSpec:
 
     def _mean_frame_bytes(self) -> int:
         total = 0.0
-        for column, (first, last, *_) in zip(
-            self.columns.values(), self.tables.fields, strict=True
-        ):
-            runs = self.tables.runs[first:last]
-            sizes = self.tables.shapes[runs[:, SHAPE], ELEMENTS] * size_of(column.dtype)
-            sizes += np.where(runs[:, SOURCE] == CONSTANTS, 0, runs[:, NBYTES])
+        for column, field in zip(self.columns.values(), self.tables.fields, strict=True):
+            runs = self.tables.runs[field["first_run"] : field["stop_run"]]
+            sizes = self.tables.shapes["elements"][runs["shape"]] * size_of(column.dtype)
+            sizes += np.where(runs["source"] == CONSTANTS, 0, runs["nbytes"])
             if column.index is not None and len(runs) > 1 and len(column):
                 sample = np.arange(0, len(column), 1 + len(column) // 10_000)
                 total += sizes[column.run_of(sample)].mean() + _PLAN_BYTES

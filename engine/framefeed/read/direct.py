@@ -10,7 +10,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.errors import DataError
-from framefeed.jit.records import NBYTES
+from framefeed.jit.records import Records
 from framefeed.read.extents import Reads, merge_extents
 from framefeed.read.files import Files, short_read
 from framefeed.read.sources import File
@@ -34,22 +34,22 @@ def usable_here() -> bool:
     return _first_user in (None, os.getpid())
 
 
-def choose_direct(extents: Ints, eligible: Array, least_bytes: int) -> Ints:
+def choose_direct(extents: Records, eligible: Array, least_bytes: int) -> Ints:
     """The extents to read directly: those of each field whose reads are large enough on average.
 
     `eligible` is a mask over the extents, with a row for each field.
     """
     chosen = [np.empty(0, np.int64)]
-    sizes = (extents[:, NBYTES].reshape(eligible.shape) * eligible).sum(axis=1)
+    sizes = (extents["nbytes"].reshape(eligible.shape) * eligible).sum(axis=1)
     for field in np.flatnonzero(sizes >= least_bytes):
         own = np.flatnonzero(eligible[field]) + field * eligible.shape[1]
-        reads = merge_extents(extents[own], 1, 1)
+        reads = merge_extents(extents.take(own), 1, 1)
         if reads.nbytes >= least_bytes * len(reads.extents):
             chosen.append(own)
     return np.concatenate(chosen)
 
 
-def aligned_reads(extents: Ints) -> Reads:
+def aligned_reads(extents: Records) -> Reads:
     return merge_extents(extents, BLOCK, BLOCK)
 
 

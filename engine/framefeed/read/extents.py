@@ -1,18 +1,19 @@
 """Arithmetic on extents: sorting and merging them into few, large reads."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from framefeed.base.dtypes import Ints
 from framefeed.jit.compiling import compiled_brief
-from framefeed.jit.records import NBYTES, OFFSET, SOURCE
+from framefeed.jit.records import Records
 
 
 class Reads(NamedTuple):
     """Merged extents in file order, laid end to end in a staging buffer."""
 
-    extents: Ints
+    extents: Records
     places: Ints
     """Where each merged extent starts in the buffer."""
     found: Ints
@@ -20,12 +21,20 @@ class Reads(NamedTuple):
     nbytes: int
 
 
-def merge_extents(extents: Ints, block: int, alignment: int) -> Reads:
+def by_source(extents: Records, chosen: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each source of the `chosen` extents, and the positions of those that are in it."""
+    sources = extents["source"]
+    chosen = chosen[np.argsort(sources[chosen], kind="stable")]
+    for group in np.split(chosen, np.flatnonzero(np.diff(sources[chosen])) + 1):
+        yield int(sources[group[0]]), group
+
+
+def merge_extents(extents: Records, block: int, alignment: int) -> Reads:
     """Widen extents to whole blocks, and join those in one file that then touch or overlap.
 
     Each merged extent starts at a multiple of `alignment` in the buffer.
     """
-    sources, offsets = extents[:, SOURCE], extents[:, OFFSET]
+    sources, offsets = extents["source"], extents["offset"]
     span = int(offsets.max(initial=0)) + 1
     if span * (int(sources.max(initial=0)) + 1) < 2**63:
         order = np.argsort(sources * span + offsets)
@@ -38,22 +47,24 @@ def merge_extents(extents: Ints, block: int, alignment: int) -> Reads:
 
 @compiled_brief
 def _merge(
-    extents: Ints, order: Ints, block: int, alignment: int, merged: Ints, places: Ints, found: Ints
+    extents: Records,
+    order: Ints,
+    block: int,
+    alignment: int,
+    merged: Records,
+    places: Ints,
+    found: Ints,
 ) -> tuple[int, int]:
     last, used = -1, 0
     for i in order:
-        source, offset = extents[i, SOURCE], extents[i, OFFSET]
-        start = offset & -block
-        stop = (offset + extents[i, NBYTES] + block - 1) & -block
-        if (
-            last < 0
-            or source != merged[last, SOURCE]
-            or start > merged[last, OFFSET] + merged[last, NBYTES]
-        ):
+        extent = extents[i]
+        start, stop = extent.offset & -block, (extent.offset + extent.nbytes + block - 1) & -block
+        read = merged[max(last, 0)]
+        if last < 0 or extent.source != read.source or start > read.offset + read.nbytes:
             last += 1
-            places[last] = (used + alignment - 1) & -alignment
-            merged[last, SOURCE], merged[last, OFFSET], merged[last, NBYTES] = source, start, 0
-        merged[last, NBYTES] = max(merged[last, NBYTES], stop - merged[last, OFFSET])
-        found[i] = places[last] + offset - merged[last, OFFSET]
-        used = places[last] + merged[last, NBYTES]
+            places[last], read = (used + alignment - 1) & -alignment, merged[last]
+            read.source, read.offset, read.nbytes = extent.source, start, 0
+        read.nbytes = max(read.nbytes, stop - read.offset)
+        found[i] = places[last] + extent.offset - read.offset
+        used = places[last] + read.nbytes
     return last + 1, used

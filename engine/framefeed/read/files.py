@@ -4,12 +4,14 @@ import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from framefeed.base.dtypes import Array, Ints, address_of
 from framefeed.base.errors import DataError
 from framefeed.base.threads import Workers
+from framefeed.jit.records import FILE, Records
 from framefeed.read import system
 from framefeed.read.sources import File
 
@@ -21,20 +23,19 @@ class Files:
 
     def __init__(self, sources: Sequence[object]) -> None:
         self.by_id = {i: source for i, source in enumerate(sources) if isinstance(source, File)}
-        self._paths, known = _table_of([file.name for file in self.by_id.values()])
+        self._paths, known = _records_of([file.name for file in self.by_id.values()])
         if self.by_id:
-            _, sizes, times, inodes = zip(*self.by_id.values(), strict=True)
-            known[:, system.SIZE], known[:, system.MODIFIED] = sizes, times
-            known.view(np.uint64)[:, system.INODE] = np.array(inodes, np.uint64)
-        self._table = np.zeros((len(sources), 4), np.int64)
-        self._table[list(self.by_id)] = known
-        self.sizes = self._table[:, system.SIZE]
+            _, known["size"], known["modified_ns"], inodes = zip(*self.by_id.values(), strict=True)
+            known["inode"] = np.array(inodes, np.uint64).view(np.int64)
+        self._records = np.zeros(len(sources), FILE)
+        self._records[list(self.by_id)] = known
+        self.sizes = self._records["size"]
 
     def confirm(self, ids: Ints) -> None:
         """Raise unless each of these files is still the one that was opened."""
         while len(ids):
             changed = system.first_changed(
-                system.functions(), self._table, ids, system.status_room()
+                system.functions(), self._records, ids, system.status_room()
             )
             if changed < 0:
                 return
@@ -42,14 +43,14 @@ class Files:
             ids = ids[changed + 1 :]
 
     def read(
-        self, extents: Ints, targets: Ints, nbytes: int, announce: bool, workers: Workers
+        self, extents: Records, targets: Ints, nbytes: int, announce: bool, workers: Workers
     ) -> None:
         """Read extents, sorted by file, to their addresses, and confirm each file after its reads.
 
         With `announce` the kernel first hears of all of them, and can fetch many at once.
         """
 
-        read = partial(system.read_extents, system.functions(), self._table)
+        read = partial(system.read_extents, system.functions(), self._records)
         if announce:
             read(extents, targets, True, system.status_room())
 
@@ -64,7 +65,7 @@ class Files:
 
         workers.split(read_share, nbytes + _CALL_BYTES * len(extents))
 
-    def _read_one(self, extent: Ints, target: int) -> None:
+    def _read_one(self, extent: Any, target: int) -> None:
         """Repeat a read that failed: it may have been interrupted, or else this raises the
         cause."""
         source, offset, nbytes = extent.tolist()
@@ -82,12 +83,12 @@ class Files:
         ctypes.memmove(target, data, nbytes)
 
 
-def _table_of(paths: Sequence[str]) -> tuple[Array, Ints]:
-    """The paths as C strings, and a table of files that points into them."""
+def _records_of(paths: Sequence[str]) -> tuple[Array, Records]:
+    """The paths as C strings, and a record for each that points into them."""
     text = np.frombuffer(os.fsencode("\0".join([*paths, ""])), np.uint8)
-    table = np.zeros((len(paths), 4), np.int64)
-    table[:, system.PATH] = address_of(text) + np.append(0, np.flatnonzero(text == 0) + 1)[:-1]
-    return text, table
+    records = np.zeros(len(paths), FILE)
+    records["path"] = address_of(text) + np.append(0, np.flatnonzero(text == 0) + 1)[:-1]
+    return text, records
 
 
 def read_leads(
@@ -95,18 +96,16 @@ def read_leads(
 ) -> Iterator[tuple[File, bytes] | None]:
     """Each file at these absolute paths and its first bytes, zero-padded; None where that
     failed."""
-    _text, table = _table_of(paths)
+    _text, records = _records_of(paths)
     leads = np.zeros((len(paths), nbytes), np.uint8)
 
     def read_share(share: int, shares: int) -> None:
         part = slice(*(len(paths) * edge // shares for edge in (share, share + 1)))
-        system.read_leads(system.functions(), table[part], leads[part], system.status_room())
+        system.read_leads(system.functions(), records[part], leads[part], system.status_room())
 
     workers.split(read_share, _CALL_BYTES * len(paths))
-    inodes = table.view(np.uint64)[:, system.INODE].tolist()
-    files = map(
-        File, paths, table[:, system.SIZE].tolist(), table[:, system.MODIFIED].tolist(), inodes
-    )
+    identities = records["size"], records["modified_ns"], records["inode"].view(np.uint64)
+    files = map(File, paths, *(values.tolist() for values in identities))
     contents = leads.view(f"V{nbytes}")[:, 0].tolist()
     return (
         None if file.size < 0 else (file, lead) for file, lead in zip(files, contents, strict=True)

@@ -9,9 +9,9 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Ints, address_of
 from framefeed.base.threads import Workers
-from framefeed.jit.records import ALIGNMENT, CONSTANTS, NBYTES, OFFSET, SOURCE
+from framefeed.jit.records import ALIGNMENT, CONSTANTS, Records
 from framefeed.read import system
-from framefeed.read.extents import merge_extents
+from framefeed.read.extents import by_source, merge_extents
 from framefeed.read.files import Files
 from framefeed.read.mappings import Mappings, spare_mappings
 from framefeed.read.sources import File, Memory, Resident, Source
@@ -111,7 +111,7 @@ class HostReader:
 
     def fetch(
         self,
-        extents: Ints,
+        extents: Records,
         take: Take,
         workers: Workers,
         *,
@@ -120,9 +120,9 @@ class HostReader:
     ) -> Fetched:
         """Make each extent addressable. With `pack`, all on the host goes in one buffer."""
         touched = np.empty(min(len(extents), len(self.kinds)), np.int64)
-        totals, seen = np.zeros(CONSTANT + 1, np.int64), np.zeros(len(self.kinds), np.bool_)
-        files = touched[: system.survey(extents, self.kinds, seen, touched, totals)]
-        in_files, in_memory, decoded, resident, _ = totals.tolist()
+        kind_bytes, seen = np.zeros(CONSTANT + 1, np.int64), np.zeros(len(self.kinds), np.bool_)
+        files = touched[: system.survey(extents, self.kinds, seen, touched, kind_bytes)]
+        in_files, in_memory, decoded, resident, _ = kind_bytes.tolist()
         mapped = self._map(files)
         route = "mmap" if mapped else "pread"
         routes = {route: in_files, "memory": in_memory, "decoded": decoded, "resident": resident}
@@ -131,7 +131,7 @@ class HostReader:
         system.resolve(extents, self._bases, addresses)
         pread = bool(len(files)) and not mapped
         if decoded or pread or pack:
-            kinds = self.kinds[extents[:, SOURCE]]
+            kinds = self.kinds[extents["source"]]
             if decoded:
                 self._decode(extents, np.flatnonzero(kinds == DECODED), fetched)
             read = np.flatnonzero(kinds == FILE) if pread else files[:0]
@@ -164,42 +164,41 @@ class HostReader:
             return False
         return True
 
-    def _decode(self, extents: Ints, chosen: Ints, fetched: Fetched) -> None:
-        chosen = chosen[np.argsort(extents[chosen, SOURCE], kind="stable")]
-        for group in np.split(chosen, np.flatnonzero(np.diff(extents[chosen, SOURCE])) + 1):
-            frames, inverse = np.unique(extents[group, OFFSET], return_inverse=True)
-            memory, offsets = self._sources[extents[group[0], SOURCE]].decode(frames)
+    def _decode(self, extents: Records, chosen: Ints, fetched: Fetched) -> None:
+        for source, group in by_source(extents, chosen):
+            frames, inverse = np.unique(extents["offset"][group], return_inverse=True)
+            memory, offsets = self._sources[source].decode(frames)
             fetched.addresses[group] = address_of(memory) + offsets[inverse]
             fetched.keep.append(memory)
 
     def _read_in_place(
         self,
-        extents: Ints,
+        extents: Records,
         read: Ints,
         in_place: InPlaceTargets,
         fetched: Fetched,
         workers: Workers,
     ) -> Ints:
         """Read large, scattered extents straight into their batches, and return the others."""
-        fits = extents[read, NBYTES] >= _LEAST_IN_PLACE_BYTES
+        fits = extents["nbytes"][read] >= _LEAST_IN_PLACE_BYTES
         if not fits.any():
             return read
         targets = in_place()
         fits &= targets[read] != 0
         chosen = read[fits]
-        merged = merge_extents(extents[chosen], 1, 1)
+        merged = merge_extents(extents.take(chosen), 1, 1)
         if 2 * len(merged.extents) <= len(chosen):  # Fewer, longer reads are worth a copy.
             return read
         chosen = chosen[np.argsort(merged.found)]
         self.files.read(
-            extents[chosen], targets[chosen], merged.nbytes, not self._watch.warm, workers
+            extents.take(chosen), targets[chosen], merged.nbytes, not self._watch.warm, workers
         )
         fetched.addresses[chosen] = targets[chosen]
         return read.compress(~fits)
 
     def _stage(
         self,
-        extents: Ints,
+        extents: Records,
         read: Ints,
         copied: Ints,
         fetched: Fetched,
@@ -207,9 +206,10 @@ class HostReader:
         workers: Workers,
     ) -> None:
         """Put the `read` extents in a buffer with pread, and the `copied` ones after them."""
-        reads = merge_extents(extents[read], 1, ALIGNMENT) if len(read) else None
+        reads = merge_extents(extents.take(read), 1, ALIGNMENT) if len(read) else None
         start = (reads.nbytes + ALIGNMENT - 1) & -ALIGNMENT if reads else 0
-        rooms = (extents[copied, NBYTES] + ALIGNMENT - 1) & -ALIGNMENT
+        sizes = extents["nbytes"][copied]
+        rooms = (sizes + ALIGNMENT - 1) & -ALIGNMENT
         copied_bytes = int(rooms.sum())
         fetched.buffer, base = take(max(start + copied_bytes, ALIGNMENT))
         fetched.staged = np.concatenate([read, copied])
@@ -219,12 +219,12 @@ class HostReader:
             fetched.addresses[read] = base + reads.found
         if len(copied):
             ends = np.cumsum(rooms)
-            copies = extents[copied], fetched.addresses[copied], base + start + ends - rooms
+            sources, targets = fetched.addresses[copied], base + start + ends - rooms
 
             def copy_share(share: int, shares: int) -> None:
                 edges = [copied_bytes * edge // shares for edge in (share, share + 1)]
                 part = slice(*np.searchsorted(ends, edges, side="right"))
-                system.gather(*(table[part] for table in copies))
+                system.gather(sizes[part], sources[part], targets[part])
 
             workers.split(copy_share, copied_bytes)
-            fetched.addresses[copied] = copies[2]
+            fetched.addresses[copied] = targets

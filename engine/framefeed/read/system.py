@@ -13,22 +13,11 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Ints
 from framefeed.jit.compiling import compiled, compiled_brief, compiled_inner
-from framefeed.jit.copying import (
-    AHEAD,
-    AHEAD_BYTES,
-    LEAST_STREAM_BYTES,
-    STREAM_FROM_BYTES,
-    fence,
-    prefetch,
-    stream_bytes,
-)
-from framefeed.jit.intrinsics import call, copy_bytes, view
-from framefeed.jit.records import NBYTES, OFFSET, SOURCE
+from framefeed.jit.copying import AHEAD, AHEAD_BYTES, copy_piece, fence
+from framefeed.jit.intrinsics import call, view
+from framefeed.jit.records import Records
 
 LIBC = ctypes.CDLL(None, use_errno=True)
-
-# The columns of the table of files.
-PATH, SIZE, MODIFIED, INODE = range(4)
 
 _OPEN, _CLOSE, _PREAD, _ADVISE, _STATX = range(5)
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
@@ -98,24 +87,24 @@ def _identify(libc: Ints, descriptor: Any, path: Any, status: Ints) -> tuple[int
     return status[5], status[14] * 10**9 + view(out + 120, 1, "uint32")[0], status[4]
 
 
+@compiled_inner
+def _unchanged(libc: Ints, descriptor: Any, file: Any, status: Ints) -> Any:
+    size, modified_ns, inode = _identify(libc, descriptor, file.path, status)
+    return size == file.size and modified_ns == file.modified_ns and inode == file.inode
+
+
 @compiled
-def first_changed(libc: Ints, files: Ints, ids: Ints, status: Ints) -> int:
+def first_changed(libc: Ints, files: Records, ids: Ints, status: Ints) -> int:
     """The position in `ids` of the first file that is not as it was, or -1."""
     for i in range(len(ids)):
-        file = ids[i]
-        size, modified, inode = _identify(libc, np.int64(-1), files[file, PATH], status)
-        if (
-            size != files[file, SIZE]
-            or modified != files[file, MODIFIED]
-            or inode != files[file, INODE]
-        ):
+        if not _unchanged(libc, np.int64(-1), files[ids[i]], status):
             return i
     return -1
 
 
 @compiled
 def read_extents(
-    libc: Ints, files: Ints, extents: Ints, targets: Ints, announce: bool, status: Ints
+    libc: Ints, files: Records, extents: Records, targets: Ints, announce: bool, status: Ints
 ) -> int:
     """Read extents, sorted by file, to their addresses, or only `announce` them to the kernel.
 
@@ -124,13 +113,13 @@ def read_extents(
     """
     first = 0
     while first < len(extents):
-        file, stop, good = extents[first, SOURCE], first, True
-        descriptor = call(libc[_OPEN], (files[file, PATH], _OPEN_FLAGS))
+        file, stop, good = extents[first].source, first, True
+        descriptor = call(libc[_OPEN], (files[file].path, _OPEN_FLAGS))
         if descriptor & _SIGN:
             return first
         descriptor &= _SIGN - 1
-        while good and stop < len(extents) and extents[stop, SOURCE] == file:
-            offset, left, target = extents[stop, OFFSET], extents[stop, NBYTES], targets[stop]
+        while good and stop < len(extents) and extents[stop].source == file:
+            offset, left, target = extents[stop].offset, extents[stop].nbytes, targets[stop]
             while good and left:
                 count = min(left, _ADVICE_BYTES)
                 if announce:
@@ -141,12 +130,7 @@ def read_extents(
                 offset, left, target = offset + count, left - count, target + count
             stop += 1
         if good and not announce:
-            size, modified, inode = _identify(libc, descriptor, np.int64(0), status)
-            good = (
-                size == files[file, SIZE]
-                and modified == files[file, MODIFIED]
-                and inode == files[file, INODE]
-            )
+            good = _unchanged(libc, descriptor, files[file], status)
         call(libc[_CLOSE], (descriptor,))
         if not good:
             return first
@@ -155,44 +139,38 @@ def read_extents(
 
 
 @compiled
-def read_leads(libc: Ints, files: Ints, leads: Array, status: Ints) -> None:
-    """Read the first bytes of each file, and fill in its row of the table. Its size is -1 on
-    failure."""
-    for file in range(len(files)):
-        files[file, SIZE] = -1
-        descriptor = call(libc[_OPEN], (files[file, PATH], _OPEN_FLAGS))
+def read_leads(libc: Ints, files: Records, leads: Array, status: Ints) -> None:
+    """Read the first bytes of each file, and fill in its record. Its size is -1 on failure."""
+    room = leads.shape[1]
+    for number in range(len(files)):
+        file = files[number]
+        descriptor, file.size = call(libc[_OPEN], (file.path, _OPEN_FLAGS)), -1
         if not descriptor & _SIGN:
             descriptor &= _SIGN - 1
-            size, modified, inode = _identify(libc, descriptor, np.int64(0), status)
-            target = np.int64(leads.ctypes.data) + file * leads.shape[1]
-            if call(libc[_PREAD], (descriptor, target, leads.shape[1], 0)) == min(
-                size, leads.shape[1]
-            ):
-                files[file, SIZE], files[file, MODIFIED], files[file, INODE] = size, modified, inode
+            size, file.modified_ns, file.inode = _identify(libc, descriptor, file.path, status)
+            target = np.int64(leads.ctypes.data) + number * room
+            if call(libc[_PREAD], (descriptor, target, room, 0)) == min(size, room):
+                file.size = size
             call(libc[_CLOSE], (descriptor,))
 
 
 @compiled
-def gather(extents: Ints, sources: Ints, targets: Ints) -> None:
-    """Copy extents from anywhere to rising addresses in one buffer."""
-    for i in range(len(extents)):
-        later = min(i + AHEAD, len(extents) - 1)
-        nbytes, wanted = extents[i, NBYTES], min(extents[later, NBYTES], AHEAD_BYTES)
-        if nbytes >= LEAST_STREAM_BYTES and targets[-1] - targets[0] >= STREAM_FROM_BYTES:
-            stream_bytes(targets[i], sources[i], nbytes, sources[later], wanted)
-        else:
-            prefetch(sources[later], wanted)
-            copy_bytes(targets[i], sources[i], nbytes)
+def gather(sizes: Ints, sources: Ints, targets: Ints) -> None:
+    """Copy pieces from anywhere to rising addresses in one buffer."""
+    for i in range(len(sizes)):
+        later, total = min(i + AHEAD, len(sizes) - 1), targets[-1] - targets[0]
+        wanted = min(sizes[later], AHEAD_BYTES)
+        copy_piece(targets[i], sources[i], sizes[i], total, sources[later], wanted)
     fence()
 
 
 @compiled_brief
-def survey(extents: Ints, kinds: Array, seen: Array, touched: Ints, totals: Ints) -> int:
+def survey(extents: Records, kinds: Array, seen: Array, touched: Ints, kind_bytes: Ints) -> int:
     """Add up the bytes by kind of source. List the sources of kind 0, and return their number."""
     count = 0
     for i in range(len(extents)):
-        source = extents[i, SOURCE]
-        totals[kinds[source]] += extents[i, NBYTES]
+        source = extents[i].source
+        kind_bytes[kinds[source]] += extents[i].nbytes
         if kinds[source] == 0 and not seen[source]:
             seen[source] = True
             touched[count] = source
@@ -201,7 +179,7 @@ def survey(extents: Ints, kinds: Array, seen: Array, touched: Ints, totals: Ints
 
 
 @compiled_brief
-def resolve(extents: Ints, bases: Ints, addresses: Ints) -> None:
+def resolve(extents: Records, bases: Ints, addresses: Ints) -> None:
     """Write the address that each extent has if its source lies at its base."""
     for i in range(len(extents)):
-        addresses[i] = bases[extents[i, SOURCE]] + extents[i, OFFSET]
+        addresses[i] = bases[extents[i].source] + extents[i].offset

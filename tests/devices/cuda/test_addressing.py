@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import framefeed as ff
 from framefeed.base.dtypes import Element, address_of
 from framefeed.devices.cuda.launch import THREADS, launch_of
+from framefeed.jit.records import JOB, filled
 from framefeed.ops.stages import Image, Random, Rows
 from tests.simulation import kernels
 from tests.support import assert_near, assert_same, load, noise
@@ -34,10 +35,11 @@ def run_first_block(stage, source, target, table=None):
         placed.append(np.ascontiguousarray(array))
         return address_of(placed[-1])
 
-    params = place(np.array(stage.params(place), np.int64))
+    params = place(stage.params(place))
     start = source if isinstance(source, int) else address_of(source)
-    job = [start, address_of(target), target.size, target.size]
-    jobs = place(np.array([*job, 0 if table is None else place(table), 0], np.int64))
+    job = filled(JOB, source=start, target=address_of(target), count=target.size, room=target.size)
+    job["index_map"] = 0 if table is None else place(table)
+    jobs = place(job)
     launch = launch_of(stage, params, jobs, 1, target.size, place(np.zeros(1, np.int64)))
     kernels.build(stage.variant)(launch.blocks, THREADS, launch.arguments, 0, 1)
 

@@ -27,15 +27,15 @@ def test_the_kernels_give_the_expected_values_and_no_report(sanitized):
 
 def test_a_read_past_the_end_is_caught(sanitized):
     script = """
-        import numpy as np
         from framefeed.devices.cuda.launch import THREADS, launch_of
         from framefeed.base.dtypes import Element
+        from framefeed.jit.records import JOB, filled
         from framefeed.ops.stages import Rows
         from tests.simulation import gpu, kernels
 
         stage, source, target = Rows(Element("uint8"), "uint8"), gpu.Block(99), gpu.Block(100)
-        params = np.array(stage.params(None), np.int64)
-        job = np.array([source.address, target.address, 100, 100, 0, 0])
+        params = stage.params(None)
+        job = filled(JOB, source=source.address, target=target.address, count=100, room=100)
         launch = launch_of(stage, params.ctypes.data, job.ctypes.data, 1, 100, 0)
         kernels.build(stage.variant)(launch.blocks, THREADS, launch.arguments)
     """

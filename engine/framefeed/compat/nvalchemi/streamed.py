@@ -17,7 +17,7 @@ from framefeed.compat.nvalchemi.batches import ATOMS, EDGES, NEIGHBOURS, SYSTEM,
 from framefeed.compat.nvalchemi.protocol import Graphs
 from framefeed.datasets import dataset as datasets
 from framefeed.devices.executor import Batch
-from framefeed.jit.records import CONSTANTS, OFFSET, SOURCE
+from framefeed.jit.records import CONSTANTS
 from framefeed.ops import Cast
 from framefeed.plan.column import Column
 
@@ -149,9 +149,9 @@ def _renamed(
 
 
 def _always_set(flags: Column) -> bool:
-    if (flags.runs[:, SOURCE] != CONSTANTS).any():
+    if (flags.runs["source"] != CONSTANTS).any():
         return False
-    return all(flags.constants[at : at + 4].any() for at in np.unique(flags.runs[:, OFFSET]))
+    return all(flags.constants[at : at + 4].any() for at in np.unique(flags.runs["offset"]))
 
 
 def _elements(type_map: Sequence[str] | None, given: Sequence[int] | None) -> torch.Tensor:

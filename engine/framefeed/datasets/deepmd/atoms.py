@@ -47,8 +47,10 @@ class Atoms:
             np.arange(self.count) if stored_all else np.where(chosen, np.cumsum(chosen) - 1, -1)
         )
         order = np.arange(self.count) if self.order is None else self.order
-        table = stored[order if deliver_all else order[chosen[order]]].astype(np.int32)
-        return len(table), None if np.array_equal(table, np.arange(len(table))) else table
+        index_map = stored[order if deliver_all else order[chosen[order]]].astype(np.int32)
+        return len(index_map), None if np.array_equal(
+            index_map, np.arange(len(index_map))
+        ) else index_map
 
 
 def atoms_of(

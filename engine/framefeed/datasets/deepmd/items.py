@@ -32,7 +32,7 @@ class _Reading(NamedTuple):
 
     shape: Shape
     recipe: Recipe
-    table: Array | None
+    index_map: Array | None
     aux: int
 
 
@@ -64,10 +64,10 @@ class Item:
             reading = self._readings[kind] = self._reading(array, frames, atoms)
         if not array.size:
             return self.default(frames, atoms, zeros=True)
-        shape, recipe, table, aux = reading
-        if table is not None and not self._selects:
-            table = atoms.order
-        return reshaped_run(array, frames, shape, recipe, table, aux)
+        shape, recipe, index_map, aux = reading
+        if index_map is not None and not self._selects:
+            index_map = atoms.order
+        return reshaped_run(array, frames, shape, recipe, index_map, aux)
 
     def _kind(self, atoms: Atoms) -> object:
         """Systems of one kind are read alike, but for the order of their atoms."""
@@ -100,7 +100,7 @@ class Item:
             stage = Rows(element, self._dtype, 3, hessian=True)
             recipe = conversion(element, self._dtype) if atoms.order is None else (stage,)
             return _Reading(self._shape(atoms, 0), recipe, atoms.order, atoms.count)
-        rows, table = 1, None
+        rows, index_map = 1, None
         if label.atomic:
             layouts = [(atoms.count, label.ndof)]
             if label.type_sel is not None:
@@ -109,15 +109,15 @@ class Item:
                 )
                 layouts.append((int(atoms.selected(label.type_sel).sum()), label.ndof))
             stored_rows, _ = check_shape(array, frames, atoms, layouts)
-            rows, table = self._selection(atoms, stored_rows == atoms.count)
+            rows, index_map = self._selection(atoms, stored_rows == atoms.count)
         else:
             check_shape(array, frames, atoms, [(label.ndof,)])
         if self._summed:
-            return _Reading((label.ndof,), (Sum(element, self._dtype),), table, rows)
+            return _Reading((label.ndof,), (Sum(element, self._dtype),), index_map, rows)
         recipe = conversion(element, self._dtype)
-        if table is not None or label.repeat > 1:
+        if index_map is not None or label.repeat > 1:
             recipe = (Rows(element, self._dtype, label.ndof * label.repeat, label.repeat),)
-        return _Reading(self._shape(atoms, rows), recipe, table, 0)
+        return _Reading(self._shape(atoms, rows), recipe, index_map, 0)
 
     def _refuse_mixed(self, atoms: Atoms, name: str, stored_all: bool) -> None:
         if atoms.mixed and not (stored_all and self.label.output_natoms_for_type_sel):
@@ -170,10 +170,10 @@ def types_run(frame_set: FrameSet, atoms: Atoms, tally: int | None = None) -> Ru
         element = stored_element(array.dtype, array.name)
         if element.name in COMPLEX:
             raise DataError(f"{array.name} holds complex numbers, but atom types were expected.")
-        table = np.concatenate([[len(translation)], translation], dtype=np.int32)
+        index_map = np.concatenate([[len(translation)], translation], dtype=np.int32)
         shape = (atoms.count if tally is None else tally + 2,)
         return reshaped_run(
-            array, frames, shape, (Types(element, tally is not None),), table, atoms.count
+            array, frames, shape, (Types(element, tally is not None),), index_map, atoms.count
         )
     values = atoms.delivered_types
     if tally is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise, repeat
 from typing import Any
 
@@ -27,7 +27,7 @@ from framefeed.devices.executor import Batch, Chunk
 from framefeed.devices.transport import Transport
 from framefeed.jit.compiling import compile_kernel, compiled
 from framefeed.jit.intrinsics import call
-from framefeed.jit.records import JOB_COUNT, JOB_SOURCE, JOB_TARGET, JOB_WIDTH, NBYTES
+from framefeed.jit.records import Records
 from framefeed.ops.stages import Rows, Stage, Variant
 from framefeed.plan.chunk import Output, Plan
 from framefeed.plan.spec import BatchSpec
@@ -38,21 +38,26 @@ _BYTES = np.dtype(np.uint8)
 _COPY = Variant("copy", Element("uint8"), "uint8", "uint8")
 _KERNELS = {
     "copy": rows.copy_kernel,
-    "convert": rows.convert_kernel,
-    "gather": rows.gather_kernel,
+    "convert": rows.rows_kernel,
+    "gather": rows.rows_kernel,
     "types": rows.types_kernel,
     "sums": rows.sums_kernel,
     "random": rows.random_kernel,
     "image": image.image_kernel,
 }
-_compiled_kernels: dict[Variant, Any] = {}
 
 
-def _kernel_address(variant: Variant) -> int:
-    if variant not in _compiled_kernels:
-        kernel = compile_kernel(_KERNELS[variant.kernel](variant), str(variant))
-        _compiled_kernels.setdefault(variant, kernel)
-    return int(_compiled_kernels[variant].address)
+@cache
+def _compiled_kernel(variant: Variant) -> Any:
+    return compile_kernel(_KERNELS[variant.kernel](variant), str(variant))
+
+
+def _kernel_of(stage: Stage) -> Any:
+    """`Rows` has three kernels here, so that the usual cases compile quickly."""
+    if isinstance(stage, Rows):
+        variant = stage.variant._replace(kernel="gather" if stage.width else "convert")
+        return _compiled_kernel(_COPY if _is_copy(stage) else variant)
+    return _compiled_kernel(stage.variant)
 
 
 def _is_copy(stage: Stage) -> bool:
@@ -61,17 +66,19 @@ def _is_copy(stage: Stage) -> bool:
 
 
 @compiled
-def _run_share(program: Ints, first_job: Ints, jobs: Ints, share: int, shares: int) -> int:
+def _run_share(
+    kernels: Ints, params: Ints, first_job: Ints, jobs: Records, share: int, shares: int
+) -> int:
     """Run one share of every stage's jobs, and return the first bad job or -1.
 
     The stages of a recipe list the same frames in the same order, so a share needs no other's work.
     """
-    for stage in range(len(program)):
+    for stage in range(len(kernels)):
         first, count = first_job[stage], first_job[stage + 1] - first_job[stage]
         start, stop = first + count * share // shares, first + count * (share + 1) // shares
         if start < stop:
-            address = np.int64(jobs.ctypes.data) + start * JOB_WIDTH * 8
-            bad = call(program[stage, 0], (program[stage, 1], address, stop - start))
+            address = np.int64(jobs.ctypes.data) + start * jobs.itemsize
+            bad = call(kernels[stage], (params[stage], address, stop - start))
             if bad >= 0:
                 return int(start + bad)
     return -1
@@ -87,13 +94,16 @@ class CpuExecutor:
         self._placed: list[Array] = []
         self._constants = address_of(spec.constants)
         self._reader = HostReader(spec.sources, self._constants, io)
-        self._program = np.array([self._prepared(stage) for stage in spec.stages], np.int64)
-        # The stages that are a whole recipe, and change nothing.
-        self._lone_copies = [
-            first
-            for first, stop in pairwise(spec.tables.first_stage.tolist())
-            if stop == first + 1 and _is_copy(spec.stages[first])
-        ]
+        self._kernels = [_kernel_of(stage) for stage in spec.stages]
+        self._program = (
+            np.array([kernel.address for kernel in self._kernels], np.int64),
+            np.array([self._place(stage.params(self._place)) for stage in spec.stages], np.int64),
+        )
+        # For each stage that is a whole recipe and changes nothing, the size of its elements.
+        self._copied_itemsize = np.zeros(len(spec.stages), np.int64)
+        for first, stop in pairwise(spec.tables.first_stage.tolist()):
+            if stop == first + 1 and _is_copy(spec.stages[first]):
+                self._copied_itemsize[first] = size_of(spec.stages[first].target)
         # Of a byte read or written, in bytes copied.
         self._byte_cost = 1 if any(s.variant.kernel == "image" for s in spec.stages) else 0.5
         self._carriers = [carrier(column.dtype) for column in spec.columns.values()]
@@ -102,17 +112,8 @@ class CpuExecutor:
         self._staging, self._scratch = Pool(keep), Pool(keep)
         self._transports: list[Transport] | None = [Transport(None)] if backend == "dali" else None
 
-    def _prepared(self, stage: Stage) -> tuple[int, int]:
-        """The addresses of a stage's kernel and of its parameters."""
-        variant, params = stage.variant, stage.params(self._place)
-        if isinstance(stage, Rows):
-            variant = variant._replace(kernel="gather" if stage.width else "convert")
-        if _is_copy(stage):
-            variant, params = _COPY, [size_of(stage.target)]
-        return _kernel_address(variant), self._place(np.array(params, np.int64))
-
     def _place(self, array: Array) -> int:
-        self._placed.append(np.ascontiguousarray(array))
+        self._placed.append(np.array(array, order="C"))
         return address_of(self._placed[-1])
 
     def load(self, plan: Plan, workers: Workers, stream: Any = None) -> Chunk:
@@ -125,11 +126,12 @@ class CpuExecutor:
     def fill(self, plan: Plan, targets: Ints, workers: Workers) -> dict[str, int]:
         take = partial(self._staging.take, dtype=_BYTES)
         pack = self._transports is not None
-        in_place = partial(self._in_place_targets, plan, targets) if self._lone_copies else None
-        fetched = self._reader.fetch(plan.extents, take, workers, pack=pack, in_place=in_place)
         scratch = 0
         if plan.scratch_bytes:
             _held, scratch = self._scratch.take(plan.scratch_bytes, _BYTES)
+        jobs, readers = plan.jobs(targets, self._constants, scratch)
+        in_place = partial(self._in_place_targets, plan, jobs, readers)
+        fetched = self._reader.fetch(plan.extents, take, workers, pack=pack, in_place=in_place)
         transport = None
         if self._transports is not None and fetched.buffer is not None:
             try:
@@ -138,9 +140,9 @@ class CpuExecutor:
                 transport = Transport(None)
             _owner, address = transport.deliver(fetched.buffer)
             fetched.move(address)
-        jobs = plan.jobs(fetched.addresses, targets, self._constants, scratch)
+        jobs["source"][readers] = fetched.addresses
         effort = int((sum(fetched.routes.values()) + plan.output_bytes) * self._byte_cost)
-        bad = max(workers.split(partial(_run_share, self._program, plan.first_job, jobs), effort))
+        bad = max(workers.split(partial(_run_share, *self._program, plan.first_job, jobs), effort))
         if self._transports is not None and transport is not None:
             self._transports.append(transport)
         self._reader.finish(fetched)
@@ -148,16 +150,11 @@ class CpuExecutor:
             raise plan.bad_value(bad)
         return fetched.routes
 
-    def _in_place_targets(self, plan: Plan, targets: Ints) -> Ints:
+    def _in_place_targets(self, plan: Plan, jobs: Records, readers: Ints) -> Ints:
         """See `InPlaceTargets`."""
-        homes = np.zeros(len(plan.extents), np.int64)
-        jobs = plan.jobs(np.arange(len(homes)), targets, 0, 0)  # A source is an extent's number.
-        for stage in self._lone_copies:
-            copies = jobs[plan.first_job[stage] : plan.first_job[stage + 1]]
-            nbytes = copies[:, JOB_COUNT] * size_of(self._spec.stages[stage].target)
-            whole = copies[nbytes == plan.extents[copies[:, JOB_SOURCE], NBYTES]]
-            homes[whole[:, JOB_SOURCE]] = whole[:, JOB_TARGET]
-        return homes
+        itemsizes = np.repeat(self._copied_itemsize, np.diff(plan.first_job))
+        whole = (jobs["count"] * itemsizes)[readers] == plan.extents["nbytes"]
+        return np.where(whole, jobs["target"][readers], 0)
 
     def reserve(self, nbytes: int) -> tuple[object, int]:
         memory = np.empty(nbytes, np.uint8)

@@ -1,152 +1,175 @@
 """The CPU image kernel. It works a line at a time, so all but the last write stays in cache."""
 
+from typing import Any
+
 import numpy as np
 
-from framefeed.base.dtypes import COMPLEX, INTEGERS, size_of
+from framefeed.base.dtypes import COMPLEX, INTEGERS, Array, size_of
 from framefeed.devices.cpu.rows import Kernel
-from framefeed.jit import records as t
-from framefeed.jit.convert import convert, storage
-from framefeed.jit.copying import STREAM_FROM_BYTES, fence, prefetch, stream_bytes
+from framefeed.jit.compiling import inlined
+from framefeed.jit.convert import convert
+from framefeed.jit.copying import LINE_BYTES, STREAM_FROM_BYTES, fence, prefetch, stream_bytes
 from framefeed.jit.intrinsics import copy_bytes, view
+from framefeed.jit.records import CLAMP, IMAGE, JOB, STEP, TAP_LANES
 from framefeed.jit.vector import blend_line
 from framefeed.ops.stages import Variant
 
 _PIECE_BYTES = 4096  # Output is streamed once this much has gathered.
 
 
+@inlined
+def _read_row(
+    window: Array, image: Any, frame: int, first: int, source: str, swapped: bool, work: str
+) -> None:
+    """Convert the row of the window that starts at the frame's element `first`."""
+    values, step = view(frame, image.planes * image.plane_size, source), image.step_x
+    if step == 1:
+        at = frame + first * values.itemsize
+        row = view(at, len(window), source)
+        prefetch(at + 4 * image.step_y * values.itemsize, len(window) * values.itemsize)
+        for x in range(len(window)):
+            window[x] = convert(row[x], source, swapped, work)
+    else:
+        for x in range(len(window)):
+            window[x] = convert(values[np.uint64(first + x * step)], source, swapped, work)
+
+
+@inlined
+def _clamp(window: Array, step: Any, work: str) -> None:
+    low, high = view(step.a, 1, work)[0], view(step.b, 1, work)[0]
+    for x in range(len(window)):
+        value = low if window[x] < low else window[x]
+        window[x] = high if value > high else value
+
+
+@inlined
+def _scale(window: Array, step: Any, row: int, work: str) -> None:
+    """`row` counts the rows of all planes, for operands that are per pixel."""
+    skip = step.per_pixel * row * len(window) * window.itemsize
+    gains, offsets = view(step.a + skip, len(window), work), view(step.b + skip, len(window), work)
+    if step.per_pixel:
+        for x in range(len(window)):
+            window[x] = window[x] * gains[x] + offsets[x]
+    else:
+        gain, offset = gains[0], offsets[0]
+        for x in range(len(window)):
+            window[x] = window[x] * gain + offset
+
+
+@inlined
+def _steepest_rise(image: Any, taps: int) -> Any:
+    """The most that the source index rises within one vector of outputs."""
+    index, rise = view(image.x_index, taps, "int32"), 0
+    for x in range(0, taps if image.x_index else 0, TAP_LANES):
+        rise = max(rise, index[x + TAP_LANES - 1] - index[x])
+    return rise
+
+
+@inlined
+def _resample_by_vectors(to: int, line: int, image: Any, taps: int, rise: int) -> None:
+    addresses = to, line, image.x_index, image.x_weights, image.x_weights + 4 * taps
+    if rise < TAP_LANES:
+        blend_line(addresses, taps, image.x_next, 1)
+    else:
+        blend_line(addresses, taps, image.x_next, 2)
+
+
+@inlined
+def _resample_by_pixels(to: int, line: Array, image: Any, taps: int, work: str) -> None:
+    index, weights = view(image.x_index, taps, "int32"), view(image.x_weights, 2 * taps, work)
+    wide, step = view(to, image.out_width, work), image.x_next
+    for x in range(len(wide)):
+        near, far = line[np.uint64(index[x])], line[np.uint64(index[x] + step)]
+        wide[x] = near * weights[x] + far * weights[np.uint64(taps + x)]
+
+
+@inlined
+def _stream_lines(target: int, pending_at: int, pending: int) -> int:
+    """Stream the whole cache lines that have gathered, so that none is written twice, and move the
+    rest to the front. Returns the bytes that were streamed."""
+    done = pending - (target + pending) % LINE_BYTES
+    stream_bytes(target, pending_at, done, pending_at, 0)
+    copy_bytes(pending_at, pending_at + done, pending - done)
+    return done
+
+
 def image_kernel(variant: Variant) -> Kernel:
     (source, swapped), work, target = variant.source, variant.work, variant.target
-    source_storage, work_storage, target_storage = storage(source), storage(work), storage(target)
-    source_size, work_size, target_size = size_of(source), size_of(work), size_of(target)
+    work_size, target_size = size_of(work), size_of(target)
     # Numba drops the branches that these rule out, which would not compile for every type.
     arithmetic = work in ("float32", "float64", *COMPLEX)
     ordered = work in ("float32", "float64", *INTEGERS)
     permutes = work == "float32"
 
-    def image(params_address: int, jobs_address: int, job_count: int) -> int:
-        p = view(params_address, t.STEPS, "int64")
-        planes, height, width = p[t.PLANES], p[t.HEIGHT], p[t.WIDTH]
-        canvas_width, out_height, out_width = p[t.CANVAS_WIDTH], p[t.OUT_HEIGHT], p[t.OUT_WIDTH]
-        left, step_x, resamples = p[t.LEFT], p[t.STEP_X], p[t.Y_INDEX] != 0
-        taps_y, taps_x = (out_height + 7) & -t.TAP_LANES, (out_width + 7) & -t.TAP_LANES
-        y_index, x_index = view(p[t.Y_INDEX], taps_y, "int32"), view(p[t.X_INDEX], taps_x, "int32")
-        y_weights = view(p[t.Y_WEIGHTS], 2 * taps_y, work_storage)
-        x_weights = view(p[t.X_WEIGHTS], 2 * taps_x, work_storage)
-        y_next, x_next = p[t.Y_NEXT], p[t.X_NEXT]
-        rise = 0  # The most that the source index rises within a vector of outputs.
-        for x in range(0, taps_x if resamples else 0, t.TAP_LANES):
-            rise = max(rise, x_index[x + t.TAP_LANES - 1] - x_index[x])
+    def images(params_address: int, jobs_address: int, job_count: int) -> int:
+        image = view(params_address, 1, IMAGE)[0]
+        steps, resamples = view(image.steps, image.step_count, STEP), image.y_index != 0
+        canvas_width, out_height, out_width = image.canvas_width, image.out_height, image.out_width
+        taps_y, taps_x = (out_height + 7) & -TAP_LANES, (out_width + 7) & -TAP_LANES
+        y_index, rise = view(image.y_index, taps_y, "int32"), _steepest_rise(image, taps_x)
+        y_weights = view(image.y_weights, 2 * taps_y, work)
 
         # A canvas line, two resampled lines, and the output that has not been streamed yet.
-        line_bytes = ((canvas_width + 3 * t.TAP_LANES) * work_size + 63) & -64
+        line_bytes = ((canvas_width + 3 * TAP_LANES) * work_size + 63) & -64
         wide_bytes, out_bytes = (taps_x * work_size + 63) & -64, out_width * target_size
         scratch = np.empty(line_bytes + 2 * wide_bytes + out_bytes + _PIECE_BYTES + 64, np.uint8)
         line_at = (np.int64(scratch.ctypes.data) + 63) & -64
         wide_at, pending_at = line_at + line_bytes, line_at + line_bytes + 2 * wide_bytes
-        line = view(line_at, canvas_width + 3 * t.TAP_LANES, work_storage)
-        window = view(line_at + left * work_size, width, work_storage)
-        streams = job_count * planes * out_height * out_bytes >= STREAM_FROM_BYTES
+        line = view(line_at, canvas_width + 3 * TAP_LANES, work)
+        window = view(line_at + image.left * work_size, image.width, work)
+        streams = job_count * image.planes * out_height * out_bytes >= STREAM_FROM_BYTES
 
         for number in range(job_count):
-            job = view(jobs_address + number * t.JOB_WIDTH * 8, t.JOB_WIDTH, "int64")
-            out_at, pending = job[t.JOB_TARGET], 0
-            for plane in range(planes):
-                even_row, odd_row = -1, -1  # The canvas rows that the resampled lines hold.
+            job = view(jobs_address, job_count, JOB)[number]
+            out_at, pending = job.target, 0
+            for plane in range(image.planes):
+                newest = (
+                    -1
+                )  # The last canvas row that was made. Even and odd ones each have a line.
                 for y in range(out_height):
                     upper = np.int64(y_index[y]) if resamples else y
-                    lower = min(upper + y_next, p[t.CANVAS_HEIGHT] - 1)
-                    for row in range(upper, lower + 1):
-                        if row in (even_row, odd_row):
-                            continue
-                        inner = row - p[t.TOP]
-                        inside = 0 <= inner < height
-                        if p[t.FILL]:
-                            fill_at = plane * p[t.FILL_PLANE] + row * p[t.FILL_ROW]
-                            fill_at = p[t.FILL] + fill_at * work_size
-                            copy_bytes(line_at, fill_at, canvas_width * work_size)
-                        if inside:
-                            first = plane * p[t.PLANE_SIZE] + p[t.ORIGIN] + inner * p[t.STEP_Y]
-                            values = view(
-                                job[t.JOB_SOURCE], planes * p[t.PLANE_SIZE], source_storage
-                            )
-                            if step_x == 1:
-                                at = job[t.JOB_SOURCE] + first * source_size
-                                values = view(at, width, source_storage)
-                                prefetch(at + 4 * p[t.STEP_Y] * source_size, width * source_size)
-                                for x in range(width):
-                                    window[x] = convert(values[x], source, swapped, work)
-                            else:
-                                for x in range(width):
-                                    value = values[np.uint64(first + x * step_x)]
-                                    window[x] = convert(value, source, swapped, work)
-                        for k in range(p[t.STEP_COUNT] if inside else 0):
-                            step_at = params_address + (t.STEPS + k * t.STEP_WIDTH) * 8
-                            step = view(step_at, t.STEP_WIDTH, "int64")
-                            skip = step[t.STEP_PER_PIXEL] * (plane * height + inner) * width
-                            a = view(step[t.STEP_A] + skip * work_size, width, work_storage)
-                            b = view(step[t.STEP_B] + skip * work_size, width, work_storage)
-                            a0, b0 = a[0], b[0]
-                            if step[t.STEP_KIND] == t.CLAMP:
-                                if ordered:
-                                    for x in range(width):
-                                        value = a0 if window[x] < a0 else window[x]
-                                        window[x] = b0 if value > b0 else value
-                            elif arithmetic:
-                                if step[t.STEP_PER_PIXEL]:
-                                    for x in range(width):
-                                        window[x] = window[x] * a[x] + b[x]
-                                else:
-                                    for x in range(width):
-                                        window[x] = window[x] * a0 + b0
+                    lower = min(upper + image.y_next, image.canvas_height - 1)
+                    for row in range(max(upper, newest + 1), lower + 1):
+                        if image.fill:
+                            skip = (plane * image.fill_plane + row * image.fill_row) * work_size
+                            copy_bytes(line_at, image.fill + skip, canvas_width * work_size)
+                        inner = row - image.top
+                        if 0 <= inner < image.height:
+                            first = plane * image.plane_size + image.origin + inner * image.step_y
+                            _read_row(window, image, job.source, first, source, swapped, work)
+                            for k in range(len(steps)):
+                                if steps[k].kind == CLAMP:
+                                    if ordered:
+                                        _clamp(window, steps[k], work)
+                                elif arithmetic:
+                                    _scale(window, steps[k], plane * image.height + inner, work)
                         if arithmetic and resamples:
-                            even_row, odd_row = (even_row, row) if row & 1 else (row, odd_row)
                             line[canvas_width] = line[canvas_width - 1]
                             to = wide_at + (row & 1) * wide_bytes
-                            if permutes and rise < 2 * t.TAP_LANES:
-                                index_at, weights_at = p[t.X_INDEX], p[t.X_WEIGHTS]
-                                addresses = (
-                                    to,
-                                    line_at,
-                                    index_at,
-                                    weights_at,
-                                    weights_at + 4 * taps_x,
-                                )
-                                if rise < t.TAP_LANES:
-                                    blend_line(addresses, taps_x, x_next, 1)
-                                else:
-                                    blend_line(addresses, taps_x, x_next, 2)
+                            if permutes and rise < 2 * TAP_LANES:
+                                _resample_by_vectors(to, line_at, image, taps_x, rise)
                             else:
-                                wide = view(to, out_width, work_storage)
-                                for x in range(out_width):
-                                    near = line[np.uint64(x_index[x])] * x_weights[x]
-                                    far = line[np.uint64(x_index[x] + x_next)]
-                                    wide[x] = near + far * x_weights[np.uint64(taps_x + x)]
+                                _resample_by_pixels(to, line, image, taps_x, work)
+                    newest = lower
 
-                    out = view(
-                        pending_at + pending if streams else out_at, out_width, target_storage
-                    )
+                    out = view(pending_at + pending if streams else out_at, out_width, target)
                     if arithmetic and resamples:
-                        above = view(wide_at + (upper & 1) * wide_bytes, out_width, work_storage)
-                        below = view(wide_at + (lower & 1) * wide_bytes, out_width, work_storage)
+                        above = view(wide_at + (upper & 1) * wide_bytes, out_width, work)
+                        below = view(wide_at + (lower & 1) * wide_bytes, out_width, work)
                         w0, w1 = y_weights[y], y_weights[taps_y + y]
                         for x in range(out_width):
                             out[x] = convert(above[x] * w0 + below[x] * w1, work, False, target)
                     else:
                         for x in range(out_width):
                             out[x] = convert(line[x], work, False, target)
-                    if streams:
-                        pending += out_bytes
-                        if pending >= _PIECE_BYTES:
-                            # Only whole cache lines, so that none is written twice.
-                            done = pending - (out_at + pending) % 64
-                            stream_bytes(out_at, pending_at, done, pending_at, 0)
-                            out_at, pending = out_at + done, pending - done
-                            copy_bytes(pending_at, pending_at + done, pending)
-                    else:
+                    if not streams:
                         out_at += out_bytes
+                    elif (pending := pending + out_bytes) >= _PIECE_BYTES:
+                        done = _stream_lines(out_at, pending_at, pending)
+                        out_at, pending = out_at + done, pending - done
             stream_bytes(out_at, pending_at, pending, pending_at, 0)
         fence()
         # Reading the scratch array here keeps Numba from freeing it any earlier.
         return min(-1, int(scratch[0]))
 
-    return image
+    return images

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from framefeed.base.optional import require
+from framefeed.jit.records import c_declarations
 from framefeed.ops.stages import Variant
 
 KERNELS = Path(__file__).parent / "kernels"
 ENTRY = "run"
-_HEADER = "common.cuh"
 
 
 class Compiled(NamedTuple):
@@ -29,6 +29,14 @@ def definitions(variant: Variant) -> list[str]:
         f"-D{macro}={'boolean' if name == 'bool' else name}" for macro, name in types.items()
     ]
     return [*options, f"-DSWAPPED={int(variant.source.swapped)}"]
+
+
+def source_of(kernel: str) -> str:
+    """A kernel's file, with its headers pasted in."""
+    common = (KERNELS / "common.cuh").read_text().replace("#pragma once", "")
+    common = common.replace('#include "records.cuh"', c_declarations())
+    text = (KERNELS / f"{kernel}.cu").read_text().replace('#include "common.cuh"', "")
+    return f'{common}\n#line 1 "{kernel}.cu"\n{text}'
 
 
 def architectures() -> tuple[int, ...]:
@@ -61,10 +69,7 @@ def compile_variant(variant: Variant, architecture: int) -> Compiled:
         "--ptxas-options=-v",
         *definitions(variant),
     ]
-    name = f"{variant.kernel}.cu"
-    text = (KERNELS / name).read_text().replace(f'#include "{_HEADER}"', "")
-    header = (KERNELS / _HEADER).read_text().replace("#pragma once", "")
-    program = nvrtc.createProgram(f'{header}\n#line 1 "{name}"\n{text}', name, [], [])
+    program = nvrtc.createProgram(source_of(variant.kernel), f"{variant.kernel}.cu", [], [])
     try:
         try:
             nvrtc.compileProgram(program, options)

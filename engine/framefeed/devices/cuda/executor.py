@@ -15,16 +15,7 @@ from framefeed.devices.cuda.lane import Lane
 from framefeed.devices.cuda.launch import launch_of
 from framefeed.devices.cuda.routing import Routing
 from framefeed.devices.executor import Batch, Chunk
-from framefeed.jit.records import (
-    ALIGNMENT,
-    JOB_COUNT,
-    JOB_ROOM,
-    JOB_SOURCE,
-    JOB_TARGET,
-    JOB_WIDTH,
-    NBYTES,
-    SOURCE,
-)  # fmt: skip
+from framefeed.jit.records import ALIGNMENT, JOB, Records
 from framefeed.ops.stages import Rows, Types
 from framefeed.plan.chunk import Output, Plan
 from framefeed.plan.column import Constants
@@ -33,7 +24,6 @@ from framefeed.read.direct import aligned_reads
 from framefeed.read.gds import POSIX
 from framefeed.read.host import Fetched, HostReader
 
-_JOB_BYTES = 8 * JOB_WIDTH
 _BYTE_COPY = Rows(Element("uint8"), "uint8")
 
 
@@ -58,8 +48,7 @@ class CudaExecutor:
             self._kernels = [loaded[stage.variant] for stage in self._stages]
             self._constants = self._place(spec.constants)
             block = Constants()
-            params = (np.array(stage.params(self._place), np.int64) for stage in self._stages)
-            offsets = [block.add(values) for values in params]
+            offsets = [block.add(stage.params(self._place)) for stage in self._stages]
             start = self._place(block.block())
             self._params = [start + offset for offset in offsets]
             device.wait(stream)
@@ -127,20 +116,21 @@ class CudaExecutor:
             lane.on_device("scratch", plan.scratch_bytes).data_ptr() if plan.scratch_bytes else 0
         )
         fields = len(plan.before)
-        jobs = plan.jobs(fetched.addresses, targets[:fields], self._constants, scratch)
+        jobs, readers = plan.jobs(targets[:fields], self._constants, scratch)
+        jobs["source"][readers] = fetched.addresses
         control, address, jobs = _send_jobs(lane, jobs, made, targets[fields:])
         first_job = [*plan.first_job.tolist(), len(jobs)]
         for number, stage in enumerate(self._stages):
             first, last = first_job[number : number + 2]
-            if last > first and (largest := int(jobs[first:last, JOB_ROOM].max())):
-                at = address + ALIGNMENT + first * _JOB_BYTES
+            if last > first and (largest := int(jobs["room"][first:last].max())):
+                at = address + ALIGNMENT + first * JOB.itemsize
                 launch = launch_of(stage, self._params[number], at, last - first, largest, address)
                 self._device.launch(self._kernels[number], launch, lane.stream)
         if self._may_refuse:
             lane.download("control", 8)
             self._device.wait(lane.stream)
             if refused := int(control[0]):
-                raise plan.bad_value((refused - address - ALIGNMENT) // _JOB_BYTES)
+                raise plan.bad_value((refused - address - ALIGNMENT) // JOB.itemsize)
         return fetched.routes
 
     def _fetch(self, lane: Lane, plan: Plan, workers: Workers) -> Fetched:
@@ -150,8 +140,8 @@ class CudaExecutor:
         direct = self._routing.direct(extents, len(plan.before))
         with ExitStack() as stack:
             if len(direct):
-                reads = aligned_reads(extents[direct])
-                direct_files = np.unique(reads.extents[:, SOURCE])
+                reads = aligned_reads(extents.take(direct))
+                direct_files = np.unique(reads.extents["source"])
                 files.confirm(direct_files)
                 landing = lane.on_device("direct", reads.nbytes)
                 stack.enter_context(lane.direct.reading(reads, landing.data_ptr()))
@@ -164,7 +154,7 @@ class CudaExecutor:
         if len(direct):
             files.confirm(direct_files)
             fetched.addresses[direct] = self._deliver(lane, "direct", landing) + reads.found
-            fetched.routes["direct"] = int(plan.extents[direct, NBYTES].sum())
+            fetched.routes["direct"] = int(plan.extents["nbytes"][direct].sum())
             if self.gds == POSIX:
                 self.gds = self._routing.shown_by(lane.direct.largest)
         return fetched
@@ -187,28 +177,28 @@ class CudaExecutor:
 
 
 def _send_jobs(
-    lane: Lane, jobs: Ints, made: Sequence[Output], targets: Ints
-) -> tuple[Ints, int, Ints]:
+    lane: Lane, jobs: Records, made: Sequence[Output], targets: Ints
+) -> tuple[Ints, int, Records]:
     """Upload the error word, the jobs and what planning `made`, adding jobs that deliver the last.
 
     Returns the pinned block, its address on the device, and all the jobs.
     """
     contents = [output.values for output in made if output.values is not None]
     count = len(jobs) + targets.size
-    start = ALIGNMENT + count * _JOB_BYTES
+    start = ALIGNMENT + count * JOB.itemsize
     nbytes = start + sum((values.nbytes + ALIGNMENT - 1) & -ALIGNMENT for values in contents)
     block, _ = lane.pinned("control", nbytes)
     address = lane.on_device("control", nbytes).data_ptr()
     control = block.view(np.int64)
     control[0] = 0
-    table = block[ALIGNMENT:start].view(np.int64).reshape(count, JOB_WIDTH)
+    table = block[ALIGNMENT:start].view(JOB)
     table[: len(jobs)], table[len(jobs) :] = jobs, 0
-    copies = table[len(jobs) :].reshape(*targets.shape, JOB_WIDTH)
+    copies = table[len(jobs) :].reshape(targets.shape)
     for output, values, copy, target in zip(made, contents, copies, targets, strict=True):
         block[start : start + values.nbytes] = values.view(np.uint8)
         edges = output.before * values.itemsize
-        copy[:, JOB_SOURCE], copy[:, JOB_TARGET] = address + start + edges[:-1], target
-        copy[:, JOB_COUNT] = copy[:, JOB_ROOM] = np.diff(edges)
+        copy["source"], copy["target"] = address + start + edges[:-1], target
+        copy["count"] = copy["room"] = np.diff(edges)
         start += (values.nbytes + ALIGNMENT - 1) & -ALIGNMENT
     lane.upload("control", nbytes)
     return control, address, table

@@ -5,7 +5,7 @@ import numpy as np
 from framefeed.base.dtypes import Ints
 from framefeed.base.optional import installed
 from framefeed.devices.cuda import device as hardware
-from framefeed.jit.records import NBYTES, SOURCE
+from framefeed.jit.records import Records
 from framefeed.read import direct, gds
 from framefeed.read.files import Files
 
@@ -38,11 +38,11 @@ class Routing:
                     self._eligible[source] = gds.is_capable(gds.file_system(file.name, mounted))
         self._any = bool(self._eligible.any())
 
-    def direct(self, extents: Ints, fields: int) -> Ints:
+    def direct(self, extents: Records, fields: int) -> Ints:
         """The positions of the extents to read directly."""
         if not self._any:
             return np.empty(0, np.int64)
-        eligible = self._eligible[extents[:, SOURCE]] & (extents[:, NBYTES] > 0)
+        eligible = self._eligible[extents["source"]] & (extents["nbytes"] > 0)
         return direct.choose_direct(extents, eligible.reshape(fields, -1), self._least_bytes)
 
     def shown_by(self, largest: int) -> str:

@@ -1,7 +1,7 @@
-// Element types and jobs. cpu/convert.py has the same rules for conversion.
+// Element types and jobs. jit/convert.py has the same rules for conversion.
 //
 // A kernel is compiled once for each choice of the macros SOURCE, SWAPPED, WORK and TARGET. None
-// uses a header, shared memory or a barrier, and each thread owns its outputs.
+// uses a system header, shared memory or a barrier, and each thread owns its outputs.
 #pragma once
 
 typedef unsigned char uint8;
@@ -141,15 +141,10 @@ INLINE Source load(const uint8* source, int64 index, bool aligned) {
 // Elements that move in one access.
 template <class T, int N> struct alignas(sizeof(T) * N) Pack { T values[N]; };
 
-// One frame. tables.py has the same members. Its pointers are left generic: when told that they
-// are global (`__isGlobal`, `__cvta_global_to_generic`), NVRTC 12.9 fails or hangs on some types.
-struct Job {
-    const uint8* source;
-    Target* target;
-    int64 count, room;
-    const int32* table;
-    int64 aux;
-};
+// Job, and the kernels' parameters, generated from jit/records.py. Their pointers are left generic:
+// when told that they are global (`__isGlobal`, `__cvta_global_to_generic`), NVRTC 12.9 fails or
+// hangs on some types.
+#include "records.cuh"
 
 // Defines the entry point. Each job gets `1 << shift` neighbouring threads, its lanes, and each of
 // them calls `body`. If that returns false, the job's address is left in `*error`. Registers are

@@ -5,30 +5,9 @@
 #include "common.cuh"
 
 constexpr int ROWS = 8, COLUMNS = 4;  // cuda/launch.py counts tiles of this size.
-constexpr int TAP_LANES = 8;
-constexpr int64 CLAMP = 1;
 
-struct Step {
-    int64 kind;
-    const Work *a, *b;
-    int64 per_pixel;
-};
-
-// tables.py has the same members. The steps follow. Sides, and steps along them, fit in 32 bits:
-// narrowing them where they are used keeps the kernel within its registers.
-struct Image {
-    int64 planes, plane_size, origin, step_y, step_x, height, width;
-    int64 top, left, canvas_height, canvas_width;
-    const Work* fill;
-    int64 fill_plane, fill_row, out_height, out_width;
-    const int32* y_index;
-    const Work* y_weights;
-    int64 y_next;
-    const int32* x_index;
-    const Work* x_weights;
-    int64 x_next, step_count;
-};
-
+// Sides, and steps along them, fit in 32 bits: narrowing them where they are used keeps the kernel
+// within its registers.
 struct Line { Work values[COLUMNS]; };
 
 template <class T> INLINE T apply(const Step& step, T value, int64 pixel) {
@@ -153,7 +132,7 @@ INLINE void resample_tile(const Image& p, const Step* steps, const uint8* source
 
 INLINE bool image(const Image* params, const Job job, int64 lane, int64 lanes) {
     const Image& p = *params;
-    const Step* steps = reinterpret_cast<const Step*>(params + 1);
+    const Step* steps = p.steps;
     const int64 across = (p.out_width + COLUMNS - 1) / COLUMNS, down = (p.out_height + ROWS - 1) / ROWS;
     const bool aligned = is_aligned(job.source, alignof(Source));
     for (int64 i = lane; i < p.planes * down * across; i += lanes) {

@@ -1,8 +1,6 @@
 // Uniform values from a counter: `Random` in stages.py.
 #include "common.cuh"
 
-struct Random { uint64 key; };
-
 INLINE bool uniform(const Random* params, const Job job, int64 lane, int64 lanes) {
     const uint64 key = params->key, first = uint64(job.source) * uint64(job.count);
     for (int64 i = lane; i < job.count; i += lanes) {

@@ -1,8 +1,6 @@
 // Swap, cast, reorder and pad rows: `Rows` in stages.py.
 #include "common.cuh"
 
-struct Rows { int64 width, repeat, broadcast, hessian, shifted, fill; };
-
 // The wider of the two types moves 16 bytes at a time.
 constexpr int PACKED = 16 / (sizeof(Source) > sizeof(Target) ? sizeof(Source) : sizeof(Target));
 constexpr int IN_FLIGHT = 4;
@@ -43,16 +41,16 @@ INLINE int64 convert_packs(const Job& job, int64 lane, int64 lanes) {
 INLINE int64 source_row(const Rows& p, const Job& job, int64 row) {
     if (p.hessian) {
         const int64 atoms = job.aux, line = row / atoms;
-        return (int64(job.table[line / 3]) * 3 + line % 3) * atoms + job.table[row - line * atoms];
+        return (int64(job.index_map[line / 3]) * 3 + line % 3) * atoms + job.index_map[row - line * atoms];
     }
-    return job.table ? job.table[row] : p.broadcast ? 0 : row;
+    return job.index_map ? job.index_map[row] : p.broadcast ? 0 : row;
 }
 
 INLINE bool rows(const Rows* params, const Job job, int64 lane, int64 lanes) {
     const Rows p = *params;
     const bool aligned = is_aligned(job.source, alignof(Source));
     const int64 shift = p.shifted ? job.aux : 0;
-    if (!job.table && p.repeat == 1 && !p.broadcast) {
+    if (!job.index_map && p.repeat == 1 && !p.broadcast) {
         const bool wide = is_aligned(job.source, sizeof(Stored)) && is_aligned(job.target, sizeof(Converted));
         const int64 done = wide && !shift ? convert_packs(job, lane, lanes) : 0;
         for (int64 i = done + lane; i < job.count; i += lanes)

@@ -6,7 +6,7 @@ INLINE bool sums(const int64*, const Job job, int64 lane, int64 lanes) {
     for (int64 k = lane; k < job.count; k += lanes) {
         double total = 0;
         for (int64 row = 0; row < job.aux; ++row) {
-            const int64 picked = job.table ? job.table[row] : row;
+            const int64 picked = job.index_map ? job.index_map[row] : row;
             if (picked >= 0)
                 total += convert<double>(convert<Work>(load(job.source, picked * job.count + k, aligned)));
         }

@@ -1,15 +1,13 @@
 // Translate or count atom types: `Types` in stages.py.
 #include "common.cuh"
 
-struct Types { int64 tally; };
-
 constexpr int32 VIRTUAL = -1, BAD = -2;
 
 // A stored value is checked before it is used as an index.
 INLINE int32 translate(const Job& job, int64 atom) {
     const double value = convert<double>(load(job.source, atom, is_aligned(job.source, alignof(Source))));
-    if (!(value >= -1 && value < job.table[0] && value == double(int32(value)))) return BAD;
-    return value < 0 ? VIRTUAL : job.table[1 + int32(value)];
+    if (!(value >= -1 && value < job.index_map[0] && value == double(int32(value)))) return BAD;
+    return value < 0 ? VIRTUAL : job.index_map[1 + int32(value)];
 }
 
 INLINE bool types(const Types* params, const Job job, int64 lane, int64 lanes) {
