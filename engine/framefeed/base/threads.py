@@ -1,7 +1,6 @@
 """Threads that split one piece of work between them."""
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -10,15 +9,6 @@ from typing import Any, TypeVar
 _Result = TypeVar("_Result")
 
 _LEAST_SHARE_BYTES = 3 << 20  # Below this, waking a thread costs about as much as it saves.
-_MOST_THREADS = 16  # Memory bandwidth is spent by then.
-
-
-def default_threads() -> int:
-    """This process's part of the cores that it may run on."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "1")
-    ranks = max(1, int(neighbours)) if neighbours.isdecimal() else 1
-    return max(1, min((cores or 1) // ranks, _MOST_THREADS))
 
 
 class Workers:

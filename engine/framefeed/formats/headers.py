@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from framefeed.base.threads import default_threads, temporary_workers
+from framefeed.base.machine import default_threads
+from framefeed.base.threads import temporary_workers
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.npy import LEAD_BYTES, described, header_length, open_npy, parse_header
 from framefeed.read.files import read_leads

@@ -1,14 +1,13 @@
 """The options that Feed and Loader share, checked, and with "auto" decided."""
 
-import os
 import warnings
 from typing import Any, NamedTuple
 
 import torch
 
 from framefeed.base.errors import one_of, whole_number
+from framefeed.base.machine import default_threads, local_rank
 from framefeed.base.optional import install_hint, installed, require
-from framefeed.base.threads import default_threads
 from framefeed.devices.cuda import device as hardware
 from framefeed.plan.spec import Collate
 
@@ -103,7 +102,7 @@ def choose_device(wanted: Any) -> torch.device:
     if index is None:
         # A program that has chosen a device other than the first is followed. A scheduler may show
         # each rank only its own GPU, which is then device 0.
-        index = hardware.chosen_index() or int(os.environ.get("LOCAL_RANK") or 0) % count
+        index = hardware.chosen_index() or local_rank() % count
     if index >= count:
         raise RuntimeError(f"device={wanted!r} was asked for, but torch sees only {count} GPU(s).")
     return torch.device("cuda", index)

@@ -4,10 +4,10 @@ kvikio falls back to POSIX reads silently, and so does cuFile beneath it. A read
 if both fallbacks are off.
 """
 
-import os
-import re
-from pathlib import Path
 from typing import NamedTuple
+
+from framefeed.read.mounts import file_system as file_system
+from framefeed.read.mounts import mounts as mounts
 
 POSIX, UNVERIFIED, VERIFIED = "POSIX", "cuFile (unverified)", "GDS (verified)"
 
@@ -39,24 +39,6 @@ class CuFileState(NamedTuple):
         if not self.used:
             return POSIX
         return VERIFIED if self.forced and not self.may_fall_back else UNVERIFIED
-
-
-def mounts() -> dict[str, str]:
-    """The type of file system at each mount point."""
-    try:
-        lines = Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines()
-    except OSError:
-        return {}
-    rows = (line.split(" ") for line in lines)
-    return {re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), row[1]): row[2] for row in rows}
-
-
-def file_system(path: str, mounted: dict[str, str]) -> str:
-    """The type of the file system that holds `path`."""
-    path = os.path.realpath(path)
-    while path not in mounted and path != os.path.dirname(path):
-        path = os.path.dirname(path)
-    return mounted.get(path, "unknown")
 
 
 def is_capable(file_system_type: str) -> bool:

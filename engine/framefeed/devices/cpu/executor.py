@@ -20,7 +20,7 @@ from framefeed.base.dtypes import (
     size_of,
     torch_dtype,
 )
-from framefeed.base.memory import available_bytes
+from framefeed.base.machine import available_bytes
 from framefeed.base.threads import Workers
 from framefeed.devices.cpu import image, rows
 from framefeed.devices.executor import Batch, Chunk
