@@ -15,6 +15,7 @@ lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 test: .venv/ready
 	.venv/bin/pytest $(PYTEST_FLAGS) -m 'not hosts and not packaging'

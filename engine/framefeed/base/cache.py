@@ -1,0 +1,12 @@
+"""Where derived data is kept between runs."""
+
+import os
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+
+def cache_folder(kind: str) -> Path:
+    """The folder for one kind of entry. It may not exist yet, and may be deleted at any time."""
+    root = os.environ.get("FRAMEFEED_CACHE") or user_cache_path("framefeed")
+    return Path(root).expanduser() / kind
