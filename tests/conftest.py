@@ -28,9 +28,15 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+def _marks(executor, backend, route):
+    on_card = executor == "gpu"
+    extras = backend == "dali" or (on_card and route == "direct")
+    return [pytest.mark.gpu] * on_card + [pytest.mark.extras] * extras
+
+
 def _targets(executors, backends, routes):
     return [
-        pytest.param((e, b, r), id=f"{e}-{b}-{r}", marks=[pytest.mark.gpu] * (e == "gpu"))
+        pytest.param((e, b, r), id=f"{e}-{b}-{r}", marks=_marks(e, b, r))
         for e in executors
         for b in backends
         for r in routes
@@ -56,12 +62,8 @@ def simulated(monkeypatch, request):
 
 def _options(request, monkeypatch):
     executor, backend, route = request.param
-    if backend == "dali":
-        pytest.importorskip("nvidia.dali")
     if executor == "simulated":
         request.getfixturevalue("simulated")
-    if executor == "gpu" and route == "direct":
-        pytest.importorskip("kvikio")
     if route == "direct":  # Test files are small, and would otherwise go through pinned memory.
         monkeypatch.setattr(direct, "LEAST_BYTES", 1)
     return {"device": "cpu" if executor == "cpu" else "cuda", "backend": backend, "io": route}
