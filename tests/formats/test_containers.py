@@ -71,8 +71,8 @@ CONTAINERS = {
 @pytest.fixture
 def tiny_cache(monkeypatch):
     """Sizes at which small arrays take the paths of large ones."""
-    cache.blocks.reset()
-    monkeypatch.setattr(cache, "CACHE_BYTES", 2000)
+    cache.kept.cache_clear()
+    monkeypatch.setattr(cache.kept.cache, "_Cache__maxsize", 2000)
     monkeypatch.setattr(cache, "BLOCK_BYTES", 300)
     monkeypatch.setattr(decoders, "_READ_BYTES", 16)
     monkeypatch.setattr(npz, "_BLOCK_BYTES", 50)

@@ -13,7 +13,7 @@ from framefeed.devices.cuda import device
 from framefeed.jit.records import EXTENT
 from framefeed.read import direct
 from framefeed.read.files import Files
-from framefeed.read.sources import File
+from framefeed.read.stores import File
 from tests.simulation.gpu import Gpu, device_class
 from tests.support import assert_same, noise, saved
 

@@ -5,12 +5,14 @@ import errno
 import functools
 import itertools
 import os
+import resource
 import shutil
 import signal
 import subprocess
 import sys
 import textwrap
 import threading
+import time
 from unittest import mock
 
 import numpy as np
@@ -19,8 +21,7 @@ import torch
 
 import framefeed as ff
 from framefeed.base import buffers
-from framefeed.devices.cpu import executor as cpu_executor
-from framefeed.read import system
+from framefeed.read import mounts, system
 from framefeed.read.files import Files
 from tests.support import ROOT, assert_same, load, noise, run_python, saved
 
@@ -48,6 +49,11 @@ CHANGES = {
 }
 
 
+def _wait_until(condition):
+    while not condition():
+        time.sleep(0.001)
+
+
 @pytest.fixture
 def path(tmp_path):
     return saved(tmp_path / "a.npy", VALUES)
@@ -73,17 +79,35 @@ def test_an_epoch_never_mixes_old_and_new(path, change, io):
             for step, batch in enumerate(loader):
                 assert_same(batch["frames"], VALUES[batch["frame_index"]])
                 if step == 5:
-                    loader._engine._running.pool.submit(int).result()
+                    _wait_until(lambda: loader.stats.frames > 2 * (step + 1))  # noqa: B023
                     CHANGES[change](path)
         with pytest.raises(ff.DataError, match=f"a.npy {change}"):
             next(iter(loader))
 
 
-def test_a_change_while_a_mapped_chunk_is_read_is_noticed(path, monkeypatch):
-    kernels = cpu_executor._run_share
-    monkeypatch.setattr(cpu_executor, "_run_share", lambda *a: _rewrite(path) or kernels(*a))
+def test_a_change_while_a_mapped_chunk_is_read_is_noticed(path):
+    class Rewriting:
+        shape, dtype = (64,), np.float32
+
+        def __getitem__(self, key):
+            _rewrite(path)
+            return VALUES[key, 0]
+
     with pytest.raises(ff.DataError, match="a.npy was rewritten"):
-        load(ff.open_frames(path), [0], io="mmap")
+        load(ff.open_frames({"x": path, "y": Rewriting()}), [0], io="mmap")
+
+
+@pytest.mark.parametrize("io", ["mmap", "pread"])
+@pytest.mark.parametrize("kind", ["fuse.gcsfuse", "cifs", "smb3"])
+def test_a_new_inode_is_no_change_where_the_mount_makes_them_up(path, monkeypatch, io, kind):
+    monkeypatch.setattr(mounts, "mounts", lambda: {"/": "ext4", str(path.parent): kind})
+    with ff.Feed(ff.open_frames(path), device="cpu", io=io) as feed:
+        shutil.copy2(path, path.with_name("copy")).replace(path)
+        for _ in range(2):
+            assert_same(feed.load_batches([[1, 62]])[0]["frames"], VALUES[[1, 62]])
+        _rewrite(path)
+        with pytest.raises(ff.DataError, match="a.npy was"):
+            feed.load_batches([[1]])
 
 
 def test_pread_survives_truncation_at_any_moment(path):
@@ -115,7 +139,9 @@ def _with_pread(monkeypatch, function):
     """Have the compiled loop call `function(descriptor, address, count, offset)` for pread."""
     callback = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)(function)
     table = system.functions().copy()
-    table[system._PREAD] = ctypes.cast(callback, ctypes.c_void_p).value
+    table[table == ctypes.cast(system.LIBC.pread, ctypes.c_void_p).value] = ctypes.cast(
+        callback, ctypes.c_void_p
+    ).value
     monkeypatch.setattr(system, "functions", lambda _=callback: table)
 
 
@@ -137,7 +163,7 @@ def test_partial_and_interrupted_reads_are_completed(path, monkeypatch):
     ("outcome", "error", "message"),
     [
         (OSError(errno.EIO, "Input/output error"), OSError, "Input/output error.*a.npy"),
-        (b"abc", ff.DataError, "a.npy: a read of 8,000 bytes at offset 128 returned only 3"),
+        (3, ff.DataError, "a.npy: a read of 8,000 bytes at offset 128 returned only 3"),
     ],
 )
 def test_a_failed_or_short_read_reaches_the_consumer_and_can_be_retried(
@@ -147,8 +173,9 @@ def test_a_failed_or_short_read_reaches_the_consumer_and_can_be_retried(
         with monkeypatch.context() as patch:
             _with_pread(patch, lambda *_: -1)
             opener = mock.mock_open()
-            opener.return_value.read.side_effect = itertools.repeat(outcome)
-            patch.setattr("framefeed.read.files.open", opener, raising=False)
+            opener.return_value.readinto = mock.Mock()
+            opener.return_value.readinto.side_effect = itertools.repeat(outcome)
+            patch.setattr("framefeed.read.stores.open", opener, raising=False)
             with pytest.raises(error, match=message):
                 next(iter(loader))
         assert_same(torch.cat([batch["frames"] for batch in loader]), VALUES)
@@ -175,7 +202,7 @@ def test_systems_without_statx_check_files_too(path, monkeypatch):
     monkeypatch.setattr(system, "functions", functools.cache(system.functions.__wrapped__))
     feeds = [ff.Feed(ff.open_frames(path), device="cpu", io=io) for io in ("mmap", "pread")]
     with monkeypatch.context() as patch:
-        patch.setattr("framefeed.read.sources.File.confirm", None)  # The slow path is not taken.
+        patch.setattr("framefeed.read.stores.File.confirm", None)  # The slow path is not taken.
         for feed in feeds:
             assert_same(feed.load_batches([[5]])[0]["frames"], VALUES[[5]])
     _rewrite(path)
@@ -194,11 +221,15 @@ def test_more_files_than_can_be_mapped_are_read_with_pread(tmp_path, monkeypatch
         assert list(loader.stats.bytes_by_route) == ["pread"]
 
 
+def _with_disk_activity(monkeypatch, count):
+    monkeypatch.setattr(
+        resource, "getrusage", lambda _: mock.Mock(ru_majflt=0, ru_inblock=count[0])
+    )
+
+
 def test_auto_maps_cached_files_and_announces_reads_once_the_disk_is_busy(path, monkeypatch):
     activity = [0]
-    monkeypatch.setattr(
-        "framefeed.read.host._CacheWatch._activity", staticmethod(lambda: activity[0])
-    )
+    _with_disk_activity(monkeypatch, activity)
     routes = []
     with ff.Feed(ff.open_frames(path), device="cpu") as feed:
         for busy in (1, 0, 0, 1, 1, 0, 0, 0):
@@ -211,9 +242,7 @@ def test_auto_maps_cached_files_and_announces_reads_once_the_disk_is_busy(path, 
 
 def test_auto_does_not_take_overlapping_cold_chunks_for_cached_ones(path, monkeypatch):
     activity, both_announced = [0], threading.Barrier(2, timeout=60)
-    monkeypatch.setattr(
-        "framefeed.read.host._CacheWatch._activity", staticmethod(lambda: activity[0])
-    )
+    _with_disk_activity(monkeypatch, activity)
 
     def cold_read(*arguments, read=Files.read):
         activity[0] += 1

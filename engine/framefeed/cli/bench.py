@@ -17,7 +17,7 @@ from framefeed.datasets.dataset import Dataset
 from framefeed.loading.loader import Loader
 from framefeed.loading.options import choose_device
 from framefeed.read.mappings import spare_mappings
-from framefeed.read.sources import File
+from framefeed.read.stores import File
 
 _ROUNDS = 3
 _WORTH_SETTING = 1.15  # A smaller gain over the defaults is within the noise.

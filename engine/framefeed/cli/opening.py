@@ -4,7 +4,7 @@ from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.detect import layout_of
 from framefeed.datasets.detect import open as open_any
 from framefeed.datasets.frames import open_frames
-from framefeed.read.sources import File
+from framefeed.read.stores import File
 
 
 def open_path(path: str, frame_ndim: int | None) -> Dataset:

@@ -13,7 +13,7 @@ import torch
 from framefeed.datasets.dataset import Contents, Dataset
 from framefeed.datasets.folder import Scan, key_list, keys_in, require_keys, sample_names
 from framefeed.order.membership import Membership
-from framefeed.read.sources import absolute
+from framefeed.read.stores import absolute
 
 __all__ = ["NpyFolderDataset"]
 

@@ -19,7 +19,8 @@ from framefeed.formats.headers import scan_headers
 from framefeed.jit.records import CONSTANTS
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, Run, column_of
-from framefeed.read.sources import File, Memory, Source, absolute
+from framefeed.read.sources import Memory, Source
+from framefeed.read.stores import File, absolute
 
 _NOTHING = np.empty(0)
 

@@ -16,7 +16,8 @@ from framefeed.ops import Orient
 from framefeed.ops.fuse import fuse
 from framefeed.ops.stages import Recipe, Rows
 from framefeed.plan.column import Run
-from framefeed.read.sources import File, Memory, Source
+from framefeed.read.sources import Memory, Source
+from framefeed.read.stores import File
 
 _SLOW_FROM_BYTES = 1 << 20
 _NOTHING = np.empty(0)

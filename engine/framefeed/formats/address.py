@@ -11,12 +11,11 @@ import torch
 
 from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, address_of, name_of, to_numpy
 from framefeed.base.errors import DataError
-from framefeed.formats import hdf5
 from framefeed.formats.arrays import StoredArray, require_shape
-from framefeed.formats.npy import open_npy
-from framefeed.formats.npz import open_npz
 from framefeed.formats.raw import Raw, open_raw
-from framefeed.read.sources import File, Memory
+from framefeed.formats.registry import FORMATS, format_of
+from framefeed.read.sources import Memory
+from framefeed.read.stores import File, store_of
 
 
 def expand(address: str | os.PathLike[str]) -> list[tuple[str, str | None]]:
@@ -28,23 +27,22 @@ def expand(address: str | os.PathLike[str]) -> list[tuple[str, str | None]]:
     splits: list[tuple[str, str | None]] = [(text, None)]
     splits += [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "#"]
     for path, member in splits:
-        if os.path.exists(path) if member is None else os.path.isfile(path):
+        if _exists(path, as_file=member is not None):
             return [(path, member)]
     for pattern, member in splits:
-        if found := glob.glob(pattern, recursive=True) if glob.has_magic(pattern) else None:
+        if found := glob.has_magic(pattern) and store_of(pattern).listing(pattern):
             return [(path, member) for path in sorted(found)]
     reason = "No file matches" if glob.has_magic(text) else os.strerror(errno.ENOENT)
     raise FileNotFoundError(errno.ENOENT, reason, text)
 
 
-def container_of(path: str) -> str:
-    """`npy`, `npz` or `hdf5`, by content. What is none of them counts as a bad npy file."""
-    File.at(path)
-    with open(path, "rb", buffering=0) as stream:
-        lead = stream.read(6)
-        if lead[:4] in (b"PK\x03\x04", b"PK\x05\x06"):
-            return "npz"
-        return "hdf5" if lead != b"\x93NUMPY" and hdf5.is_hdf5(stream.fileno()) else "npy"
+def _exists(path: str, as_file: bool) -> bool:
+    try:
+        return bool(File.at(path))
+    except DataError:  # A directory, or a device.
+        return not as_file
+    except (OSError, ValueError):
+        return False
 
 
 def stored_arrays(source: Any, label: str) -> list[StoredArray]:
@@ -56,7 +54,11 @@ def stored_arrays(source: Any, label: str) -> list[StoredArray]:
             raise ValueError(f"The list of sources for {label} is empty.")
         return [a for i, item in enumerate(source) for a in stored_arrays(item, f"{label}[{i}]")]
     if isinstance(source, str | os.PathLike):
-        return [_open_file(path, member) for path, member in expand(source)]
+        return [
+            a
+            for path, member in expand(source)
+            for a in FORMATS[format_of(path)].arrays(path, member)
+        ]
     if isinstance(source, Raw):
         return [open_raw(source)]
     return [_mapped_file(source) or in_memory(source, f"array {label}")]
@@ -75,23 +77,13 @@ def _mapped_file(array: Any) -> StoredArray | None:
         for line in mappings:
             span, _, offset, _, inode = line.split()[:5]
             start, stop = (int(edge, 16) for edge in span.split(b"-"))
-            if start <= address < stop and int(inode) == file.inode:
+            if start <= address < stop and int(inode) == os.stat(path).st_ino:
                 first = int(offset, 16) + address - start
                 if first + array.nbytes > file.size:
                     break
                 fortran = not array.flags.c_contiguous
                 return StoredArray(path, array.shape, array.dtype, file, first, fortran)
     return None
-
-
-def _open_file(path: str, member: str | None) -> StoredArray:
-    container = container_of(path)
-    if container != "npy":
-        return (open_npz if container == "npz" else hdf5.open_hdf5)(path, member)
-    array = open_npy(path)
-    if member:
-        raise DataError(f"{path} is an .npy file with one array, so it has no member {member!r}.")
-    return array
 
 
 def in_memory(array: Any, name: str) -> StoredArray:

@@ -10,7 +10,8 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Shape
 from framefeed.base.errors import DataError
-from framefeed.read.sources import File, Memory
+from framefeed.read.sources import Memory
+from framefeed.read.stores import File
 
 MAX_AXES = 32
 # With these, no count of bytes in a file or a chunk overflows the int64 of plans and kernels.

@@ -15,7 +15,8 @@ from framefeed.base.errors import DataError
 from framefeed.formats import cache
 from framefeed.formats.arrays import ByteStore, StoredArray
 from framefeed.formats.hdf5 import Hdf5Array
-from framefeed.read.sources import Decoder, File
+from framefeed.read.sources import Decoder
+from framefeed.read.stores import File
 
 _READ_BYTES = 4 << 20
 
@@ -57,7 +58,7 @@ def _byte_reader(holder: Any) -> Iterator[Callable[[Array, int], None]]:
         if not isinstance(holder, File):
             yield lambda out, offset: holder.read_into(out.reshape(-1).view(np.uint8), offset)
             return
-        with open(file.name, "rb") as stream:
+        with file.open() as stream:
 
             def read_into(out: Array, offset: int) -> None:
                 stream.seek(offset)
@@ -90,7 +91,7 @@ class Interleaved(_Frames):
         if total * self.frame_bytes > cache.BLOCK_BYTES:
             return super().decode(frames)
         _file_of(self.array.holder).confirm()
-        whole = cache.blocks.get(self._key, lambda: self.read(np.arange(total)))
+        whole = cache.kept(self._key, lambda: self.read(np.arange(total)))
         return whole, frames * self.frame_bytes
 
     def read(self, frames: Ints) -> Array:
@@ -182,7 +183,7 @@ class Indexed(_Frames):
             ranges = [
                 (c, min(c + n, most)) for c, n, most in zip(corner, block, self.counts, strict=True)
             ]
-            values = cache.blocks.get((self._key, *corner), partial(fetch, ranges))
+            values = cache.kept((self._key, *corner), partial(fetch, ranges))
             out[members] = values[tuple(w[members] - c for w, c in zip(where, corner, strict=True))]
 
     def _slab(self, get: Any, ranges: list[tuple[int, int]]) -> Array:

@@ -13,16 +13,23 @@ import numpy as np
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
 from framefeed.formats.arrays import StoredArray, blames_content, choose_member, require_shape
-from framefeed.read.sources import File, absolute
+from framefeed.read.stores import File, absolute
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
-def is_hdf5(descriptor: int) -> bool:
-    """The signature may follow a user block, as in MATLAB's files."""
-    return any(
-        os.pread(descriptor, 8, at) == _SIGNATURE for at in (0, *(512 << n for n in range(12)))
-    )
+def recognises(path: str, lead: bytes) -> bool:
+    """The signature may follow a user block of any power of two, as in MATLAB's files."""
+    file = File.at(path)
+    with file.open() as stream:
+        for at in (0, *(1 << bits for bits in range(9, file.size.bit_length()))):
+            if stream.seek(at) == at and stream.read(8) == _SIGNATURE:
+                return True
+    return False
+
+
+def arrays(path: str, member: str | None) -> list[StoredArray]:
+    return [open_hdf5(path, member)]
 
 
 @contextmanager

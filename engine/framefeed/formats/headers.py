@@ -8,7 +8,7 @@ from framefeed.base.threads import temporary_workers
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.npy import LEAD_BYTES, described, header_length, open_npy, parse_header
 from framefeed.read.files import read_leads
-from framefeed.read.sources import File, absolute
+from framefeed.read.stores import File, absolute
 
 _FEW = 256  # Loading the compiled loop would take longer than opening these.
 _STEP = 1 << 14

@@ -2,11 +2,10 @@
 
 import ast
 import math
-import os
 import re
 import warnings
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype
@@ -14,7 +13,7 @@ from numpy.lib.format import descr_to_dtype
 from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Shape, size_of
 from framefeed.base.errors import DataError
 from framefeed.formats.arrays import ByteStore, StoredArray, require_shape
-from framefeed.read.sources import File
+from framefeed.read.stores import File
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 20
@@ -49,24 +48,29 @@ class Header(NamedTuple):
     payload: int
 
 
+def recognises(path: str, lead: bytes) -> bool:
+    return lead.startswith(MAGIC)
+
+
+def arrays(path: str, member: str | None) -> list[StoredArray]:
+    array = open_npy(path)
+    if member:
+        raise DataError(f"{path} is an .npy file with one array, so it has no member {member!r}.")
+    return [array]
+
+
 def open_npy(path: str) -> StoredArray:
-    """Describe the .npy file at `path`."""
-    # Without O_NONBLOCK, opening a named pipe would wait for a writer.
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        file = File.at(path, os.fstat(descriptor))
-        return npy_within(file, descriptor, path, 0, file.size)
-    finally:
-        os.close(descriptor)
+    file = File.at(path)
+    with file.open() as stream:
+        return described(read_header(stream, path, file.size), path, file, 0)
 
 
-def npy_within(file: File, descriptor: int, name: str, start: int, size: int) -> StoredArray:
-    """Describe the .npy content that fills `size` bytes of an open file, from `start`."""
-    lead = os.pread(descriptor, min(size, LEAD_BYTES), start)
+def read_header(stream: IO[bytes], name: str, size: int) -> Header:
+    """The header of the .npy content that fills the stream's next `size` bytes."""
+    lead = stream.read(min(size, LEAD_BYTES))
     length = header_length(lead, name)
-    if length > len(lead):
-        lead = os.pread(descriptor, min(size, length), start)
-    return described(parse_header(lead[:length], name, size), name, file, start)
+    lead += stream.read(max(min(size, length) - len(lead), 0))
+    return parse_header(lead[:length], name, size)
 
 
 def described(header: Header, name: str, holder: File | ByteStore, start: int) -> StoredArray:

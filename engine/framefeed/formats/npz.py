@@ -1,6 +1,5 @@
 """Members of an npz archive: stored ones by extent, deflated ones by decoding."""
 
-import os
 import struct
 import zipfile
 import zlib
@@ -13,8 +12,8 @@ from framefeed.base.dtypes import Array
 from framefeed.base.errors import DataError
 from framefeed.formats import cache
 from framefeed.formats.arrays import StoredArray, blames_content, choose_member
-from framefeed.formats.npy import described, header_length, npy_within, parse_header
-from framefeed.read.sources import File
+from framefeed.formats.npy import described, read_header
+from framefeed.read.stores import File
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BLOCK_BYTES = 1 << 20
@@ -23,38 +22,39 @@ _MOST_BOOKMARKS = 1024  # Each holds about 50 KB of zlib's state.
 _MOST_EXPANSION = 1040  # No deflate stream grows more than this.
 
 
-def open_npz(path: str, member: str | None) -> StoredArray:
-    """Describe one member, or the only one."""
-    with open(path, "rb") as stream:
-        file = File.at(path, os.fstat(stream.fileno()))
-        try:
-            with zipfile.ZipFile(stream) as archive:
-                entries = {e.filename[:-4]: e for e in archive.infolist() if _is_array(e.filename)}
-                member = choose_member(
-                    path, member and member.strip("/").removesuffix(".npy"), entries
+def recognises(path: str, lead: bytes) -> bool:
+    return lead[:4] in (b"PK\x03\x04", b"PK\x05\x06")
+
+
+def arrays(path: str, member: str | None) -> list[StoredArray]:
+    """One member, or the only one."""
+    file = File.at(path)
+    try:
+        with file.open() as stream, zipfile.ZipFile(stream) as archive:
+            entries = {e.filename[:-4]: e for e in archive.infolist() if _is_array(e.filename)}
+            member = choose_member(path, member and member.strip("/").removesuffix(".npy"), entries)
+            name, entry = f"{path}#{member}", entries[member]
+            if entry.flag_bits & 1 or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
+                raise DataError(
+                    f"{name} is encrypted, or compressed by a method other than deflate. "
+                    "Unpack the archive."
                 )
-                name, entry = f"{path}#{member}", entries[member]
-                if entry.flag_bits & 1 or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
-                    raise DataError(
-                        f"{name} is encrypted, or compressed by a method other than deflate. "
-                        "Unpack the archive."
-                    )
-                with archive.open(entry) as content:
-                    lead = content.read(12)
-                    lead += content.read(max(header_length(lead, name) - len(lead), 0))
-            stream.seek(entry.header_offset)
-            _, *extras = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
-        except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError,
-                NotImplementedError, OverflowError) as error:  # fmt: skip
-            if not blames_content(error):
-                raise
-            raise DataError(f"{path} is a truncated or damaged npz archive ({error}).") from None
-        start = entry.header_offset + _LOCAL_HEADER.size + sum(extras)
-        if entry.compress_type == zipfile.ZIP_STORED:
-            size = min(entry.file_size, entry.compress_size, file.size - start)
-            return npy_within(file, stream.fileno(), name, start, size)
-    header = parse_header(lead, name, min(entry.file_size, file.size * _MOST_EXPANSION))
-    return described(header, name, Deflated(file, name, start, entry.file_size, entry.CRC), 0)
+            with archive.open(entry) as content:
+                stream.seek(entry.header_offset)
+                _, *extras = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
+                start = entry.header_offset + _LOCAL_HEADER.size + sum(extras)
+                if entry.compress_type == zipfile.ZIP_STORED:
+                    size = min(entry.file_size, entry.compress_size, file.size - start)
+                    return [described(read_header(content, name, size), name, file, start)]
+                header = read_header(
+                    content, name, min(entry.file_size, file.size * _MOST_EXPANSION)
+                )
+    except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError,
+            NotImplementedError, OverflowError) as error:  # fmt: skip
+        if not blames_content(error):
+            raise
+        raise DataError(f"{path} is a truncated or damaged npz archive ({error}).") from None
+    return [described(header, name, Deflated(file, name, start, entry.file_size, entry.CRC), 0)]
 
 
 def _is_array(name: str) -> bool:
@@ -89,9 +89,7 @@ class Deflated:
         done = 0
         while done < len(out):
             number, skip = divmod(offset + done, self._block_bytes)
-            block = cache.blocks.get(
-                (self.file, self._start, number), partial(self._decode, number)
-            )
+            block = cache.kept((self.file, self._start, number), partial(self._decode, number))
             part = block[skip : skip + len(out) - done]
             out[done : done + len(part)] = part
             done += len(part)
@@ -103,7 +101,7 @@ class Deflated:
         )
         if mark.block < latest.block <= number:
             mark = latest
-        with open(self.file.name, "rb") as stream:
+        with self.file.open() as stream:
             while mark.block <= number:
                 data, mark = self._next(stream, mark)
                 if mark.block % self._spacing == 0:

@@ -11,7 +11,7 @@ import torch
 from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, carrier, name_of
 from framefeed.base.errors import DataError, whole_number
 from framefeed.formats.arrays import StoredArray, require_shape
-from framefeed.read.sources import File
+from framefeed.read.stores import File
 
 _EMPAD = 'ff.Raw(path, "float32", (128, 128), gap=1024)'
 _EMPAD_STRIDE = 128 * 128 * 4 + 1024

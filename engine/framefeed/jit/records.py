@@ -70,6 +70,7 @@ STAGE = _record(
 )
 
 FILE = _record("size", "modified_ns", "inode", path="const char")
+"""An inode of 0 is not compared."""
 
 JOB = _record(
     *("count", "room"),  # A kernel writes `count` elements, then fills up to `room`.

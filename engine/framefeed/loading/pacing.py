@@ -8,7 +8,7 @@ from typing import TypeAlias
 from framefeed.base.dtypes import Ints
 from framefeed.loading.engine import CHUNKS_AHEAD, Engine
 from framefeed.order.request import Request
-from framefeed.read.sources import File
+from framefeed.read.stores import File
 
 Requests: TypeAlias = Iterator[Callable[[], Request]]
 """For each chunk, a function that a background thread calls to get its frames."""

@@ -11,7 +11,7 @@ from framefeed.jit.records import EXTENT, JOB, PACK, PAD, Records
 from framefeed.order.request import Request
 from framefeed.plan import loops
 from framefeed.plan.spec import BatchSpec
-from framefeed.read.sources import File
+from framefeed.read.stores import File
 
 
 class Output(NamedTuple):

@@ -13,7 +13,7 @@ from framefeed.base.errors import DataError
 from framefeed.jit.records import Records
 from framefeed.read.extents import Reads, merge_extents
 from framefeed.read.files import Files, short_read
-from framefeed.read.sources import File
+from framefeed.read.stores import File
 
 BLOCK = 4096
 """GDS needs the file offset, the length and the device address to be multiples of this."""

@@ -1,31 +1,38 @@
-"""The files of a batch spec: checking that they are unchanged, and reading them with pread."""
+"""A batch spec's local files: checking that they are unchanged, and reading them with pread."""
 
 import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from itertools import repeat
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from framefeed.base.dtypes import Array, Ints, address_of
-from framefeed.base.errors import DataError
 from framefeed.base.threads import Workers
 from framefeed.jit.records import FILE, Records
 from framefeed.read import system
-from framefeed.read.sources import File
+from framefeed.read.mounts import makes_up_inodes
+from framefeed.read.stores import LOCAL, File
+from framefeed.read.stores import short_read as short_read
 
 _CALL_BYTES = 1 << 15  # The system calls for an extent take about as long as copying this much.
+
+
+def is_local(source: object) -> TypeGuard[File]:
+    return isinstance(source, File) and source.store is LOCAL
 
 
 class Files:
     """Files by source id. No descriptor stays open between calls."""
 
     def __init__(self, sources: Sequence[object]) -> None:
-        self.by_id = {i: source for i, source in enumerate(sources) if isinstance(source, File)}
+        self.by_id = {i: source for i, source in enumerate(sources) if is_local(source)}
         self._paths, known = _records_of([file.name for file in self.by_id.values()])
         if self.by_id:
-            _, known["size"], known["modified_ns"], inodes = zip(*self.by_id.values(), strict=True)
+            _, known["size"], versions, _ = zip(*self.by_id.values(), strict=True)
+            known["modified_ns"], inodes = zip(*versions, strict=True)
             known["inode"] = np.array(inodes, np.uint64).view(np.int64)
         self._records = np.zeros(len(sources), FILE)
         self._records[list(self.by_id)] = known
@@ -39,8 +46,15 @@ class Files:
             )
             if changed < 0:
                 return
-            self.by_id[ids[changed]].confirm()
+            self._confirm(ids[changed])
             ids = ids[changed + 1 :]
+
+    def _confirm(self, source: int) -> File:
+        file = self.by_id[source]
+        file.confirm()
+        if makes_up_inodes(file.name):
+            self._records["inode"][source] = 0
+        return file
 
     def read(
         self, extents: Records, targets: Ints, nbytes: int, announce: bool, workers: Workers
@@ -69,18 +83,8 @@ class Files:
         """Repeat a read that failed: it may have been interrupted, or else this raises the
         cause."""
         source, offset, nbytes = extent.tolist()
-        file = self.by_id[source]
-        file.confirm()
-        try:
-            with open(file.name, "rb") as stream:
-                stream.seek(offset)
-                data = stream.read(nbytes)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, file.name) from None
-        file.confirm()
-        if len(data) != nbytes:
-            raise short_read(file, offset, nbytes, len(data))
-        ctypes.memmove(target, data, nbytes)
+        memory = (ctypes.c_uint8 * nbytes).from_address(target)
+        LOCAL.read(self._confirm(source), [(offset, memoryview(memory).cast("B"))])
 
 
 def _records_of(paths: Sequence[str]) -> tuple[Array, Records]:
@@ -104,15 +108,11 @@ def read_leads(
         system.read_leads(system.functions(), records[part], leads[part], system.status_room())
 
     workers.split(read_share, _CALL_BYTES * len(paths))
-    identities = records["size"], records["modified_ns"], records["inode"].view(np.uint64)
-    files = map(File, paths, *(values.tolist() for values in identities))
+    times, inodes = records["modified_ns"].tolist(), records["inode"].view(np.uint64).tolist()
+    files = map(
+        File, paths, records["size"].tolist(), zip(times, inodes, strict=True), repeat(LOCAL)
+    )
     contents = leads.view(f"V{nbytes}")[:, 0].tolist()
     return (
         None if file.size < 0 else (file, lead) for file, lead in zip(files, contents, strict=True)
-    )
-
-
-def short_read(file: File, offset: int, wanted: int, got: int) -> DataError:
-    return DataError(
-        f"{file.name}: a read of {wanted:,} bytes at offset {offset:,} returned only {got:,}."
     )

@@ -14,14 +14,15 @@ from framefeed.read import system
 from framefeed.read.extents import by_source, merge_extents
 from framefeed.read.files import Files
 from framefeed.read.mappings import Mappings, spare_mappings
-from framefeed.read.sources import File, Memory, Resident, Source
+from framefeed.read.sources import Memory, Resident, Source
+from framefeed.read.stores import LOCAL, File
 
 Take: TypeAlias = Callable[[int], tuple[Array, int]]
 """Lends a staging buffer of this many bytes, and gives its address."""
 InPlaceTargets: TypeAlias = Callable[[], Ints]
 """Gives the address of each extent that goes into a batch as it is, and 0 for the others."""
 
-FILE, MEMORY, DECODED, RESIDENT, CONSTANT = range(5)
+FILE, MEMORY, REMOTE, DECODED, RESIDENT, CONSTANT = range(6)
 _MOST_AUTO_MAPPINGS = 20_000
 _LEAST_AUTO_MAPPED_BYTES = 1 << 12  # Below a mean of one page a file, mapping saves nothing.
 _LEAST_IN_PLACE_BYTES = 1 << 14  # Shorter extents are copied sooner than they are placed.
@@ -78,7 +79,7 @@ class _CacheWatch:
 
 
 class HostReader:
-    """The `mmap` and `pread` routes, and sources in host memory or decoded there. Thread-safe."""
+    """The `mmap` and `pread` routes, and all sources that pass through host memory. Thread-safe."""
 
     def __init__(self, sources: Sequence[Source | None], constants: int, io: str) -> None:
         """`constants` is the address of the batch spec's constants on the target device."""
@@ -89,7 +90,7 @@ class HostReader:
         self.kinds[CONSTANTS], self._bases[CONSTANTS] = CONSTANT, constants
         for i, source in enumerate(sources):
             if isinstance(source, File):
-                self.kinds[i] = FILE
+                self.kinds[i] = FILE if source.store is LOCAL else REMOTE
             elif isinstance(source, Memory):
                 self.kinds[i], self._bases[i] = MEMORY, address_of(source.array)
             elif isinstance(source, Resident):
@@ -122,22 +123,25 @@ class HostReader:
         touched = np.empty(min(len(extents), len(self.kinds)), np.int64)
         kind_bytes, seen = np.zeros(CONSTANT + 1, np.int64), np.zeros(len(self.kinds), np.bool_)
         files = touched[: system.survey(extents, self.kinds, seen, touched, kind_bytes)]
-        in_files, in_memory, decoded, resident, _ = kind_bytes.tolist()
+        in_files, in_memory, remote, decoded, resident, _ = kind_bytes.tolist()
         mapped = self._map(files)
         route = "mmap" if mapped else "pread"
         routes = {route: in_files, "memory": in_memory, "decoded": decoded, "resident": resident}
+        routes["remote"] = remote
         addresses = np.empty(len(extents), np.int64)
         fetched = Fetched(addresses, files if mapped else files[:0], routes, self._watch.latest)
         system.resolve(extents, self._bases, addresses)
         pread = bool(len(files)) and not mapped
-        if decoded or pread or pack:
+        if remote or decoded or pread or pack:
             kinds = self.kinds[extents["source"]]
+            if remote:
+                self._download(extents, np.flatnonzero(kinds == REMOTE), fetched)
             if decoded:
                 self._decode(extents, np.flatnonzero(kinds == DECODED), fetched)
             read = np.flatnonzero(kinds == FILE) if pread else files[:0]
             if in_place and not pack:
                 read = self._read_in_place(extents, read, in_place, fetched, workers)
-            on_host = (kinds == MEMORY) | (kinds == DECODED) if pread else kinds <= DECODED
+            on_host = (kinds <= DECODED) & ((kinds != FILE) | (not pread))
             copied = np.flatnonzero(on_host) if pack else files[:0]
             if len(read) or len(copied):
                 self._stage(extents, read, copied, fetched, take, workers)
@@ -163,6 +167,17 @@ class HostReader:
             self._io = "pread"  # The file system cannot map, or the address space is capped.
             return False
         return True
+
+    def _download(self, extents: Records, chosen: Ints, fetched: Fetched) -> None:
+        for source, group in by_source(extents, chosen):
+            reads, file = merge_extents(extents.take(group), 1, ALIGNMENT), self._sources[source]
+            memory = np.empty(reads.nbytes, np.uint8)
+            placed = zip(reads.extents.tolist(), reads.places.tolist(), strict=True)
+            file.store.read(
+                file, [(start, memory.data[at : at + n]) for (_, start, n), at in placed]
+            )
+            fetched.addresses[group] = address_of(memory) + reads.found
+            fetched.keep.append(memory)
 
     def _decode(self, extents: Records, chosen: Ints, fetched: Fetched) -> None:
         for source, group in by_source(extents, chosen):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from framefeed.base.dtypes import Ints
 from framefeed.read.files import Files
-from framefeed.read.sources import File
+from framefeed.read.stores import File
 from framefeed.read.system import LIBC
 
 # Python's mmap keeps a descriptor open for each mapping, and a dataset may have thousands of files.
@@ -21,7 +21,8 @@ _map = ctypes.CFUNCTYPE(
 )(("mmap", LIBC))
 _unmap = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(("munmap", LIBC))
 
-_alive: "weakref.WeakSet[Mappings]" = weakref.WeakSet()
+_claims: dict[int, int] = {}
+"""The files that each living `Mappings` may map."""
 
 
 @cache
@@ -35,7 +36,7 @@ def _budget() -> int:
 
 def spare_mappings() -> int:
     """How many more files may be mapped in this process."""
-    return _budget() - sum(mappings.claim for mappings in list(_alive))
+    return _budget() - sum(_claims.copy().values())  # Other threads add to it.
 
 
 class Mappings:
@@ -46,13 +47,12 @@ class Mappings:
         self._files, self._bases = files, bases
         self._mapped: dict[int, tuple[int, int]] = {}
         self._lock = threading.Lock()
-        self.claim = len(files.by_id)
-        _alive.add(self)
+        _claims[id(self._mapped)] = len(files.by_id)
         # At exit, threads may still be reading; the system unmaps then.
         weakref.finalize(self, _unmap_all, self._mapped).atexit = False
 
     def ensure(self, ids: Ints) -> None:
-        if len(self._mapped) == self.claim:
+        if len(self._mapped) == len(self._files.by_id):
             return
         with self._lock:
             for source in ids[self._bases[ids] == 0].tolist():
@@ -75,5 +75,6 @@ def _map_file(file: File) -> tuple[int, int]:
 
 
 def _unmap_all(mapped: dict[int, tuple[int, int]]) -> None:
+    del _claims[id(mapped)]
     for mapping in mapped.values():
         _unmap(*mapping)

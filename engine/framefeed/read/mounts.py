@@ -21,3 +21,8 @@ def file_system(path: str, mounted: dict[str, str]) -> str:
     while path not in mounted and path != os.path.dirname(path):
         path = os.path.dirname(path)
     return mounted.get(path, "unknown")
+
+
+def makes_up_inodes(path: str) -> bool:
+    """Whether an unchanged file's inode number may differ between nodes, or from time to time."""
+    return file_system(path, mounts()).startswith(("fuse", "cifs", "smb3"))

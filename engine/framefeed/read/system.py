@@ -90,7 +90,11 @@ def _identify(libc: Ints, descriptor: Any, path: Any, status: Ints) -> tuple[int
 @compiled_inner
 def _unchanged(libc: Ints, descriptor: Any, file: Any, status: Ints) -> Any:
     size, modified_ns, inode = _identify(libc, descriptor, file.path, status)
-    return size == file.size and modified_ns == file.modified_ns and inode == file.inode
+    return (
+        size == file.size
+        and modified_ns == file.modified_ns
+        and (inode == file.inode or not file.inode)
+    )
 
 
 @compiled

@@ -15,11 +15,13 @@ from framefeed.compat.ptyrad.loader import FIELD
 from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.frames import open_frames
 from framefeed.formats import hdf5
-from framefeed.formats.address import container_of, stored_arrays
+from framefeed.formats.address import stored_arrays
 from framefeed.formats.arrays import StoredArray, choose_member
 from framefeed.formats.raw import Raw
+from framefeed.formats.registry import format_of
 from framefeed.ops import Crop, Orient
-from framefeed.read.sources import File, Memory
+from framefeed.read.sources import Memory
+from framefeed.read.stores import File
 
 _SCAN_AXES = (3, 4)
 _EMPAD_GAP = 1024
@@ -75,7 +77,7 @@ def _source(meas_params: Mapping[str, Any], expected: Shape) -> Any:
         )
     if suffix == ".zarr":
         return _zarr_array(path, key, meas_params.get("zarr_kwargs") or {})
-    if os.path.isdir(path) or container_of(path) != "hdf5":
+    if os.path.isdir(path) or format_of(path) != "hdf5":
         kind = "MATLAB files older than 7.3" if suffix == ".mat" else f"{suffix} files"
         raise NotStreamableError(kind)
     if not key:

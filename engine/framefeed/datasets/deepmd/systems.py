@@ -11,10 +11,11 @@ from framefeed.base.dtypes import Array
 from framefeed.base.errors import DataError
 from framefeed.datasets.deepmd.text import MAX_TEXT_BYTES, type_names, type_numbers
 from framefeed.formats import hdf5
-from framefeed.formats.address import container_of, expand
+from framefeed.formats.address import expand
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.headers import open_many
-from framefeed.read.sources import File
+from framefeed.formats.registry import format_of
+from framefeed.read.stores import File
 
 Address: TypeAlias = str | os.PathLike[str]
 Wanted: TypeAlias = Callable[[str], bool]
@@ -58,7 +59,7 @@ def find_systems(
                 entries = sorted(_directories(path.rstrip("/") or "/", nested))
                 new = [entry for entry in entries if entry[0] not in found]
                 found |= {s.name: s for s in _directory_systems(new, wanted)}
-            elif container_of(path) == "hdf5":
+            elif format_of(path) == "hdf5":
                 found |= {s.name: s for s in _hdf5_systems(path, member, wanted, nested)}
         if not found:
             hint = " It is an LMDB database, which dpdata can write as deepmd/npy/mixed."
@@ -73,7 +74,7 @@ def find_systems(
 def has_systems(path: str, member: str | None) -> bool:
     if os.path.isdir(path):
         return any(True for _ in _directories(path, nested=True))
-    if container_of(path) != "hdf5":
+    if format_of(path) != "hdf5":
         return False
     with hdf5.reading(path) as handle:
         return any(True for _ in _groups(handle.get("/" + (member or "").strip("/")), nested=True))
@@ -105,7 +106,7 @@ def _read_text(path: str) -> bytes:
     try:
         content = os.read(descriptor, 1 << 14)
         if len(content) == 1 << 14:
-            if (size := File.at(path, os.fstat(descriptor)).size) > MAX_TEXT_BYTES:
+            if (size := File.at(path).size) > MAX_TEXT_BYTES:
                 raise DataError(f"{path} has {size:,} bytes; the limit is {MAX_TEXT_BYTES:,}.")
             while more := os.read(descriptor, size):
                 content += more
