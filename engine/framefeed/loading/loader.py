@@ -89,28 +89,24 @@ class Loader(IterableDataset[Batch]):
                 f"{', '.join(clashes)}."
             )
         options = Options(device, backend, io, collate, resident, threads, buffer_bytes)
-        self.__setstate__((dataset, ordering, options, batch_sampler, 0, 0))
+        self._set_up(dataset, ordering, options, batch_sampler)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        place = self._place
-        return (
-            self._dataset,
-            self._ordering,
-            self._options,
-            self._batch_sampler,
-            place.epoch,
-            place._start,
-        )
+        given = self._dataset, self._ordering, self._options, self._batch_sampler
+        return *given, self.epoch, self._place._start
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._dataset: Dataset = state[0]
-        self._ordering: Ordering = state[1]
-        self._options, self._batch_sampler = state[2:4]
+        *given, epoch, start = state
+        self._set_up(*given)
+        self._place._move(epoch, start)
+
+    def _set_up(self, dataset: Dataset, ordering: Ordering, options: Options, sampler: Any) -> None:
+        self._dataset, self._ordering, self._options = dataset, ordering, options
+        self._batch_sampler = sampler
         data = contents(self._dataset)
         self._engine = Engine(data.columns, self._options)
         self._order = order_of(self._ordering, data, self._engine.spec)
         self._place = _Place(self._batch_sampler)
-        self._place._move(*state[4:])
         self._latest = Epoch(self._order, self.epoch)
 
     def __repr__(self) -> str:

@@ -34,7 +34,7 @@ class Ordering(NamedTuple):
 
 def checked(ordering: Ordering, data: Contents) -> Ordering:
     """The options as plain Python values."""
-    batch_size, shuffle, seed, drop_last, weights = ordering[:5]
+    batch_size, shuffle, weights = ordering.batch_size, ordering.shuffle, ordering.weights
     if not isinstance(batch_size, Budget):
         batch_size = whole_number("batch_size", batch_size, 1)
     if not isinstance(shuffle, Blocks):
@@ -49,8 +49,10 @@ def checked(ordering: Ordering, data: Contents) -> Ordering:
                 f"weights must be a list with a number for each part, not {weights!r:.80}."
             )
         weights = _checked_weights(given.astype(np.float64), data).tolist()
-    seed = whole_number("seed", seed)
-    return Ordering(batch_size, shuffle, seed, bool(drop_last), weights, *ordering[5:])
+    seed, drop_last = whole_number("seed", ordering.seed), bool(ordering.drop_last)
+    return ordering._replace(
+        batch_size=batch_size, shuffle=shuffle, seed=seed, drop_last=drop_last, weights=weights
+    )
 
 
 def _checked_weights(weights: Array, data: Contents) -> Array:
