@@ -4,10 +4,9 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any, Self
 
-import numpy as np
 import torch
 
 from framefeed.base.indices import batch_frames, frame_numbers
@@ -144,6 +143,5 @@ def request_of(index_lists: Iterable[Any], length: int) -> Request | None:
         return None
     if all(type(indices) is list and indices and type(indices[0]) is int for indices in lists):
         # What torch's samplers give. One conversion for the chunk costs less than one for each.
-        bounds = np.array([0, *accumulate(map(len, lists))])
-        return Request(frame_numbers(list(chain.from_iterable(lists)), length), bounds)
+        return Request.of(lists, frame_numbers(list(chain.from_iterable(lists)), length))
     return Request.of([batch_frames(indices, length) for indices in lists])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ class Request(NamedTuple):
     bounds: Ints
 
     @classmethod
-    def of(cls, batches: Sequence[Ints]) -> "Request":
-        """From index arrays that are in range and not empty."""
-        return cls(np.concatenate(batches), np.array([0, *accumulate(map(len, batches))]))
+    def of(cls, batches: Sequence[Any], joined: Ints | None = None) -> "Request":
+        """From indices that are in range and not empty, which the caller may have `joined`."""
+        frames = np.concatenate(batches) if joined is None else joined
+        return cls(frames, np.array([0, *accumulate(map(len, batches))]))
