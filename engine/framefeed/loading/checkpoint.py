@@ -10,6 +10,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array
 from framefeed.base.errors import whole_number
+from framefeed.base.indices import as_array
 from framefeed.base.threads import ALONE
 from framefeed.datasets.dataset import Contents
 from framefeed.devices.cpu.executor import CpuExecutor
@@ -23,12 +24,16 @@ from framefeed.plan.chunk import Plan
 from framefeed.plan.spec import BatchSpec
 
 VERSION = 1
+_DIGEST_STEP = 1 << 18  # A slice's frames are a range, which must not become one table.
 
 
-def _digest(*arrays: Array) -> str:
+def _digest(*arrays: Array | range) -> str:
     digest = hashlib.blake2b(digest_size=8)
     for array in arrays:
-        digest.update(array.astype(array.dtype.newbyteorder("<")).tobytes() + b"|")
+        for first in range(0, len(array), _DIGEST_STEP):
+            piece = as_array(array[first : first + _DIGEST_STEP])
+            digest.update(piece.astype(piece.dtype.newbyteorder("<")).tobytes())
+        digest.update(b"|")
     return digest.hexdigest()
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from framefeed.base.dtypes import Element, Ints
+from framefeed.base.indices import as_array
 from framefeed.base.threads import Workers
 from framefeed.devices.executor import Executor
 from framefeed.jit.records import ALIGNMENT, CONSTANTS
@@ -55,12 +56,13 @@ class _Needed(NamedTuple):
 def _needed(column: Column) -> _Needed:
     frames, index, starts = None, None, column.starts
     if column.index is not None:
-        frames = np.unique(column.index)
+        used = as_array(column.index)
+        frames = np.unique(used)
         # Generated frames are made from their numbers, so none of their run may be left out.
         for run in np.flatnonzero((column.runs["nbytes"] == 0) & (column.runs["stride"] > 0)):
             if column.runs["nbytes"].any():
                 frames = np.union1d(frames, np.arange(*column.starts[run : run + 2]))
-        index = np.searchsorted(frames, column.index)
+        index = np.searchsorted(frames, used)
         starts = np.searchsorted(frames, column.starts)
     stored = stored_bytes(replace(column, index=frames))
     ends = np.concatenate([[0], np.cumsum(np.diff(starts) * stored.runs["nbytes"])])

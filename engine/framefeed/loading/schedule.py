@@ -94,6 +94,8 @@ def order_of(ordering: Ordering, data: Contents, spec: BatchSpec) -> Order:
 
 
 def _by_shape(column: Column) -> Membership:
+    if len(column.shapes) == 1:
+        return Membership.from_lengths([len(column)])
     if column.index is None:
         return Membership(column.starts, column.runs["shape"])
     return Membership.from_frames(column.runs["shape"][column.run_of(np.arange(len(column)))])
