@@ -262,7 +262,9 @@ def test_ops_apply_in_any_order(executor, data):
         for _ in range(data.draw(st.integers(1, 6))):
             op, expected = _random_op(data.draw, expected)
             ops.append(op)
-        assert_near(converted(array, *ops, **executor), expected)
+        assert_near(actual := converted(array, *ops, **executor), expected)
+        if executor["device"] != "cpu":
+            assert_same(actual, converted(array, *ops))
 
 
 def test_atoms_are_sorted_selected_repeated_and_summed(executor, tmp_path):

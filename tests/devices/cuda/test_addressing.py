@@ -89,6 +89,17 @@ def test_the_threads_of_a_block_copy_one_contiguous_run():
     assert (stops - starts).tolist() == [16 * THREADS] * 4
 
 
+@pytest.mark.parametrize("scale", [None, (2.0, 2.0)])
+def test_the_threads_of_a_block_write_one_contiguous_run_of_each_image_row(scale):
+    source = np.ones((16, 4096), np.float32)
+    geometry = (), source.size, 0, (4096, 1), source.shape, (0, 0), source.shape
+    stage = Image(Element("float32"), "float32", "float32", *geometry, scale=scale)
+    target, expected = np.zeros((2, *stage.out), np.float32)
+    run_first_block(stage, source, target)
+    expected[:8, : 4 * THREADS] = 1
+    np.testing.assert_array_equal(target, expected)
+
+
 def test_frames_beyond_4_gib_of_a_file_are_read(target, tmp_path):
     shape = (SIDE + 8, 128, 128)
     array = np.lib.format.open_memmap(tmp_path / "sparse.npy", "w+", np.float32, shape)

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import run_python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def sanitized():

@@ -148,11 +148,11 @@ template <class T, int N> struct alignas(sizeof(T) * N) Pack { T values[N]; };
 
 // Defines the entry point. Each job gets `1 << shift` neighbouring threads, its lanes, and each of
 // them calls `body`. If that returns false, the job's address is left in `*error`. Registers are
-// budgeted for `blocks` blocks on each multiprocessor: left to choose, ptxas spills some.
+// budgeted for `blocks` blocks on each multiprocessor: left to choose, ptxas spills some. With
+// `__restrict__` on the pointers, it would keep all of the image kernel's parameters in registers.
 #define KERNEL(Params, body, blocks)                                                               \
     extern "C" __global__ void __launch_bounds__(256, blocks)                                      \
-    run(const Params* __restrict__ params, const Job* __restrict__ jobs, int64 count, int64 shift, \
-        int64* error) {                                                                            \
+    run(const Params* params, const Job* jobs, int64 count, int64 shift, int64* error) {           \
         const int64 lanes = int64(1) << shift, stride = int64(gridDim.x) * blockDim.x;             \
         for (int64 t = int64(blockIdx.x) * blockDim.x + threadIdx.x; t < count << shift;           \
              t += stride) {                                                                        \

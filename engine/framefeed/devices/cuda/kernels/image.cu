@@ -2,59 +2,89 @@
 //
 // A thread writes a tile of ROWS x COLUMNS pixels. Going down the tile it keeps the last two
 // resampled lines in registers, so enlarging reads each source pixel about once.
+//
+// To fit in 64 registers, sides and steps are narrowed to 32 bits, and parameters are read where
+// they are used: every thread reads the same ones, so they come from the first-level cache.
 #include "common.cuh"
 
 constexpr int ROWS = 8, COLUMNS = 4;  // cuda/launch.py counts tiles of this size.
 
-// Sides, and steps along them, fit in 32 bits: narrowing them where they are used keeps the kernel
-// within its registers.
 struct Line { Work values[COLUMNS]; };
+struct Columns { int x[COLUMNS]; };  // Ascending, and counted from the window's left edge.
+struct Tile { int64 plane; int y, x; };
 
-template <class T> INLINE T apply(const Step& step, T value, int64 pixel) {
+// Emits nothing, but stops the compiler from holding what it has read in registers across a loop.
+INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+
+INLINE int at_most(int value, int limit) { return value < limit ? value : limit; }
+INLINE bool within(int position, int length) { return uint32(position) < uint32(length); }
+INLINE int clamped(int x, int last) { return x < 0 ? 0 : at_most(x, last); }
+
+// `first` numbers the first pixel of the line's row, in the window.
+template <class T>
+INLINE void apply(const Image& p, const Step& step, T (&values)[COLUMNS], const Columns& columns, int64 first) {
     if constexpr (is_float<T> || is_complex<T>) {
-        const int64 at = step.per_pixel ? pixel : 0;
-        if (step.kind != CLAMP) return value * step.a[at] + step.b[at];
+        if (int(step.kind) != CLAMP) {
+            const bool per_pixel = int(step.per_pixel);
+            const T *gain = step.a + (per_pixel ? first : 0), *offset = step.b + (per_pixel ? first : 0);
+#pragma unroll
+            for (int k = 0; k < COLUMNS; ++k) {
+                const uint32 x = clamped(columns.x[k], per_pixel ? int(p.width) - 1 : 0);
+                values[k] = values[k] * gain[x] + offset[x];
+            }
+            return;
+        }
     }
     if constexpr (is_float<T> || is_integer<T>) {
-        if (value < *step.a) value = *step.a;
-        if (value > *step.b) value = *step.b;
+#pragma unroll
+        for (int k = 0; k < COLUMNS; ++k) {
+            if (values[k] < *step.a) values[k] = *step.a;
+            if (values[k] > *step.b) values[k] = *step.b;
+        }
     }
-    return value;
 }
 
-// The canvas at some columns of one row. All loads are issued before any value is used.
+// Row `y` of the window, after the steps. A column outside it reads the nearest one, so that there
+// is no branch and all loads are issued before any value is used.
 template <bool ALIGNED>
-INLINE Line canvas(const Image& p, const Step* steps, const uint8* source, int64 plane, int row,
-                   const int (&columns)[COLUMNS]) {
-    const int y = row - int(p.top);
-    const bool row_inside = uint32(y) < uint32(p.height);
+INLINE Line window(const Image& p, const Job& job, int64 plane, int y, const Columns& columns) {
     const int64 first = plane * p.plane_size + p.origin + int64(y) * int(p.step_y);
-    const int64 first_fill = plane * p.fill_plane + int64(row) * int(p.fill_row);
     Line line;
 #pragma unroll
     for (int k = 0; k < COLUMNS; ++k) {
-        const int x = columns[k] - int(p.left);
-        if (row_inside && uint32(x) < uint32(p.width))
-            line.values[k] = convert<Work>(load(source, first + int64(x) * int(p.step_x), ALIGNED));
-        else
-            line.values[k] = p.fill[first_fill + columns[k]];
+        const int64 at = first + int64(clamped(columns.x[k], int(p.width) - 1)) * int(p.step_x);
+        line.values[k] = convert<Work>(load(job.source, at, ALIGNED));
     }
 #pragma unroll 1
-    for (int s = 0; row_inside && s < int(p.step_count); ++s) {
-        const Step step = steps[s];
-#pragma unroll
-        for (int k = 0; k < COLUMNS; ++k) {
-            const int x = columns[k] - int(p.left);
-            if (uint32(x) < uint32(p.width))
-                line.values[k] = apply(step, line.values[k], (plane * int(p.height) + y) * int(p.width) + x);
-        }
+    for (int s = 0; s < int(p.step_count); ++s) {
+        forget_loads();
+        apply(p, p.steps[s], line.values, columns, (plane * int(p.height) + y) * int(p.width));
     }
     return line;
 }
 
-INLINE void store(Target* out, const Line& line, int count) {
+// One row of the canvas: the window, with the fill around it.
+template <bool ALIGNED>
+INLINE Line canvas(const Image& p, const Job& job, int64 plane, int row, const Columns& columns) {
+    forget_loads();
+    const int y = row - int(p.top), width = within(y, int(p.height)) ? int(p.width) : 0;
+    const int leftmost = columns.x[0], rightmost = columns.x[COLUMNS - 1];
+    Line line = {};
+    if (width && leftmost < width && rightmost >= 0) line = window<ALIGNED>(p, job, plane, y, columns);
+    if (leftmost < 0 || rightmost >= width) {
+        const Work* fill = p.fill + plane * p.fill_plane + int64(row) * int(p.fill_row) + int(p.left);
+#pragma unroll
+        for (int k = 0; k < COLUMNS; ++k)
+            if (!within(columns.x[k], width)) line.values[k] = fill[columns.x[k]];
+    }
+    return line;
+}
+
+INLINE void store(const Image& p, const Job& job, const Tile& tile, int y, const Line& line) {
     constexpr int WIDE = sizeof(Target) * COLUMNS > 16 ? 16 / sizeof(Target) : COLUMNS;
-    if (count == COLUMNS && is_aligned(out, sizeof(Pack<Target, WIDE>))) {
+    Target* out = job.target + (tile.plane * int(p.out_height) + y) * int(p.out_width) + tile.x;
+    const int count = int(p.out_width) - tile.x;
+    if (count >= COLUMNS && is_aligned(out, sizeof(Pack<Target, WIDE>))) {
 #pragma unroll
         for (int first = 0; first < COLUMNS; first += WIDE) {
             Pack<Target, WIDE> pack;
@@ -69,87 +99,85 @@ INLINE void store(Target* out, const Line& line, int count) {
     }
 }
 
-struct Tile {
-    int64 plane;
-    int y, x, rows, columns;
-    Target* out;
-};
+INLINE bool tile_continues(const Image& p, int y) { return y % ROWS && y < int(p.out_height); }
 
-INLINE int at_most(int64 value, int64 limit) { return int(value < limit ? value : limit); }
-
-template <bool ALIGNED>
-INLINE void copy_tile(const Image& p, const Step* steps, const uint8* source, const Tile& tile) {
-    int columns[COLUMNS];
+template <bool ALIGNED> INLINE void copy_tile(const Image& p, const Job& job, const Tile& tile) {
+    Columns columns;
 #pragma unroll
-    for (int k = 0; k < COLUMNS; ++k) columns[k] = tile.x + at_most(k, tile.columns - 1);
+    for (int k = 0; k < COLUMNS; ++k) columns.x[k] = at_most(tile.x + k, int(p.out_width) - 1) - int(p.left);
+    int y = tile.y;
 #pragma unroll 1
-    for (int r = 0; r < tile.rows; ++r) {
-        const Line line = canvas<ALIGNED>(p, steps, source, tile.plane, tile.y + r, columns);
-        store(tile.out + int64(r) * int(p.out_width), line, tile.columns);
-    }
+    do store(p, job, tile, y, canvas<ALIGNED>(p, job, tile.plane, y, columns));
+    while (tile_continues(p, ++y));
+}
+
+// The weights of tap 0 or 1 along an axis of `outputs` pixels.
+INLINE const Work* weights_of(const Work* weights, int64 outputs, int tap) {
+    return weights + tap * ((outputs + TAP_LANES - 1) & -TAP_LANES);
+}
+
+// One tap's part of a canvas row that is resampled along x.
+template <bool ALIGNED, class T>
+INLINE Line weighted(const Image& p, const Job& job, const Tile& tile, int row, int tap) {
+    forget_loads();
+    Columns columns;
+#pragma unroll
+    for (int k = 0; k < COLUMNS; ++k)
+        columns.x[k] = at_most(p.x_index[tile.x + k] + tap * int(p.x_next), int(p.canvas_width) - 1) - int(p.left);
+    Line line = canvas<ALIGNED>(p, job, tile.plane, row, columns);
+    const T* weights = weights_of(p.x_weights, p.out_width, tap) + tile.x;
+#pragma unroll
+    for (int k = 0; k < COLUMNS; ++k) line.values[k] = line.values[k] * weights[k];
+    return line;
 }
 
 // `T` is Work. As a parameter it lets the compiler drop this for types with no arithmetic.
-template <bool ALIGNED, class T>
-INLINE void resample_tile(const Image& p, const Step* steps, const uint8* source, const Tile& tile) {
+template <bool ALIGNED, class T> INLINE void resample_tile(const Image& p, const Job& job, const Tile& tile) {
     if constexpr (is_float<T> || is_complex<T>) {
-        const int64 taps_x = (p.out_width + TAP_LANES - 1) & -TAP_LANES;
-        const int64 taps_y = (p.out_height + TAP_LANES - 1) & -TAP_LANES;
-        int near[COLUMNS], far[COLUMNS];
-        T near_weight[COLUMNS], far_weight[COLUMNS], above[COLUMNS] = {}, below[COLUMNS] = {};
-#pragma unroll
-        for (int k = 0; k < COLUMNS; ++k) {
-            near[k] = p.x_index[tile.x + k];
-            far[k] = at_most(near[k] + p.x_next, p.canvas_width - 1);
-            near_weight[k] = p.x_weights[tile.x + k];
-            far_weight[k] = p.x_weights[taps_x + tile.x + k];
-        }
+        T above[COLUMNS] = {}, below[COLUMNS] = {};
         int newest = -1;  // The canvas row in `below`; `above` holds the one before it, if needed.
+        // Each turn takes in a line or writes a row. With nested loops, ptxas spills.
 #pragma unroll 1
-        for (int r = 0; r < tile.rows; ++r) {
-            const int upper = p.y_index[tile.y + r];
-            const int lower = at_most(upper + p.y_next, p.canvas_height - 1);
-#pragma unroll 1
-            for (int row = newest < upper ? upper : newest + 1; row <= lower; ++row) {
-                const Line a = canvas<ALIGNED>(p, steps, source, tile.plane, row, near);
-                const Line b = canvas<ALIGNED>(p, steps, source, tile.plane, row, far);
+        for (int y = tile.y;;) {
+            const int upper = p.y_index[y], lower = at_most(upper + int(p.y_next), int(p.canvas_height) - 1);
+            if (newest < lower) {
+                newest = newest < upper ? upper : newest + 1;
+                const auto near = weighted<ALIGNED, T>(p, job, tile, newest, 0);
+                const auto far = weighted<ALIGNED, T>(p, job, tile, newest, 1);
 #pragma unroll
                 for (int k = 0; k < COLUMNS; ++k) {
                     above[k] = below[k];
-                    below[k] = a.values[k] * near_weight[k] + b.values[k] * far_weight[k];
+                    below[k] = near.values[k] + far.values[k];
                 }
+                continue;
             }
-            newest = lower;
-            const T w0 = p.y_weights[tile.y + r], w1 = p.y_weights[taps_y + tile.y + r];
+            const T w0 = p.y_weights[y], w1 = weights_of(p.y_weights, p.out_height, 1)[y];
             Line line;
 #pragma unroll
             for (int k = 0; k < COLUMNS; ++k)
                 line.values[k] = (upper == lower ? below[k] : above[k]) * w0 + below[k] * w1;
-            store(tile.out + int64(r) * int(p.out_width), line, tile.columns);
+            store(p, job, tile, y, line);
+            if (!tile_continues(p, ++y)) return;
         }
     }
 }
 
-INLINE bool image(const Image* params, const Job job, int64 lane, int64 lanes) {
+INLINE bool image(const Image* params, const Job& job, int64 lane, int64 lanes) {
     const Image& p = *params;
-    const Step* steps = p.steps;
-    const int64 across = (p.out_width + COLUMNS - 1) / COLUMNS, down = (p.out_height + ROWS - 1) / ROWS;
-    const bool aligned = is_aligned(job.source, alignof(Source));
-    for (int64 i = lane; i < p.planes * down * across; i += lanes) {
-        const int64 strip = i / across;
-        Tile tile;
-        tile.plane = strip / down;
-        tile.y = int(strip - tile.plane * down) * ROWS;
-        tile.x = int(i - strip * across) * COLUMNS;
-        tile.rows = at_most(ROWS, p.out_height - tile.y);
-        tile.columns = at_most(COLUMNS, p.out_width - tile.x);
-        tile.out = job.target + (tile.plane * p.out_height + tile.y) * p.out_width + tile.x;
-        if (p.y_index && aligned) resample_tile<true, Work>(p, steps, job.source, tile);
-        else if (p.y_index) resample_tile<false, Work>(p, steps, job.source, tile);
-        else if (aligned) copy_tile<true>(p, steps, job.source, tile);
-        else copy_tile<false>(p, steps, job.source, tile);
+    for (int64 i = lane;; i += lanes) {
+        forget_loads();
+        const int64 across = (p.out_width + COLUMNS - 1) / COLUMNS, down = (p.out_height + ROWS - 1) / ROWS;
+        if (i >= p.planes * down * across) return true;
+        const int64 strip = i / across, plane = strip / down;
+        const Tile tile = {plane, int(strip - plane * down) * ROWS, int(i - strip * across) * COLUMNS};
+        const bool aligned = is_aligned(job.source, alignof(Source));
+        if (p.y_index && aligned) resample_tile<true, Work>(p, job, tile);
+        else if (p.y_index) resample_tile<false, Work>(p, job, tile);
+        else if (aligned) copy_tile<true>(p, job, tile);
+        else copy_tile<false>(p, job, tile);
     }
-    return true;
 }
 
-KERNEL(Image, image, sizeof(Work) > 4 || sizeof(Target) > 4 ? 1 : 2)
+// Four blocks leave a thread 64 registers, three 80 and two 128. A resampling thread holds sixteen
+// values, and at 8 or 16 bytes each they leave too few of 64 for addresses: ptxas spills.
+KERNEL(Image, image, is_complex<Work> ? 2 : sizeof(Work) > 4 || sizeof(Source) > 4 ? 3 : 4)
