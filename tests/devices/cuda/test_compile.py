@@ -1,6 +1,8 @@
 """The shipped .cu files under NVRTC, and what their PTX and ptxas's report say."""
 
 import re
+import resource
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from framefeed.devices.cuda.compiler import ENTRY, KERNELS, architectures, compi
 from framefeed.devices.cuda.launch import THREADS, launch_of
 from framefeed.ops.stages import Random, Rows, Sum, Types, Variant
 
-pytest.importorskip("cupy")
+pytestmark = pytest.mark.extras
 
 TYPICAL = [
     Variant("image", Element("uint16"), "float32", "float32"),
@@ -23,8 +25,9 @@ TYPICAL = [
 
 
 @pytest.fixture(autouse=True)
-def uncached(monkeypatch):
-    """Where there is a driver NVRTC has a cache, and a hit comes with no report."""
+def uncached(monkeypatch, tmp_path):
+    """Where there is a driver NVRTC has a cache too, and a hit comes with no report."""
+    monkeypatch.setenv("FRAMEFEED_CACHE", str(tmp_path))
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
 
 
@@ -35,10 +38,19 @@ def assert_no_spills(variant, architecture):
     assert clean in compiled.log, (variant, architecture, compiled.log)
 
 
+def assert_image_fits(types, architecture, registers):
+    source, work, target = types.split()
+    variant = Variant("image", Element(source.lstrip(">"), source[0] == ">"), work, target)
+    assert_no_spills(variant, architecture)
+    used = re.search(r"Used (\d+) registers", compile_variant(variant, architecture).log)[1]
+    assert int(used) <= registers, (types, architecture)
+
+
 def test_every_kernel_is_listed():
     assert {v.kernel for v in TYPICAL} == {path.stem for path in KERNELS.glob("*.cu")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", TYPICAL, ids=str)
 def test_it_compiles_without_spills_for_every_architecture(variant):
     assert {80, 90} <= set(architectures())
@@ -54,17 +66,28 @@ def test_every_type_compiles_without_spills(name):
     assert_no_spills(Variant("rows", Element(name, True), target, target), 90)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["uint16", "float32"])
+def test_the_usual_images_take_64_registers_on_every_architecture(source):
+    for architecture in architectures():
+        assert_image_fits(f"{source} float32 float32", architecture, 64)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [90, 120])
 @pytest.mark.parametrize(
-    ("source", "work", "target"),
+    ("types", "registers"),
     [
-        ("float32", "float32", "float32"),
-        ("float64", "float32", "float16"),
-        ("complex128", "complex128", "complex128"),
-        ("bool", "bool", "bool"),
+        ("uint8 float32 bfloat16", 64),
+        ("bool bool bool", 64),
+        (">float64 float32 float16", 80),
+        ("float64 float64 float64", 80),
+        ("complex64 complex64 complex64", 128),
+        ("complex128 complex128 complex128", 128),
     ],
 )
-def test_images_of_other_types_compile_without_spills(source, work, target):
-    assert_no_spills(Variant("image", Element(source, source == "float64"), work, target), 90)
+def test_images_of_other_types_fit_their_registers(types, registers, architecture):
+    assert_image_fits(types, architecture, registers)
 
 
 @pytest.mark.parametrize("variant", TYPICAL, ids=str)
@@ -85,6 +108,10 @@ def test_plain_copies_move_16_bytes_at_a_time(name):
         assert len(re.findall(rf"\b{access}(\.global)?\.(v4\.[ub]32|v2\.[ub]64)", ptx)) >= 4
 
 
+def test_images_are_written_16_bytes_at_a_time():
+    assert re.search(r"\bst(\.global)?\.v4\.[fub]32", compile_variant(TYPICAL[0], 90).ptx)
+
+
 def test_arithmetic_is_neither_fused_nor_flushed():
     ptx = compile_variant(TYPICAL[0], 90).ptx
     assert "mul.rn.f32" in ptx
@@ -102,3 +129,67 @@ def test_a_newer_gpu_gets_ptx_and_an_older_one_an_error():
 def test_a_compile_error_shows_the_log():
     with pytest.raises(RuntimeError, match='"nothing" is undefined'):
         compiler.compile_variant(Variant("rows", Element("uint8"), "nothing", "uint8"), 90)
+
+
+@pytest.fixture
+def afresh():
+    """Compiles as a new process would. Gives the result, and whether NVRTC had to run."""
+    from cupy.cuda import nvrtc
+
+    def compile_afresh(variant=TYPICAL[-1], architecture=90):
+        with mock.patch.object(nvrtc, "compileProgram", wraps=nvrtc.compileProgram) as compiling:
+            return compile_variant.__wrapped__(variant, architecture), compiling.called
+
+    return compile_afresh
+
+
+def test_a_later_process_takes_the_kernel_from_the_disk(afresh, tmp_path):
+    compiled, ran = afresh()
+    assert ran and afresh() == (compiled, False)
+    assert [path.parent.name for path in tmp_path.glob("*/*")] == ["cuda"]
+
+
+def test_the_cache_is_in_the_users_cache_directory_by_default(afresh, tmp_path, monkeypatch):
+    monkeypatch.delenv("FRAMEFEED_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    afresh()
+    assert len(list(tmp_path.glob("framefeed/cuda/*"))) == 1
+
+
+def test_another_source_option_or_nvrtc_is_compiled_anew(afresh, monkeypatch):
+    afresh()
+    assert afresh(architecture=80)[1]
+    assert afresh(TYPICAL[-1]._replace(target="float64"))[1]
+    monkeypatch.setattr("cupy.cuda.nvrtc.getVersion", lambda: (99, 0))
+    assert afresh()[1]
+    edited = compiler.source_of("random") + "\n"
+    monkeypatch.setattr(compiler, "source_of", lambda kernel: edited)
+    assert afresh()[1]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[:-100], lambda b: b[:-1] + b"x", lambda b: bytes(len(b))]
+)
+def test_a_damaged_entry_is_replaced(afresh, tmp_path, damage):
+    compiled, _ = afresh()
+    (entry,) = tmp_path.glob("cuda/*")
+    entry.write_bytes(damage(entry.read_bytes()))
+    again, ran = afresh()
+    assert ran and again.image == compiled.image
+    assert afresh() == (again, False)
+
+
+def test_a_cache_that_cannot_be_written_only_costs_a_compile(afresh, tmp_path):
+    (tmp_path / "cuda").touch()  # Permissions would not stop root.
+    assert afresh()[0].image.startswith(b"\x7fELF")
+
+
+def test_a_full_cache_only_costs_a_compile_and_keeps_no_part(afresh, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        compiled, _ = afresh()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert compiled.image.startswith(b"\x7fELF")
+    assert list((tmp_path / "cuda").iterdir()) == []
