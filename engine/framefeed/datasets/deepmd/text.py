@@ -1,6 +1,6 @@
 """`type.raw` and `type_map.raw`, however they were typed."""
 
-import codecs
+import json
 import re
 from functools import lru_cache
 
@@ -16,20 +16,13 @@ _COMMENT = re.compile(r"#[^\r\n]*")
 _SEPARATORS = str.maketrans(
     dict.fromkeys(",;|[]()\"'\u2018\u2019\u201c\u201d\ufeff\u200b\x1a", " ")
 )
+_WINDOWS_1252 = dict(enumerate(bytes(range(128, 256)).decode("cp1252", "replace"), 0xDC80))
 _DECIMAL_COMMA = re.compile(r"(\s*\d+,0+\s*[\r\n]){2,}\s*(\d+,0+\s*)?")
 
 
 def _text(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    elif content[:2].count(0) == 1:  # UTF-16 with no byte order mark.
-        text = content.decode("utf-16-le" if content[0] else "utf-16-be", errors="replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
-    return _COMMENT.sub("", text)
+    text = content.decode(json.detect_encoding(content), errors="surrogateescape")
+    return _COMMENT.sub("", text).translate(_WINDOWS_1252)
 
 
 def type_names(content: bytes, name: str) -> tuple[str, ...]:
