@@ -102,19 +102,10 @@ def _directories(root: str, nested: bool) -> Iterator[tuple[str, set[str], list[
 
 
 def _read_text(path: str) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        content = os.read(descriptor, 1 << 14)
-        if len(content) == 1 << 14:
-            if (size := File.at(path).size) > MAX_TEXT_BYTES:
-                raise DataError(f"{path} has {size:,} bytes; the limit is {MAX_TEXT_BYTES:,}.")
-            while more := os.read(descriptor, size):
-                content += more
-    except IsADirectoryError:
-        raise DataError(f"{path} is a directory, but a text file was expected.") from None
-    finally:
-        os.close(descriptor)
-    return content
+    if (size := File.at(path).size) > MAX_TEXT_BYTES:
+        raise DataError(f"{path} has {size:,} bytes; the limit is {MAX_TEXT_BYTES:,}.")
+    with open(path, "rb", buffering=0) as stream:  # A buffer slows thousands of small files.
+        return stream.read()
 
 
 def _directory_systems(
