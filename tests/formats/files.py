@@ -38,3 +38,13 @@ def as_frames(array, frame_ndim, frames_last):
     if frames_last:
         array = np.moveaxis(array, range(frame_ndim), range(-frame_ndim, 0))
     return array.reshape(-1, *array.shape[array.ndim - frame_ndim :])
+
+
+class Plain:
+    """The least that counts as an array."""
+
+    def __init__(self, array):
+        self.shape, self.dtype, self._array = array.shape, array.dtype, array
+
+    def __getitem__(self, key):
+        return self._array[key]

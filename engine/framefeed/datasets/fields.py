@@ -11,7 +11,7 @@ from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Shape, stored_element
 from framefeed.base.errors import DataError, did_you_mean, whole_number
 from framefeed.datasets.runs import conversion, frame_runs, warn_if_slow
 from framefeed.formats.address import stored_arrays
-from framefeed.formats.arrays import MAX_FRAME_ELEMENTS, StoredArray
+from framefeed.formats.arrays import StoredArray, require_frame, require_length
 from framefeed.plan.column import Column, column_of
 
 
@@ -66,13 +66,14 @@ def open_fields(
         dtype = common_type(element.name for element in elements)
         axes = [_split_axes(array, ndim, bool(last)) for array in arrays]
         _require_joinable(arrays, axes)
+        lengths = [math.prod(counts) for counts, _ in axes]
+        require_length(f"Field {name!r}, from {arrays[0].name} on,", sum(lengths))
         runs = [
             run
             for array, element, (counts, frame) in zip(arrays, elements, axes, strict=True)
             for run in frame_runs(array, counts, frame, bool(last), conversion(element, dtype))
         ]
         every_run += runs
-        lengths = [math.prod(counts) for counts, _ in axes]
         fields[name] = OpenField(column_of(runs), [array.name for array in arrays], lengths)
     warn_if_slow(every_run)
     return fields
@@ -104,11 +105,7 @@ def _split_axes(array: StoredArray, frame_ndim: Any, frames_last: bool) -> tuple
     counts, frame = (
         (shape[split:], shape[:split]) if frames_last else (shape[:split], shape[split:])
     )
-    if math.prod(n or 1 for n in frame) > MAX_FRAME_ELEMENTS:
-        raise DataError(
-            f"Frames of {array.name} would have shape {frame}, and the limit is 2**36 values. If "
-            "several axes count frames, set frame_ndim."
-        )
+    require_frame(array.name, frame, "If several axes count frames, set frame_ndim.")
     return counts, frame
 
 

@@ -1,27 +1,25 @@
 """Any other format, through an object that gives a dict of arrays for each index."""
 
 import math
-import os
-import threading
 from bisect import bisect_right
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from framefeed.base.dtypes import Array, Element, Ints, Shape, stored_element
 from framefeed.base.errors import DataError
 from framefeed.datasets.dataset import Contents, Dataset
 from framefeed.datasets.fields import common_type
 from framefeed.datasets.runs import absent_run, conversion
-from framefeed.formats.address import in_memory
+from framefeed.formats.arrays import require_frame
+from framefeed.formats.memory import lock_of, plain_array
 from framefeed.jit.records import ALIGNMENT
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, Run, column_of
-from framefeed.read.sources import Memory
 
+_MOST_SAMPLES = 1 << 32
 _Kind = tuple[Element, Shape] | None
 """A value's type and shape, or None where a sample lacks it."""
 
@@ -43,6 +41,11 @@ def from_reader(reader: Any) -> Dataset:
     length = len(reader)
     if not length:
         raise DataError(f"The reader {type(reader).__name__} is empty, so its fields are unknown.")
+    if length > _MOST_SAMPLES:
+        raise DataError(
+            f"The reader {type(reader).__name__} has {length:,} samples, and the limit is 2**32, "
+            "since each is read to learn its shapes."
+        )
     columns = partial(reader_columns, reader, length)
     return Dataset(Contents(columns, (type(reader).__name__,), Membership.from_lengths([length])))
 
@@ -57,15 +60,10 @@ class _Samples:
         self._reader, self.name = reader, f"the reader {type(reader).__name__}"
         self.kinds: dict[str, tuple[list[int], list[_Kind]]] = {}
         """For each key: the samples at which its kind changes, and the kind from there on."""
-        self._locks: dict[int, threading.Lock] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_locks": {}}
 
     def read(self, index: int) -> dict[str, tuple[_Kind, bytes]]:
-        # One lock for each process, since a fork may copy it while it is taken. The bytes are
-        # copied under it, because a reader may reuse its arrays.
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
+        # The bytes are copied under the lock, because a reader may reuse its arrays.
+        with lock_of(self._reader):
             sample = self._reader[index]
             if not isinstance(sample, Mapping) or not all(isinstance(key, str) for key in sample):
                 raise DataError(
@@ -73,10 +71,20 @@ class _Samples:
                     "array was expected."
                 )
             return {
-                key: _value(value, f"{key!r} in sample {index} of {self.name}")
+                key: self._value(value, key, index)
                 for key, value in sample.items()
                 if value is not None
             }
+
+    def _value(self, value: Any, key: str, index: int) -> tuple[_Kind, bytes]:
+        name = f"{key!r} in sample {index} of {self.name}"
+        try:
+            # With no index in its text, Python shows a warning once, not for every sample.
+            array, known_as = plain_array(value, f"{key!r} in {self.name}")
+        except ValueError as error:
+            raise DataError(f"{name} is not an array: {error}") from None
+        require_frame(name, array.shape)
+        return (stored_element(array.dtype, name, known_as), array.shape), array.tobytes()
 
     def survey(self, length: int) -> None:
         for index in range(length):
@@ -112,16 +120,6 @@ class _Samples:
 
 def _words(kind: _Kind) -> str:
     return "missing" if kind is None else f"{kind[0].name} of shape {kind[1]}"
-
-
-def _value(value: Any, name: str) -> tuple[_Kind, bytes]:
-    try:
-        stored = in_memory(value if isinstance(value, torch.Tensor) else np.asarray(value), name)
-    except ValueError as error:
-        raise DataError(f"{name} is not an array: {error}") from None
-    element = stored_element(stored.dtype, name, stored.known_as)
-    array: Any = stored.holder.array if isinstance(stored.holder, Memory) else stored.holder
-    return (element, stored.shape), array.tobytes()
 
 
 def reader_columns(reader: Any, length: int) -> dict[str, Column]:

@@ -1,16 +1,19 @@
 """From an array and its frame axes to runs: by extent where that is possible, else by a decoder."""
 
 import math
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache as memoised
+from weakref import WeakValueDictionary
 
+import cachetools
 import numpy as np
 
 from framefeed.base.dtypes import Array, Element, Shape
+from framefeed.base.errors import DataError
+from framefeed.base.warn import warn
 from framefeed.formats import cache
-from framefeed.formats.arrays import ByteStore, StoredArray
+from framefeed.formats.arrays import ByteStore, StoredArray, Strided
 from framefeed.formats.decoders import Indexed, Interleaved, Regrouped, Streamed
 from framefeed.ops import Orient
 from framefeed.ops.fuse import fuse
@@ -20,6 +23,7 @@ from framefeed.read.sources import Memory, Source
 from framefeed.read.stores import File
 
 _SLOW_FROM_BYTES = 1 << 20
+_MOST_FORTRAN_LINES = 1 << 22  # Each is a run.
 _NOTHING = np.empty(0)
 
 
@@ -42,7 +46,7 @@ def frame_runs(
     if not total or not nbytes:
         return [Run(total, _NOTHING, frame, recipe)]
     if isinstance(holder, Memory) and frames_last:
-        array = array._replace(holder=holder.array)
+        array = array._replace(holder=Strided(holder))
     elif isinstance(holder, File | Memory | ByteStore):
         if array.fortran == frames_last or (total == 1 and not array.fortran):
             return _contiguous_runs(array, counts, frame, recipe)
@@ -64,14 +68,18 @@ def _contiguous_runs(array: StoredArray, counts: Shape, frame: Shape, recipe: Re
     run = Run(math.prod(counts), source, frame, recipe, offset, stride, nbytes)
     if not array.fortran:
         return [run]
+    lines = math.prod(counts[:-1])
+    if lines > _MOST_FORTRAN_LINES or (len(frame) > 2 and math.prod(frame) >= 1 << 31):
+        raise DataError(
+            f"{array.name} has shape {array.shape} in Fortran order, where the limits are 2**22 "
+            "lines of frames and 2**31 - 1 values in a volume. Save it in C order."
+        )
     if len(frame) == 2:
         run = run._replace(recipe=fuse(recipe, frame[::-1], Orient(transpose=True))[0])
     elif len(frame) > 2:
-        index_map = np.arange(math.prod(frame), dtype=np.int32).reshape(frame, order="F").ravel()
         (rows,) = recipe
         assert isinstance(rows, Rows)
-        run = run._replace(recipe=(replace(rows, width=1),), index_map=index_map)
-    lines = math.prod(counts[:-1])
+        run = run._replace(recipe=(replace(rows, width=1),), index_map=_fortran_map(frame))
     firsts = np.arange(lines).reshape(counts[:-1], order="F").ravel().tolist()
     return [
         run._replace(
@@ -79,6 +87,12 @@ def _contiguous_runs(array: StoredArray, counts: Shape, frame: Shape, recipe: Re
         )
         for first in firsts
     ]
+
+
+@cachetools.cached(WeakValueDictionary())
+def _fortran_map(frame: Shape) -> Array:
+    """Where each value of a frame is stored. The files that are being opened share one."""
+    return np.arange(math.prod(frame), dtype=np.int32).reshape(frame, order="F").ravel()
 
 
 def reshaped_run(
@@ -105,7 +119,7 @@ def warn_if_slow(runs: Iterable[Run]) -> None:
     """Give one warning if any of these frames are slow to read."""
     for run in runs:
         if reason := _why_slow(run.source):
-            warnings.warn(reason, stacklevel=4)
+            warn(reason)
             return
 
 
@@ -116,7 +130,7 @@ def _why_slow(source: object) -> str | None:
     resident = "Use resident=True if it fits, or"
     holder = source.array.holder
     chunks = getattr(holder, "chunks", None)
-    unchunked = source.frames_last and chunks is None and not isinstance(holder, np.ndarray)
+    unchunked = source.frames_last and chunks is None and not isinstance(holder, Strided)
     spread = isinstance(source, Interleaved) or (isinstance(source, Indexed) and unchunked)
     if spread and nbytes >= _SLOW_FROM_BYTES and source.frame:
         layout = (

@@ -7,6 +7,7 @@ import numpy as np
 
 from framefeed.base.errors import whole_number
 from framefeed.datasets.dataset import Contents, Dataset
+from framefeed.formats.arrays import require_frame, require_length
 from framefeed.ops.stages import Random
 from framefeed.order.membership import Membership
 from framefeed.order.shuffle import key_of
@@ -19,6 +20,7 @@ def synthetic(length: int, fields: Mapping[str, Any], *, seed: int = 0) -> Datas
 
     A value is a pure function of seed, field name and position, the same on CPU and GPU.
     """
+    require_length("The synthetic dataset", whole_number("length", length))
     length, seed = whole_number("length", length, 0), whole_number("seed", seed)
     if (
         not isinstance(fields, Mapping)
@@ -33,7 +35,9 @@ def synthetic(length: int, fields: Mapping[str, Any], *, seed: int = 0) -> Datas
     columns = {}
     for name, given in fields.items():
         sides = given if np.ndim(given) else [given]
-        shape = tuple(whole_number(f"Each side of {name!r}", side, 0) for side in sides)
+        what = f"Each side of {name!r}"
+        require_frame(f"field {name!r}", tuple(max(whole_number(what, n), 0) for n in sides))
+        shape = tuple(whole_number(what, side, 0) for side in sides)
         key = int(key_of("synthetic", seed, name).view(np.int64)[0])
         columns[name] = column_of([Run(length, numbers, shape, (Random(key),), stride=1)])
     return Dataset(Contents(columns, ("synthetic",), Membership.from_lengths([length])))

@@ -42,13 +42,19 @@ class ByteStore(Protocol):
         """Fill a contiguous uint8 array."""
 
 
+class Strided(NamedTuple):
+    """An array in memory whose frames have to be gathered."""
+
+    memory: Memory
+
+
 class StoredArray(NamedTuple):
     """An array whose header has been read: plain bytes at an offset, or something to index."""
 
     name: str
     shape: Shape
     dtype: np.dtype[Any]
-    holder: File | Memory | ByteStore | ArrayLike
+    holder: File | Memory | Strided | ByteStore | ArrayLike
     offset: int = 0
     fortran: bool = False
     """Whether the plain bytes are in column-major order, and that makes a difference."""
@@ -77,6 +83,21 @@ def require_shape(name: str, shape: Shape) -> None:
         raise DataError(
             f"{name} claims the shape {shape!s:.200}, but an array has from 0 to 2**56 values."
         )
+
+
+def require_frame(name: str, shape: Shape, advice: str = "") -> None:
+    """Refuse the shape of a frame that is past the limits."""
+    if math.prod(n or 1 for n in shape[:MAX_AXES]) > MAX_FRAME_ELEMENTS:
+        raise DataError(
+            f"Frames of {name} would have shape {shape!s:.200}, and the limit is 2**36 values."
+            f" {advice}".rstrip()
+        )
+    require_shape(f"Each frame of {name}", shape)
+
+
+def require_length(name: str, frames: int) -> None:
+    if frames > MAX_ELEMENTS:
+        raise DataError(f"{name} would have {frames:,} frames, and the limit is 2**56.")
 
 
 def choose_member(path: str, member: str | None, names: Collection[str]) -> str:

@@ -13,8 +13,9 @@ import numpy as np
 from framefeed.base.dtypes import Array, Ints, Shape
 from framefeed.base.errors import DataError
 from framefeed.formats import cache
-from framefeed.formats.arrays import ByteStore, StoredArray
+from framefeed.formats.arrays import ByteStore, StoredArray, Strided
 from framefeed.formats.hdf5 import Hdf5Array
+from framefeed.formats.memory import lock_of, plain_array
 from framefeed.read.sources import Decoder
 from framefeed.read.stores import File
 
@@ -62,7 +63,8 @@ def _byte_reader(holder: Any) -> Iterator[Callable[[Array, int], None]]:
 
             def read_into(out: Array, offset: int) -> None:
                 stream.seek(offset)
-                if stream.readinto(out.reshape(-1).view(np.uint8).data) != out.nbytes:
+                memory = out.reshape(-1).view(np.uint8).data
+                if stream.readinto(memory) != out.nbytes:  # type: ignore[attr-defined]
                     raise DataError(f"{file.name} ends before byte {offset + out.nbytes:,}.")
 
             yield read_into
@@ -146,8 +148,8 @@ class Indexed(_Frames):
         holder: Any = self.array.holder
         out = np.empty((len(frames), *self.frame), self.array.dtype)
         where = np.unravel_index(frames, self.counts) if self.counts else ()
-        if isinstance(holder, np.ndarray):
-            out[...] = self._frames_first(holder, len(self.counts))[where]
+        if isinstance(holder, Strided):
+            out[...] = self._frames_first(holder.memory.array, len(self.counts))[where]
             return out
         with ExitStack() as stack:
             getters: list[Any] = []
@@ -155,9 +157,7 @@ class Indexed(_Frames):
             def fetch(ranges: list[tuple[int, int]]) -> Array:
                 if not getters:
                     lazy = isinstance(holder, Hdf5Array)
-                    getters.append(
-                        stack.enter_context(holder.opened()) if lazy else holder.__getitem__
-                    )
+                    getters.append(stack.enter_context(holder.opened()) if lazy else self._index)
                 return self._slab(getters[0], ranges)
 
             if (block := self.block) is not None and self.counts:
@@ -170,6 +170,12 @@ class Indexed(_Frames):
         if isinstance(holder, Hdf5Array):
             holder.confirm()
         return out
+
+    def _index(self, key: Any) -> Array:
+        """Values of a user's object, copied under its lock because it may reuse its array."""
+        holder: Any = self.array.holder
+        with lock_of(holder):
+            return plain_array(holder[key], self.name)[0].copy()
 
     def _read_blocks(self, block: Shape, where: tuple[Ints, ...], fetch: Any, out: Array) -> None:
         grid = [-(-count // side) for count, side in zip(self.counts, block, strict=True)]
@@ -190,7 +196,7 @@ class Indexed(_Frames):
         """The frames in a range along each counting axis, with those axes first."""
         key, rest = tuple(slice(*span) for span in ranges), (slice(None),) * len(self.frame)
         key = (*rest, *key) if self.frames_last else key
-        values = np.asarray(get(key[0] if len(key) == 1 else key))
+        values = get(key[0] if len(key) == 1 else key)
         counts = tuple(stop - start for start, stop in ranges)
         expected = (*self.frame, *counts) if self.frames_last else (*counts, *self.frame)
         if values.shape != expected or not np.can_cast(values.dtype, self.array.dtype):

@@ -1,18 +1,55 @@
 """The places that frames are read from."""
 
+import weakref
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import torch
 
 from framefeed.base.dtypes import Array, Ints
 from framefeed.read.stores import File
 
 
-@dataclass(frozen=True, eq=False)
 class Memory:
-    """A C-contiguous array, read where it is."""
+    """An array that cannot be resized while this lives, and whose bytes survive pickling.
 
-    name: str
-    array: Array
+    As the source of a run it is C-contiguous. Pass a user's array through `immovable` first.
+    """
+
+    __slots__ = ("_pin", "array", "name")
+
+    def __init__(self, name: str, array: Array) -> None:
+        self.name, self.array, owner = name, array, _owner(array)
+        # NumPy refuses to resize an array that has a weak reference, even with refcheck=False.
+        self._pin = weakref.ref(owner) if isinstance(owner, np.ndarray) else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        array, dtype = self.array, self.array.dtype
+        if dtype.isnative:
+            return Memory, (self.name, array)
+        # NumPy would swap the bytes as it unpickles, and the recipe would swap them again.
+        return _relabelled, (self.name, array.view(dtype.newbyteorder()), dtype)
+
+
+def _relabelled(name: str, array: Array, dtype: np.dtype[Any]) -> Memory:
+    return Memory(name, array.view(dtype))
+
+
+def immovable(array: Array) -> Array:
+    """The array, or a copy if it shows a tensor's memory that is not yet shared.
+
+    `share_memory_` would free that memory, and sending the tensor to a worker calls it.
+    """
+    owner = _owner(array)
+    movable = isinstance(owner, torch.Tensor) and not owner.untyped_storage().is_shared()
+    return array.copy("K") if movable else array
+
+
+def _owner(memory: Any) -> Any:
+    while isinstance(memory, np.ndarray) and memory.base is not None:
+        memory = memory.base
+    return memory
 
 
 class Decoder(Protocol):

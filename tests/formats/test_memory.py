@@ -1,0 +1,145 @@
+"""Users' own arrays keep their values, whatever is done to them or to the dataset."""
+
+import copy
+import multiprocessing
+import pickle
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import framefeed as ff
+from tests.formats.files import Plain, as_frames, frames_of
+from tests.support import assert_same, load, noise
+
+X = noise((6, 4, 3))
+HOLDERS = {
+    "C": lambda x: x,
+    "Fortran": np.asfortranarray,
+    "strided": lambda x: np.repeat(x, 2, axis=1)[:, ::2],
+    "masked": np.ma.array,
+    "array-like": Plain,
+}
+
+
+@pytest.mark.parametrize("frames_last", [False, True])
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("dtype", [">u2", ">c8"])
+def test_big_endian_values_survive_pickling(holder, dtype, frames_last):
+    values = X.astype(dtype)
+    dataset = ff.open_frames(HOLDERS[holder](values), frames_last=frames_last)
+    copies = [pickle.loads(pickle.dumps(dataset, protocol)) for protocol in range(6)]
+    for other in *copies, copy.deepcopy(copies[4]), dataset:
+        assert_same(load(other)["frames"], as_frames(values, 2, frames_last))
+
+
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t.mT, lambda t: t.numpy()[1:]])
+def test_a_tensor_may_move_to_shared_memory(view):
+    tensor = torch.from_numpy(noise((8, 128, 128))).clone()
+    expected = np.asarray(view(tensor)).copy()
+    with ff.Feed(ff.open_frames(view(tensor)), device="cpu") as feed:
+        tensor.share_memory_()
+        litter = [torch.full_like(tensor, -1) for _ in range(4)]  # Takes what was freed.
+        (batch,) = feed.load_batches([range(len(expected))])
+    assert_same(batch["frames"], expected)
+    del litter
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[1:], lambda x: x.T])
+def test_an_array_cannot_be_resized_under_a_dataset(view):
+    array = X.copy()
+    dataset = ff.open_frames(view(array))
+    with pytest.raises(ValueError, match="cannot resize"):
+        array.resize((1000, 4, 3), refcheck=False)
+    assert_same(load(dataset)["frames"], view(X))
+
+
+@pytest.mark.parametrize("source", [X.copy(), torch.from_numpy(X.copy()).share_memory_()])
+def test_memory_that_cannot_move_is_not_copied(source):
+    dataset = ff.open_frames(source)
+    source[2] = 7
+    assert (dataset[2]["frames"] == 7).all()
+
+
+class OneAtATime(Plain):
+    """It has one buffer, which is wrong for a caller as soon as another comes."""
+
+    chunks = (2, 4, 3)
+
+    def __init__(self, array):
+        super().__init__(array)
+        self.buffer = np.empty_like(array)
+
+    def __getitem__(self, key):
+        values = self._array[key]
+        self.buffer[: len(values)] = values
+        time.sleep(0.001)
+        return self.buffer[: len(values)]
+
+
+def test_one_thread_at_a_time_indexes_an_object_that_datasets_share():
+    source = OneAtATime(X)
+    source.chunks = None
+    pair = [ff.open_frames({"a": source, "b": source}) for _ in range(2)]
+    datasets = [*pair, *pickle.loads(pickle.dumps(pair))]
+    jobs = [(dataset, frame) for frame in range(6) for dataset in datasets] * 3
+    with ThreadPoolExecutor(8) as pool:
+        results = pool.map(lambda job: job[0][job[1]], jobs)
+    for (_, frame), result in zip(jobs, results, strict=True):
+        assert_same(result["a"], X[frame])
+        assert_same(result["b"], X[frame])
+
+
+def test_cached_blocks_outlive_an_objects_buffer():
+    values = noise((4, 1024, 512))
+    source = OneAtATime(values)
+    source.chunks = (2, 1024, 512)
+    dataset = ff.open_frames(source)
+    for frame in 0, 2, 1:
+        assert_same(dataset[frame]["frames"], values[frame])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_forked_during_a_read_can_read():
+    entered, leave = threading.Event(), threading.Event()
+
+    class Slow(Plain):
+        def __getitem__(self, key):
+            if key.start == 0:
+                entered.set()
+                leave.wait(60)
+            return super().__getitem__(key)
+
+    dataset = ff.open_frames(Slow(X))
+    dataset[1]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(dataset.__getitem__, 0)
+        assert entered.wait(60)
+        child = multiprocessing.get_context("fork").Process(target=dataset.__getitem__, args=[1])
+        child.start()
+        child.join(30)
+        child.kill()
+        leave.set()
+    assert child.exitcode == 0
+
+
+MASKED = np.ma.masked_greater(X, 50)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: frames_of(MASKED),
+        lambda: frames_of(MASKED.T, frames_last=True).mT,
+        lambda: frames_of(Plain(MASKED)),
+        lambda: load(ff.open_frames(X).with_fields({"x": MASKED}))["x"],
+        lambda: load(ff.from_reader([{"x": frame} for frame in MASKED]))["x"],
+        lambda: load(ff.from_reader([{"x": list(frame)} for frame in MASKED]))["x"],
+    ],
+)
+def test_a_mask_is_not_dropped_in_silence(read):
+    with pytest.warns(UserWarning, match=r"The mask of .*array.filled"):
+        assert_same(read(), X)
