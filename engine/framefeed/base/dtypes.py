@@ -1,5 +1,6 @@
 """Element types: the ones that both a file and a torch tensor can hold."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
@@ -93,18 +94,30 @@ def stored_element(dtype: np.dtype[Any], where: str, stored_dtype: Any = None) -
 
 
 def _why_unreadable(dtype: np.dtype[Any]) -> str:
-    if dtype.hasobject:
-        return "holds pickled Python objects, which are never loaded. Save a numeric array."
     if dtype.names is not None:
         return (
             f"holds records with the fields {', '.join(dtype.names[:8])}, which torch has no type "
             "for. Open each field as its own array: {name: records[name]}."
         )
-    if dtype.kind == "V":
+    if dtype.kind == "V" and dtype.itemsize <= 2:
+        example = "bfloat16" if dtype.itemsize == 2 else "float8_e4m3fn"
         return (
             f"holds untyped {dtype.itemsize}-byte values, which is how NumPy saves bfloat16 and "
-            "float8. Name the type, as in stored_dtype=torch.bfloat16."
+            f"float8. Name the type to ff.open_frames or ff.open_folder, as in "
+            f"stored_dtype=torch.{example}."
         )
-    kinds = {"S": "strings", "U": "strings", "M": "dates", "m": "time spans"}
+    if dtype.kind == "O":
+        return f"holds {_objects(dtype.metadata or {})}. Save a numeric array."
+    kinds = dict.fromkeys("SUT", "strings") | {"M": "dates", "m": "time spans", "V": "raw bytes"}
     what = kinds.get(dtype.kind, "long doubles")
     return f"holds {what} ({dtype}), which torch has no type for. Save it as a plain numeric type."
+
+
+def _objects(notes: Mapping[str, Any]) -> str:
+    """What an array of objects holds. h5py notes it in the type."""
+    if "vlen" in notes:
+        what = "strings" if isinstance(notes["vlen"], type) else "rows of varying length"
+        return f"{what}, which torch has no type for"
+    if "ref" in notes:
+        return "references to other HDF5 objects, as in a MATLAB cell array"
+    return "pickled Python objects, which are never loaded"

@@ -1,21 +1,24 @@
 """HDF5 datasets: contiguous ones by extent, the others through h5py."""
 
-import errno
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from framefeed.base.dtypes import Shape
+from framefeed.base.dtypes import INTEGERS, Array, Shape
 from framefeed.base.errors import DataError
-from framefeed.formats.arrays import StoredArray, blames_content, choose_member, require_shape
+from framefeed.formats.arrays import MAX_AXES, StoredArray, choose_member, require_shape
+from framefeed.formats.hdf5_files import node_at, require_filters
+from framefeed.formats.hdf5_files import reading as reading
+from framefeed.formats.hdf5_parts import Parts, external_storage
 from framefeed.read.stores import File, absolute
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_MATLAB_TYPES = {"single": "float32", "logical": "uint8", "char": "uint16"}
 
 
 def recognises(path: str, lead: bytes) -> bool:
@@ -32,20 +35,6 @@ def arrays(path: str, member: str | None) -> list[StoredArray]:
     return [open_hdf5(path, member)]
 
 
-@contextmanager
-def reading(path: str) -> Iterator[Any]:
-    """An open h5py file. HDF5's complaints about its content become DataErrors."""
-    import h5py  # Not at the top: it is slow to import, and most runs need none of it.
-
-    try:
-        with h5py.File(path, "r") as handle:
-            yield handle
-    except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
-        if not blames_content(error):
-            raise
-        raise DataError(f"{path} is a truncated, damaged or locked HDF5 file ({error}).") from None
-
-
 def open_hdf5(path: str, member: str | None) -> StoredArray:
     """Describe the dataset at `member`, or the only array in or below that group."""
     import h5py
@@ -53,32 +42,20 @@ def open_hdf5(path: str, member: str | None) -> StoredArray:
     file = File.at(path)
     with reading(path) as handle:
         address = "/" + (member or "").strip("/")
-        node = _node(handle, address)
+        node = node_at(handle, address)
         if not isinstance(node, h5py.Dataset):
             found = isinstance(node, h5py.Group)
-            names = arrays_in(handle, address if found else "/")
+            names = arrays_in(handle, address) if found else arrays_in(handle, "/", whole=False)
             address = choose_member(path, None if found else address, names)
-            node = _node(handle, address)
+            node = node_at(handle, address)
         return describe(node, f"{path}#{address}", file)
 
 
-def _node(handle: Any, address: str) -> Any:
-    """What is at an address, or None."""
-    import h5py
+def arrays_in(handle: Any, address: str, whole: bool = True) -> dict[str, Shape]:
+    """The shape of each array of numbers below a group, by address. Aliases are left out.
 
-    # HDF5 would read only as far as a NUL, and h5py takes no surrogates.
-    if re.search("[\0\ud800-\udfff]", address):
-        return None
-    node = handle.get(address)
-    link = handle.get(address, getlink=True) if node is None and address in handle else None
-    if isinstance(link, h5py.ExternalLink):
-        reason = f"{handle.filename}#{address} links to {link.path} in a file that lacks it"
-        raise FileNotFoundError(errno.ENOENT, f"{reason} or is missing", link.filename)
-    return node
-
-
-def arrays_in(handle: Any, address: str) -> dict[str, Shape]:
-    """The shape of each array of numbers below a group, by address. Aliases are left out."""
+    With `whole`, an external link that leads nowhere is an error: it could have been the data.
+    """
     import h5py
 
     group, links = handle[address], []
@@ -88,90 +65,79 @@ def arrays_in(handle: Any, address: str) -> dict[str, Shape]:
         inner = f"{address.rstrip('/')}/{name.decode(errors='replace')}"
         if kind == h5py.h5l.TYPE_SOFT or inner.startswith("/#"):  # MATLAB's own are in /#refs#.
             continue
-        node = handle.get(inner)
-        if isinstance(node, h5py.Dataset) and node.shape and node not in seen:
+        node = node_at(handle, inner) if whole else handle.get(inner)
+        if isinstance(node, h5py.Dataset) and node.shape is not None and node not in seen:
             seen.add(node)
             with suppress(TypeError):  # h5py has no dtype for a few of HDF5's types.
-                if _dtype(node).kind in "biufc":
-                    shapes[inner] = node.shape
+                element, dtype = _element(node)
+                if node.shape + element and dtype.kind in "biufc":
+                    shapes[inner] = node.shape + element
     return shapes
 
 
-def _dtype(dataset: Any) -> np.dtype[Any]:
-    """MATLAB stores complex numbers as records of two floats."""
-    dtype: np.dtype[Any] = dataset.dtype
+def _element(dataset: Any) -> tuple[Shape, np.dtype[Any]]:
+    """The axes and type of one element, which in HDF5 may itself be an array."""
+    model = np.empty(0, dataset.dtype)
+    shape, dtype = model.shape[1:], model.dtype
+    # MATLAB stores complex numbers as records of two floats.
     if dtype.names == ("real", "imag") and dtype[0].kind == "f" and dtype[0].itemsize in (4, 8):
         if dtype == np.dtype([("real", dtype[0]), ("imag", dtype[0])]):
-            return np.dtype(f"{dtype[0].str[0]}c{dtype.itemsize}")
-    return dtype
+            return shape, np.dtype(f"{dtype[0].str[0]}c{dtype.itemsize}")
+    return shape, dtype
 
 
 def describe(dataset: Any, name: str, file: File) -> StoredArray:
     """Describe an h5py dataset that was reached through `file`."""
-    import h5py
-
-    shape, dtype = dataset.shape, _dtype(dataset)
-    if shape is None:
+    if dataset.shape is None:
         raise DataError(f"{name} is an empty HDF5 dataset, with no shape.")
+    element, dtype = _element(dataset)
+    shape = dataset.shape + element
     require_shape(name, shape)
+    if dtype.kind == "u" and dataset.attrs.get("MATLAB_empty"):
+        return _matlab_empty(dataset, name, file)
     if absolute(dataset.file.filename) != file.name:
         file = File.at(dataset.file.filename)  # An external link.
-    offset = dataset.id.get_offset()
-    # HDF5 has types, such as 12-bit integers, that h5py converts as it reads.
-    plain = dtype.kind in "biufc" and dataset.id.get_type() == h5py.h5t.py_create(
-        dataset.dtype, logical=True
+    if dtype.kind in "biufc" and (place := _plain_bytes(dataset, name, file)):
+        return StoredArray(name, shape, dtype, *place)
+    parts = Parts({file: None})
+    parts.add(dataset, name)
+    require_filters(parts.filters, name)
+    chunks = dataset.chunks and dataset.chunks + element
+    return StoredArray(
+        name, shape, dtype, Hdf5Array(file, dataset.name, shape, dtype, chunks, parts)
     )
-    nbytes = dataset.size * dtype.itemsize
-    if offset is not None and plain and dataset.id.get_storage_size() == nbytes:
-        if offset + nbytes > file.size:
-            raise DataError(
-                f"{name} is truncated: it ends {offset + nbytes - file.size:,} bytes early."
-            )
-        return StoredArray(name, shape, dtype, file, offset)
-    _require_filters(dataset, name)
-    parts = tuple(_other_files(dataset, name))
-    holder = Hdf5Array(file, dataset.name, shape, dtype, dataset.chunks, parts)
-    return StoredArray(name, shape, dtype, holder)
 
 
-def _require_filters(dataset: Any, name: str) -> None:
+def _plain_bytes(dataset: Any, name: str, file: File) -> tuple[File, int] | None:
+    """The file and offset of values that lie together, as NumPy would store them."""
     import h5py
 
-    settings = dataset.id.get_create_plist()
-    for number in range(settings.get_nfilters()):
-        code, _, _, label = settings.get_filter(number)
-        if not h5py.h5z.filter_avail(code):
-            with suppress(ImportError):
-                import hdf5plugin  # noqa: F401  (Importing it registers its filters.)
-        if not h5py.h5z.filter_avail(code):
-            known_as = label.decode(errors="replace").split(";")[0]
-            raise DataError(
-                f"{name} is compressed with HDF5 filter "
-                f"{code}{f' ({known_as})' if known_as else ''}, "
-                "which is not installed. Most detectors' filters come with: pip install hdf5plugin"
-            )
-
-
-def _other_files(dataset: Any, name: str) -> Iterator[File]:
-    """The parts of a virtual dataset. HDF5 reads missing ones as fill values, and says nothing."""
-    if not dataset.is_virtual or "HDF5_VDS_PREFIX" in os.environ:
-        return
-    folder = os.path.dirname(dataset.file.filename)
-    for source in sorted({source.file_name for source in dataset.virtual_sources()} - {"."}):
-        places = (
-            os.path.join(folder, source),
-            source,
-            os.path.join(folder, os.path.basename(source)),
+    # HDF5 has types, such as 12-bit integers, that h5py converts as it reads.
+    if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True):
+        return None
+    if external := list(external_storage(dataset, name)):
+        return external[0][:2] if len(external) == 1 else None
+    offset, nbytes = dataset.id.get_offset(), dataset.size * dataset.dtype.itemsize
+    if offset is None or dataset.id.get_storage_size() != nbytes:
+        return None
+    if offset + nbytes > file.size:
+        raise DataError(
+            f"{name} is truncated: it ends {offset + nbytes - file.size:,} bytes early."
         )
-        if found := next(filter(os.path.exists, places), None):
-            yield File.at(found)
-        elif "%" not in source:  # A pattern stands for as many files as there are.
-            raise FileNotFoundError(
-                errno.ENOENT, f"{name} takes frames from a missing file", source
-            )
+    return file, offset
 
 
-@dataclass(frozen=True)
+def _matlab_empty(dataset: Any, name: str, file: File) -> StoredArray:
+    """In place of an empty array's values MATLAB stores its shape, whose axes come reversed."""
+    sides = dataset[()].ravel().tolist() if dataset.size <= MAX_AXES else []
+    shape = tuple(sides[::-1]) if 0 in sides else (0,)
+    require_shape(name, shape)
+    kind = np.asarray(dataset.attrs.get("MATLAB_class", ""), "U").item()
+    dtype = kind if kind in INTEGERS else _MATLAB_TYPES.get(kind, "float64")
+    return StoredArray(name, shape, np.dtype(dtype), file)
+
+
+@dataclass(frozen=True, eq=False)
 class Hdf5Array:
     """A dataset that only h5py can read. Its file is open only inside `opened`."""
 
@@ -180,21 +146,28 @@ class Hdf5Array:
     shape: Shape
     dtype: np.dtype[Any]
     chunks: Shape | None
-    parts: tuple[File, ...]
-    """The other files that it takes values from."""
+    parts: Parts
 
     @contextmanager
-    def opened(self) -> Iterator[Any]:
+    def opened(self) -> Iterator[Callable[[Any], Array]]:
+        """A function that reads a slice, or a tuple of slices."""
+        import h5py
+
+        require_filters(self.parts.filters, f"{self.file.name}#{self.address}")
         try:
             with reading(self.file.name) as handle:
-                dataset = handle[self.address]
-                _require_filters(dataset, f"{self.file.name}#{self.address}")
-                yield lambda key: np.asarray(dataset[key]).view(self.dtype)
+                opened = h5py.h5d.open(handle.id, os.fsencode(self.address), self.parts.access())
+                yield partial(self._read, h5py.Dataset(opened, readonly=True))
         finally:
             self.confirm()
 
+    def _read(self, dataset: Any, key: Any) -> Array:
+        key, rank = key if isinstance(key, tuple) else (key,), dataset.ndim
+        values = np.asarray(dataset[key[:rank]]).view(self.dtype)
+        return values[(*[slice(None)] * rank, *key[rank:], ...)]  # The axes of an element.
+
     def confirm(self) -> None:
-        for file in (self.file, *self.parts):
+        for file in self.parts.files:
             file.confirm()
 
     def __getitem__(self, key: Any) -> Any:
