@@ -188,3 +188,29 @@ def test_what_is_not_a_feature_folder_is_refused(tmp_path):
         ff.open_folder(tmp_path, keys=[])
     with pytest.raises(TypeError, match="keys must be file names"):
         ff.open_folder(tmp_path, keys=[1])
+
+
+def test_stored_dtype_names_the_void_files_or_those_of_a_key(tmp_path):
+    values = torch.arange(6, dtype=torch.bfloat16).reshape(3, 2)
+    bits = values.view(torch.int16).numpy().view("u2")
+    for key, array in {"void": bits.view("V2"), "tokens": bits, "label": np.array(3)}.items():
+        saved(tmp_path / f"clip/{key}.npy", array)
+    with pytest.raises(ff.DataError, match="void.npy .*open_folder.*stored_dtype=torch.bfloat16"):
+        ff.open_folder(tmp_path)[0]
+    sample = ff.open_folder(tmp_path, stored_dtype=torch.bfloat16)[0]
+    assert_same(sample["void"], values)
+    assert_same(sample["tokens"], bits)
+    by_key = ff.open_folder(tmp_path, keys=["tokens"], stored_dtype={"tokens": "bfloat16"})
+    assert_same(by_key[0]["tokens"], values)
+    with pytest.warns(UserWarning, match="stored_dtype is not used"):
+        ff.open_folder(tmp_path, keys=["tokens"], stored_dtype="bfloat16")[0]
+    with pytest.raises(ff.DataError, match="has token.npy. Did you mean 'tokens'"):
+        ff.open_folder(tmp_path, stored_dtype={"token": "bfloat16"})
+
+
+def test_an_appended_array_is_not_dropped_in_silence(tmp_path):
+    saved(tmp_path / "a/x.npy", np.arange(3))
+    path = saved(tmp_path / "b/x.npy", np.arange(3))
+    path.write_bytes(path.read_bytes() * 2)
+    with pytest.warns(UserWarning, match="b/x.npy has 152 bytes after its array"):
+        assert ff.open_folder(tmp_path)[1]["x"].tolist() == [0, 1, 2]

@@ -1,8 +1,10 @@
 """Every container and axis layout gives NumPy's frames."""
 
+import os
 import pickle
 import re
 import sys
+import tracemalloc
 import warnings
 import zipfile
 
@@ -14,7 +16,7 @@ from hypothesis import strategies as st
 
 import framefeed as ff
 from framefeed.formats import cache, decoders, npz
-from tests.formats.files import as_frames, frames_of, written
+from tests.formats.files import Plain, as_frames, frames_of, written
 from tests.support import assert_same, load, noise, run_python, saved
 
 SCAN = noise((3, 4, 6, 5), "u2")
@@ -31,16 +33,6 @@ def hdf5(path, array, name="data", **options):
 def archived(path, array, save=np.savez):
     save(path, odd=np.zeros(3, "u1"), scan=array)
     return f"{path}#scan"
-
-
-class Plain:
-    """The least that counts as an array."""
-
-    def __init__(self, array):
-        self.shape, self.dtype, self._array = array.shape, array.dtype, array
-
-    def __getitem__(self, key):
-        return self._array[key]
 
 
 def halves(array):
@@ -296,8 +288,11 @@ def test_a_missing_filter_names_the_package(tmp_path, monkeypatch):
         ff.open_frames(path)
 
 
+@pytest.mark.extras
 def test_an_installed_filter_is_loaded_without_being_asked(tmp_path):
-    bitshuffle = pytest.importorskip("hdf5plugin").Bitshuffle()
+    import hdf5plugin
+
+    bitshuffle = hdf5plugin.Bitshuffle()
     path = hdf5(tmp_path / "x.h5", FRAMES, chunks=(1, 6, 5), **bitshuffle)
     code = "import sys, framefeed as ff; print(ff.open_frames(sys.argv[1])[7]['frames'].tolist())"
     assert run_python(code, path).stdout.strip() == str(FRAMES[7].tolist())
@@ -381,3 +376,41 @@ def test_slow_layouts_warn_once_and_name_the_remedy(
     assert [warning.filename for warning in caught] == [__file__] * bool(message)
     for warning in caught:
         assert re.search(message, str(warning.message)) and "resident=True" in str(warning.message)
+
+
+def test_an_archives_directory_is_read_once_for_all_its_members(tmp_path, monkeypatch):
+    np.savez(path := tmp_path / "x.npz", *FRAMES)
+    opened, original = [], zipfile.ZipFile
+    monkeypatch.setattr(zipfile, "ZipFile", lambda file: opened.append(file) or original(file))
+    assert_same(frames_of([f"{path}#arr_{n}" for n in range(12)], frame_ndim=2), FRAMES)
+    assert len(opened) == 1
+
+
+def test_an_archive_rewritten_within_one_tick_is_listed_again(tmp_path):
+    for names in "ab", "ba":
+        np.savez(path := tmp_path / "x.npz", **dict(zip(names, FRAMES, strict=False)))
+        os.utime(path, ns=(0, 0))
+        assert_same(frames_of(f"{path}#a"), FRAMES[names.index("a")])
+
+
+def test_fortran_volumes_share_one_index_map(tmp_path):
+    volumes = np.asfortranarray(noise((32, 32, 32, 2), "u1"))
+    paths = [saved(tmp_path / f"{n}.npy", volumes) for n in range(50)]
+    tracemalloc.start()
+    dataset = ff.open_frames(paths, frames_last=True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 * 4 * 32**3
+    assert_same(dataset[99]["frames"], volumes[..., 1])
+
+
+def test_a_glob_keeps_its_text_order_and_warns_once_if_numbers_do_not(tmp_path):
+    for number in 1, 2, 10, 20:
+        saved(tmp_path / f"scan{number}.npy", np.array([number]))
+        saved(tmp_path / f"padded{number:02}.npy", np.array([number]))
+    with pytest.warns(UserWarning, match="scan10.npy comes before .*scan2.npy.*a list") as caught:
+        assert load(ff.open(tmp_path / "scan*.npy"))["frames"].tolist() == [1, 10, 2, 20]
+    assert [warning.filename for warning in caught] == [__file__]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert frames_of(tmp_path / "padded*.npy").tolist() == [1, 2, 10, 20]

@@ -21,6 +21,7 @@ import framefeed as ff
 from tests.formats.files import header, npy_bytes, written
 from tests.support import assert_same, load, noise, run_python
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*bytes after its array")
 X = noise((6, 4, 3), "u2")
 numbers = itertools.count()
 fuzz = settings(max_examples=int(os.environ.get("FRAMEFEED_FUZZ_EXAMPLES", 150)))
@@ -206,3 +207,36 @@ def test_array_likes_and_raw_files_have_the_same_limits(tmp_path):
         ff.open_frames(np.broadcast_to(np.uint8(0), (2**30, 2**30)))
     with pytest.raises(ff.DataError, match="x.raw has 41 axes"):
         ff.open_frames(ff.Raw(written(tmp_path / "x.raw", b"0"), "u1", (1,) * 40))
+
+
+@pytest.mark.parametrize(
+    ("shape", "frame_ndim"), [((2, 2**23, 2), 1), ((2**11, 2**10, 2**10, 2), 3)]
+)
+def test_fortran_arrays_that_need_huge_tables_are_refused(tmp_path, shape, frame_ndim):
+    path = written(tmp_path / "x.npy", npy_bytes(header("|u1", shape, True), length=128))
+    os.truncate(path, 128 + math.prod(shape))
+    with pytest.raises(ff.DataError, match="x.npy .*the limits are 2"):
+        ff.open_frames(path, frame_ndim=frame_ndim, frames_last=True)
+
+
+class Endless(list):
+    def __len__(self):
+        return 2**50
+
+
+@pytest.mark.parametrize(
+    ("limit", "attempt"),
+    [
+        ("2**36", lambda: ff.synthetic(4, {"x": (2**31, 2**31)})),
+        ("2**36", lambda: ff.synthetic(4, {"x": (0, 10**30)})),
+        ("32", lambda: ff.synthetic(4, {"x": (1,) * 70})),
+        ("2**56", lambda: ff.synthetic(10**30, {"x": ()})),
+        ("2**56", lambda: ff.open_frames([np.broadcast_to(np.uint8(0), 2**56)] * 200)),
+        ("2**32", lambda: ff.from_reader(Endless())),
+        ("2**36", lambda: ff.from_reader([{"x": np.broadcast_to(0, 2**40)}]).fields),
+    ],
+)
+def test_absurd_sizes_name_the_limit(limit, attempt):
+    with pytest.raises(ff.DataError) as caught:
+        attempt()
+    assert f"the limit is {limit}" in str(caught.value)

@@ -12,7 +12,7 @@ import torch
 
 import framefeed as ff
 from tests.formats.files import frames_of, header, npy_bytes, written
-from tests.support import assert_same, noise, saved
+from tests.support import assert_same, load, noise, saved
 
 X = noise((10, 4))
 C, F = X.tobytes(), X.tobytes("F")
@@ -40,6 +40,7 @@ DIALECTS = {
 
 @pytest.mark.filterwarnings("ignore:Reading `.npy`", "ignore:.*Fortran order")
 @pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.filterwarnings("ignore:.*bytes after its array")
 def test_every_writers_dialect_reads_as_in_numpy(tmp_path, dialect):
     path = written(tmp_path / "x.npy", DIALECTS[dialect])
     expected = np.load(path, max_header_size=1 << 20)
@@ -153,7 +154,7 @@ BROKEN = {
     "is truncated: it ends after 60 bytes, in its header": WHOLE[:60],
     "is truncated: it ends after 4 bytes": WHOLE[:4],
     "Python pickle, which is never loaded": pickle.dumps(X),
-    "starts with b'1.0 2.0.*ff.Raw": b"1.0 2.0\n3.0 4.0\n",
+    "text, starting with b'1.0 2.0.*np.loadtxt": b"1.0 2.0\n3.0 4.0\n",
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
     "gzip-compressed": b"\x1f\x8b" + bytes(30),
     "MATLAB file older than 7.3": b"MATLAB 5.0 MAT-file" + bytes(200),
@@ -181,3 +182,55 @@ def test_paths_that_are_not_files(tmp_path):
         with pytest.raises(FileNotFoundError) as caught:
             ff.open_frames(tmp_path / name)
         assert name in str(caught.value)
+
+
+def appended(path, *arrays):
+    with open(path, "wb") as stream:
+        for array in arrays:
+            np.save(stream, array)
+    return path
+
+
+def test_arrays_saved_one_after_another_are_joined(tmp_path):
+    parts = [noise((n, 2, 3), seed=n) for n in (4, 0, 1)]
+    path = appended(tmp_path / "x.npy", *parts, np.asfortranarray(parts[0]))
+    assert_same(frames_of(path), np.concatenate([*parts, parts[0]]))
+    assert_same(frames_of(f"{path}#2"), parts[2])
+    with pytest.raises(ff.DataError, match="x.npy .*#0 to #3, so it has no member '4'"):
+        ff.open_frames(f"{path}#4")
+    written(path, path.read_bytes()[:-1])
+    with pytest.raises(ff.DataError, match="x.npy#3 is truncated"):
+        ff.open_frames(path)
+    assert_same(frames_of(f"{path}#0"), parts[0])
+
+
+def test_unlike_arrays_in_one_file_are_named(tmp_path):
+    path = appended(tmp_path / "x.npy", images := noise((4, 2, 3)), labels := np.arange(4))
+    with pytest.warns(UserWarning, match="x.npy holds 2 arrays .*x.npy#1"):
+        assert_same(frames_of(path), images)
+    batch = load(ff.open_frames({"images": f"{path}#0", "labels": f"{path}#1"}))
+    assert_same(batch["labels"], labels)
+
+
+def test_frames_past_the_headers_shape_are_not_dropped_in_silence(tmp_path):
+    values = noise((5, 3))
+    path = written(tmp_path / "x.npy", npy_bytes(header("<f4", (4, 3)), values.tobytes()))
+    with pytest.warns(UserWarning, match="x.npy has 12 bytes after its array"):
+        assert_same(frames_of(path), values[:4])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("a.XYZ", "an atomistic text"), ("a.extxyz", "an atom"), ("a.raw", "text")]
+)
+def test_text_is_never_told_to_use_raw(tmp_path, name, kind, encoding):
+    path = written(tmp_path / name, "1\r\nin Å\r\nO 0.0 0.0 0.0\r\n".encode(encoding))
+    with pytest.raises(ff.DataError, match=f"{name} is not an .npy file: it is {kind}") as caught:
+        ff.open(path)
+    assert "ff.Raw" not in str(caught.value)
+
+
+@pytest.mark.parametrize("values", [np.zeros(99), noise(99), np.full(99, 128, "u2")])
+def test_bare_numbers_are_told_to_use_raw(tmp_path, values):
+    with pytest.raises(ff.DataError, match="x.bin is not an .npy file.*use ff.Raw"):
+        ff.open(written(tmp_path / "x.bin", values.tobytes()))

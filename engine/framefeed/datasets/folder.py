@@ -2,19 +2,20 @@
 
 import errno
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
-from framefeed.base.dtypes import Element, stored_element
+from framefeed.base.dtypes import Element, name_of, stored_element
 from framefeed.base.errors import DataError, did_you_mean
+from framefeed.base.warn import warn
 from framefeed.datasets.dataset import Contents, Dataset
 from framefeed.datasets.fields import common_type
 from framefeed.datasets.runs import absent_run, conversion, frame_runs, reshaped_run
-from framefeed.formats.arrays import StoredArray
+from framefeed.formats.arrays import StoredArray, require_frame
 from framefeed.formats.headers import scan_headers
 from framefeed.jit.records import CONSTANTS
 from framefeed.order.membership import Membership
@@ -25,10 +26,13 @@ from framefeed.read.stores import File, absolute
 _NOTHING = np.empty(0)
 
 
-def open_folder(root: str | os.PathLike[str], *, keys: Iterable[str] | None = None) -> Dataset:
+def open_folder(
+    root: str | os.PathLike[str], *, keys: Iterable[str] | None = None, stored_dtype: Any = None
+) -> Dataset:
     """Open the directories in `root`, in code-point order, as samples; `dataset.names` lists them.
 
     `keys` picks values by file name, without `.npy`; None takes every one that any sample has.
+    `stored_dtype` names the type of the files that were saved as void, or is a dict by key.
     The files' headers are read when fields or batches are first asked for.
     """
     root = os.path.expanduser(os.fspath(root))
@@ -41,8 +45,17 @@ def open_folder(root: str | os.PathLike[str], *, keys: Iterable[str] | None = No
         raise DataError(f"{root} has no directories, but one for each sample was expected.")
     chosen = None if keys is None else key_list(keys)
     require_keys(root, names, chosen)
-    columns = partial(_columns, absolute(root), names, chosen)
+    if isinstance(stored_dtype, Mapping):
+        require_keys(root, names, list(stored_dtype))
+        stored_dtype = {key: _type_name(dtype) for key, dtype in stored_dtype.items()}
+    else:
+        stored_dtype = _type_name(stored_dtype)
+    columns = partial(_columns, absolute(root), names, chosen, stored_dtype)
     return Dataset(Contents(columns, (root,), Membership.from_lengths([len(names)]), names=names))
+
+
+def _type_name(stored_dtype: Any) -> str | None:
+    return None if stored_dtype is None else name_of(stored_dtype, "stored_dtype")
 
 
 def key_list(keys: Iterable[str]) -> list[str]:
@@ -85,18 +98,29 @@ def require_keys(root: str, names: Sequence[str], keys: list[str] | None) -> Non
     raise DataError(f"No sample in {root} has {missing}.npy. {did_you_mean(missing, found)}")
 
 
-def _columns(root: str, names: Sequence[str], keys: list[str] | None) -> dict[str, Column]:
+def _columns(
+    root: str, names: Sequence[str], keys: list[str] | None, stored_dtype: Any
+) -> dict[str, Column]:
     if keys is None:
         keys = sorted({key for name in names for key in keys_in(f"{root}/{name}")})
-    scans = ((key, Scan(root, names, key)) for key in keys)
-    return {key: scan.column(common_type(scan.dtypes or ["float32"])) for key, scan in scans}
+    columns, types = {}, set()
+    for key in keys:
+        scan = Scan(root, names, key, stored_dtype)
+        columns[key] = scan.column(common_type(scan.dtypes or ["float32"]))
+        types.update(scan.dtypes)
+    if isinstance(stored_dtype, str) and stored_dtype not in types:
+        warn(
+            f"No value in {root} was saved as void, so stored_dtype is not used. For one saved as "
+            f"unsigned integers, name it: stored_dtype={{key: torch.{stored_dtype}}}."
+        )
+    return columns
 
 
 class Scan:
     """The headers of one value's files. Files that differ only in path are of one kind, which is
     worked out once."""
 
-    def __init__(self, root: str, names: Sequence[str], key: str) -> None:
+    def __init__(self, root: str, names: Sequence[str], key: str, stored_dtype: Any = None) -> None:
         self._sources: list[File | Memory] = []
         """A missing file is an empty array with its name, for error messages."""
         self._models: list[tuple[StoredArray, Element] | None] = []
@@ -107,7 +131,7 @@ class Scan:
             source, model = found or (_missing(path), None)
             if id(model) not in ids:
                 ids[id(model)] = len(self._models)
-                self._models.append(model and (model, _element(model)))
+                self._models.append(model and (model, _element(model, key, stored_dtype)))
             self._sources.append(source)
             kinds.append(ids[id(model)])
         self._kinds = np.array(kinds, np.int64)
@@ -141,9 +165,15 @@ def _missing(path: str) -> Memory:
     return Memory(path, _NOTHING)
 
 
-def _element(array: StoredArray) -> Element:
+def _element(array: StoredArray, key: str, stored_dtype: Any) -> Element:
+    """A lone `stored_dtype` is for void files only, since a folder has labels of other types."""
+    require_frame(array.name, array.shape)
+    if isinstance(stored_dtype, Mapping):
+        stored_dtype = stored_dtype.get(key)
+    elif array.dtype.kind != "V" or array.known_as:
+        stored_dtype = None
     try:
-        return stored_element(array.dtype, array.name, array.known_as)
+        return stored_element(array.dtype, array.name, stored_dtype or array.known_as)
     except DataError as error:
         raise DataError(f"{error} To leave it out, name the other values in keys.") from None
 

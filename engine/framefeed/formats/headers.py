@@ -28,12 +28,13 @@ def scan_headers(paths: Sequence[str]) -> Iterator[Found | None]:
                 continue
             if (length := header_length(lead[: file.size], path)) <= len(lead):
                 header = parse_header(lead[: min(length, file.size)], path, file.size)
-                array = described(header, path, file, 0)
-                model = models.setdefault(_kind(array), array)
-                if length == len(lead):  # A shorter one is followed by values, which differ.
-                    models[lead, file.size] = model
-                yield file, model
-                continue
+                if length + header.payload == file.size:  # Else `open_npy` warns of the rest.
+                    array = described(header, path, file, 0)
+                    model = models.setdefault(_kind(array), array)
+                    if length == len(lead):  # A shorter one is followed by values, which differ.
+                        models[lead, file.size] = model
+                    yield file, model
+                    continue
         try:
             array = open_npy(path)  # One of a few, a long header, or a failure that this explains.
         except FileNotFoundError:

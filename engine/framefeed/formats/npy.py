@@ -1,10 +1,13 @@
 """The .npy header, in every version and as other languages' writers spell it."""
 
 import ast
+import itertools
 import math
 import re
 import warnings
+from collections.abc import Iterator
 from functools import lru_cache
+from io import BufferedIOBase
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -12,7 +15,9 @@ from numpy.lib.format import descr_to_dtype
 
 from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Shape, size_of
 from framefeed.base.errors import DataError
+from framefeed.base.warn import warn
 from framefeed.formats.arrays import ByteStore, StoredArray, require_shape
+from framefeed.formats.unknown import diagnosis
 from framefeed.read.stores import File
 
 MAGIC = b"\x93NUMPY"
@@ -22,20 +27,9 @@ _MAX_TEXT_BYTES = 1 << 14
 LEAD_BYTES = 128
 """The length of most headers."""
 _PREFIX_BYTES = 12
+_LEAST_ARRAY_BYTES = 64
 _USUAL_HEADER_BYTES = 4096  # Longer ones are not remembered.
 _PARSING_ERRORS = (ValueError, TypeError, SyntaxError, LookupError, OverflowError, RecursionError)
-_OTHER_FILES = {
-    b"PK\x03\x04": "a zip archive (npz, or a file from torch.save)",
-    b"\x89HDF": "an HDF5 file",
-    b"\x80": "a Python pickle, which is never loaded",
-    b"\x1f\x8b": "gzip-compressed; unpack it first",
-    b"BZh": "bzip2-compressed; unpack it first",
-    b"\xfd7zXZ": "xz-compressed; unpack it first",
-    b"II*\0": "a TIFF image; pass the array that tifffile opens",
-    b"MM\0*": "a TIFF image; pass the array that tifffile opens",
-    b"MATLAB 5": "a MATLAB file older than 7.3; save it with -v7.3, or use scipy.io.loadmat",
-    b"version https://git-lfs": "a Git LFS pointer; fetch the file with git lfs pull",
-}
 
 
 class Header(NamedTuple):
@@ -53,19 +47,60 @@ def recognises(path: str, lead: bytes) -> bool:
 
 
 def arrays(path: str, member: str | None) -> list[StoredArray]:
-    array = open_npy(path)
+    """The file's array, and those like it that were saved after it. `#n` picks one, from 0."""
+    file, found = File.at(path), []
+    for number, array in enumerate(_saved_arrays(file, path)):
+        if member == str(number):
+            return [array]
+        found.append(array)
     if member:
-        raise DataError(f"{path} is an .npy file with one array, so it has no member {member!r}.")
-    return [array]
+        held = "one array" if len(found) == 1 else f"the arrays #0 to #{len(found) - 1}"
+        raise DataError(f"{path} is an .npy file with {held}, so it has no member {member!r}.")
+    if len({(array.shape[1:], bool(array.shape), array.dtype) for array in found}) > 1:
+        warn(
+            f"{path} holds {len(found):,} arrays of unlike shapes or types, and only the first is "
+            f'read. Name the one that you want, as in "{path}#0" or "{path}#1".'
+        )
+        return found[:1]
+    _warn_of_rest(found[-1], file)
+    return found
 
 
 def open_npy(path: str) -> StoredArray:
+    """The array of a file that should hold one."""
     file = File.at(path)
     with file.open() as stream:
-        return described(read_header(stream, path, file.size), path, file, 0)
+        array = described(read_header(stream, path, file.size), path, file, 0)
+    _warn_of_rest(array, file)
+    return array
 
 
-def read_header(stream: IO[bytes], name: str, size: int) -> Header:
+def _saved_arrays(file: File, path: str) -> Iterator[StoredArray]:
+    """Each `np.save` into one open file adds a header and its values."""
+    with file.open() as stream:
+        start = 0
+        for number in itertools.count():
+            name = f"{path}#{number}" if number else path
+            header = read_header(stream, name, file.size - start)
+            yield described(header, name, file, start)
+            start = stream.seek(start + header.length + header.payload)
+            if start == file.size or stream.read(len(MAGIC)) != MAGIC:
+                return
+            stream.seek(start)
+
+
+def _warn_of_rest(array: StoredArray, file: File) -> None:
+    """Bytes after the values are harmless unless they could hold a frame or another array."""
+    rest = file.size - array.offset - array.size * array.dtype.itemsize
+    frame_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
+    if rest and rest >= min(frame_bytes, _LEAST_ARRAY_BYTES) and not array.dtype.hasobject:
+        warn(
+            f"{array.name} has {rest:,} bytes after its array of shape {array.shape}, which are "
+            "not read. If frames or arrays were appended, save them all as one array."
+        )
+
+
+def read_header(stream: IO[bytes] | BufferedIOBase, name: str, size: int) -> Header:
     """The header of the .npy content that fills the stream's next `size` bytes."""
     lead = stream.read(min(size, LEAD_BYTES))
     length = header_length(lead, name)
@@ -86,11 +121,7 @@ def header_length(lead: bytes, name: str) -> int:
     if not lead:
         raise DataError(f"{name} is empty (0 bytes), but an .npy file was expected.")
     if not (lead.startswith(MAGIC) or MAGIC.startswith(lead)):
-        found = next(
-            (f"it is {kind}" for magic, kind in _OTHER_FILES.items() if lead.startswith(magic)),
-            f"it starts with {lead[:8]!r}, not {MAGIC!r}. For a file with no header, use ff.Raw",
-        )
-        raise DataError(f"{name} is not an .npy file: {found}.")
+        raise DataError(f"{name} is not an .npy file: {diagnosis(name, lead)}.")
     if len(lead) < _PREFIX_BYTES:
         raise DataError(f"{name} is truncated: it ends after {len(lead)} bytes, in its header.")
     if lead[6] not in (1, 2, 3):

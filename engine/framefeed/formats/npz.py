@@ -6,6 +6,7 @@ import zlib
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
+import cachetools.func
 import numpy as np
 
 from framefeed.base.dtypes import Array
@@ -16,6 +17,8 @@ from framefeed.formats.npy import described, read_header
 from framefeed.read.stores import File
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_MEMBER_SIGNATURE = b"PK\x03\x04"
+_TAIL_BYTES = 4096
 _BLOCK_BYTES = 1 << 20
 _INPUT_BYTES = 1 << 14
 _MOST_BOOKMARKS = 1024  # Each holds about 50 KB of zlib's state.
@@ -23,15 +26,16 @@ _MOST_EXPANSION = 1040  # No deflate stream grows more than this.
 
 
 def recognises(path: str, lead: bytes) -> bool:
-    return lead[:4] in (b"PK\x03\x04", b"PK\x05\x06")
+    return lead[:4] in (_MEMBER_SIGNATURE, b"PK\x05\x06")
 
 
 def arrays(path: str, member: str | None) -> list[StoredArray]:
     """One member, or the only one."""
     file = File.at(path)
     try:
-        with file.open() as stream, zipfile.ZipFile(stream) as archive:
-            entries = {e.filename[:-4]: e for e in archive.infolist() if _is_array(e.filename)}
+        with file.open() as stream:
+            stream.seek(max(file.size - _TAIL_BYTES, 0))
+            entries = _directory(file, stream.read(_TAIL_BYTES))
             member = choose_member(path, member and member.strip("/").removesuffix(".npy"), entries)
             name, entry = f"{path}#{member}", entries[member]
             if entry.flag_bits & 1 or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
@@ -39,10 +43,12 @@ def arrays(path: str, member: str | None) -> list[StoredArray]:
                     f"{name} is encrypted, or compressed by a method other than deflate. "
                     "Unpack the archive."
                 )
-            with archive.open(entry) as content:
-                stream.seek(entry.header_offset)
-                _, *extras = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
-                start = entry.header_offset + _LOCAL_HEADER.size + sum(extras)
+            stream.seek(entry.header_offset)
+            signature, *extras = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
+            if signature != _MEMBER_SIGNATURE:
+                raise zipfile.BadZipFile(f"{entry.filename} is not where the directory says")
+            start = stream.seek(entry.header_offset + _LOCAL_HEADER.size + sum(extras))
+            with zipfile.ZipExtFile(stream, "r", entry) as content:
                 if entry.compress_type == zipfile.ZIP_STORED:
                     size = min(entry.file_size, entry.compress_size, file.size - start)
                     return [described(read_header(content, name, size), name, file, start)]
@@ -55,6 +61,16 @@ def arrays(path: str, member: str | None) -> list[StoredArray]:
             raise
         raise DataError(f"{path} is a truncated or damaged npz archive ({error}).") from None
     return [described(header, name, Deflated(file, name, start, entry.file_size, entry.CRC), 0)]
+
+
+@cachetools.func.lru_cache(maxsize=16)
+def _directory(file: File, tail: bytes) -> dict[str, zipfile.ZipInfo]:
+    """An archive's arrays, listed once for all its members.
+
+    The `tail` holds checksums, which tell a rewrite within one tick of the file system's clock.
+    """
+    with file.open() as stream, zipfile.ZipFile(stream) as archive:
+        return {e.filename[:-4]: e for e in archive.infolist() if _is_array(e.filename)}
 
 
 def _is_array(name: str) -> bool:

@@ -1,0 +1,39 @@
+"""What to tell the user about a file that no format reads."""
+
+import json
+
+_OTHER_FILES = {
+    b"PK\x03\x04": "a zip archive (npz, or a file from torch.save)",
+    b"\x89HDF": "an HDF5 file",
+    **{bytes([0x80, n]): "a Python pickle, which is never loaded" for n in range(2, 6)},
+    b"\x1f\x8b": "gzip-compressed; unpack it first",
+    b"BZh": "bzip2-compressed; unpack it first",
+    b"\xfd7zXZ": "xz-compressed; unpack it first",
+    b"II*\0": "a TIFF image; pass the array that tifffile opens",
+    b"MM\0*": "a TIFF image; pass the array that tifffile opens",
+    b"MATLAB 5": "a MATLAB file older than 7.3; save it with -v7.3, or use scipy.io.loadmat",
+    b"version https://git-lfs": "a Git LFS pointer; fetch the file with git lfs pull",
+}
+
+
+def diagnosis(name: str, lead: bytes) -> str:
+    """What the file that starts with `lead` seems to be, and what to do about it."""
+    for magic, kind in _OTHER_FILES.items():
+        if lead.startswith(magic):
+            return f"it is {kind}"
+    if name.lower().endswith((".xyz", ".extxyz")):
+        return "it is an atomistic text format, which this opener does not read"
+    if _is_text(lead):
+        return f"it is text, starting with {lead[:16]!r}. Parse it (np.loadtxt), then use np.save"
+    # Folders and DeePMD sets, whose files have this suffix, take no ff.Raw.
+    advice = "" if name.endswith(".npy") else ". For a binary file with no header, use ff.Raw"
+    return f"it starts with {lead[:8]!r}{advice}"
+
+
+def _is_text(lead: bytes) -> bool:
+    text = lead.decode(json.detect_encoding(lead), errors="replace")
+    words = text.split()
+    # Small 16-bit counts look like one long word of UTF-16.
+    if b"\0" in lead and len(words) < 2 and lead[:2] not in (b"\xff\xfe", b"\xfe\xff"):
+        return False
+    return "".join(words).isprintable() and 5 * text.count("\ufffd") <= len(text)
