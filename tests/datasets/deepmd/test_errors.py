@@ -1,5 +1,6 @@
 """Inconsistent data is refused, with the file, both numbers and the likely cause."""
 
+import h5py
 import numpy as np
 import pytest
 
@@ -71,6 +72,31 @@ def test_a_bad_file_is_named(system, name, content, message):
     (system / name).write_text(content)
     with pytest.raises(ff.DataError, match=f"s/{name} .*{message}"):
         ff.open_deepmd(system)
+
+
+@pytest.mark.parametrize("text", ["1 O\n2 H", "O 15.999\nH 1.008", "2\nO\nH", "id name\n0 O\n1 H"])
+def test_a_map_with_numbers_that_are_not_types(system, text):
+    (system / "type_map.raw").write_text(text)
+    with pytest.raises(
+        ff.DataError, match="s/type_map.raw mixes names and numbers.*only the names"
+    ):
+        ff.open_deepmd(system)
+
+
+@pytest.mark.parametrize(
+    "options", [{"ndof": 2**40}, {"ndof": 2, "repeat": 2**40, "default": [1, 2]}]
+)
+def test_an_absurd_label(system, options):
+    with pytest.raises(ff.DataError, match=r"label 'x' .*the limit is 2\*\*36"):
+        ff.open_deepmd(system, fields=[ff.Label("x", **options)])
+
+
+@pytest.mark.parametrize("address", ["other", "s/set.001", "s/set.000/force.npy"])
+def test_a_broken_link_in_hdf5_is_not_passed_over(system, tmp_path, address):
+    with h5py.File(path := to_hdf5(tmp_path, tmp_path / "data.h5"), "a") as file:
+        file[address] = h5py.ExternalLink("gone.h5", "/")
+    with pytest.raises(FileNotFoundError, match=f"data.h5#/{address} links .*gone.h5"):
+        ff.open_deepmd(path)
 
 
 def test_an_unknown_element(system):

@@ -188,3 +188,31 @@ def test_many_files_with_like_headers_keep_their_own_values_and_errors(tmp_path,
     last.symlink_to("nowhere")
     with pytest.raises(FileNotFoundError, match="set.139/box.npy"):
         ff.open_deepmd("s")
+
+
+@pytest.mark.parametrize("container", ["C", "F", "gzip"])
+@pytest.mark.parametrize("shape", [(4, 6), (4, 2, 3), (8, 3), (1, 24), (24,), (1, 4, 6), (1, 8, 3)])
+def test_coordinates_may_have_those_shapes_too(tmp_path, shape, container):
+    path = tmp_path / "s"
+    coord = write_system(path, [1, 0], (4,), energy=1)["coord"]
+    order = "F" if container == "F" else "C"
+    saved(path / "set.000/coord.npy", np.asarray(coord.reshape(shape), order=order))
+    if container == "gzip":
+        path = to_hdf5(path, tmp_path / "s.h5", compression="gzip")
+    assert_same(load(ff.open_deepmd(path))["coord"], coord.reshape(4, 2, 3)[:, ::-1].astype("f8"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["0 O\n1 H", "1\tH\n0\tO", "O 0\nH 1", "0: O\n1: H", "O=0 H=1", '{"O": 0, "H": 1}', "0 1\nO H"],
+)
+def test_a_numbered_type_map_gives_each_name_its_number(tmp_path, text):
+    write_system(tmp_path / "s", [0, 1, 1])
+    (tmp_path / "s/type_map.raw").write_text(text)
+    assert ff.open_deepmd(tmp_path).type_map == ["O", "H"]
+
+
+@pytest.mark.parametrize("names", [["8", "1"], ["O1", "H:2"], ["O", "H", "2"]])
+def test_names_may_have_numbers(tmp_path, names):
+    write_system(tmp_path / "s", [0, 1, 1], type_map=names)
+    assert ff.open_deepmd(tmp_path).type_map == names

@@ -22,7 +22,7 @@ from framefeed.datasets.deepmd.atoms import Atoms
 from framefeed.datasets.deepmd.labels import Label, is_hessian
 from framefeed.datasets.deepmd.systems import MIXED_TYPES, FrameSet
 from framefeed.datasets.runs import conversion, reshaped_run
-from framefeed.formats.arrays import StoredArray
+from framefeed.formats.arrays import StoredArray, require_frame
 from framefeed.ops.stages import Recipe, Rows, Sum, Types
 from framefeed.plan.column import Run
 
@@ -56,7 +56,8 @@ class Item:
                     else "Check the file's name, or leave out the systems that lack this label."
                 )
                 raise DataError(
-                    f"{frame_set.name} has no {self.key}.npy, which is mandatory. {hint}"
+                    f"{frame_set.name} has no {self.key}{frame_set.suffix}, which is mandatory. "
+                    + hint
                 )
             return self.default(frames, atoms)
         kind = self._kind(atoms), frames, array.shape, array.dtype
@@ -75,9 +76,10 @@ class Item:
 
     def _shape(self, atoms: Atoms, rows: int) -> Shape:
         label = self.label
-        if is_hessian(label):
-            return (9 * atoms.count**2,)
-        return (rows, label.ndof * label.repeat) if label.atomic else (label.ndof * label.repeat,)
+        width = 9 * atoms.count**2 if is_hessian(label) else label.ndof * label.repeat
+        shape = (rows, width) if label.atomic and not is_hessian(label) else (width,)
+        require_frame(f"the label {label.name!r}", shape)
+        return shape
 
     def _selection(self, atoms: Atoms, stored_all: bool) -> tuple[int, Array | None]:
         label = self.label
@@ -215,17 +217,17 @@ def _frames_come_first(shape: Shape, frames: int, layout: Shape) -> bool:
 
 def _mismatch(array: StoredArray, frames: int, atoms: Atoms, layouts: Sequence[Shape]) -> str:
     widths = [math.prod(layout) for layout in layouts]
-    rows = array.shape[0] if array.shape else 1
+    rows, coord = array.shape[0] if array.shape else 1, f"coord{array.name[-4:]}"
     width = array.size // rows if rows else widths[0]
     if rows != frames and (width in widths or array.size % frames):
         if width in widths:
             return (
-                f"{array.name} has {rows:,} frames, but coord.npy beside it has {frames:,}. Were "
+                f"{array.name} has {rows:,} frames, but {coord} beside it has {frames:,}. Were "
                 "they written at different times?"
             )
         return (
             f"{array.name} has shape {array.shape}, but {(frames, widths[0])} was expected: a row "
-            "for each frame of coord.npy. Does the file belong to this set?"
+            f"for each frame of {coord}. Does the file belong to this set?"
         )
     found = f"{array.name} has {array.size // frames:,} values per frame, but"
     if len(layouts[0]) == 1:

@@ -1,7 +1,6 @@
 """Requests for labels, and what a bare name stands for."""
 
 import itertools
-import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 
 from framefeed.base.dtypes import FLOAT8, name_of
 from framefeed.base.errors import DataError, did_you_mean, one_of, whole_number
+from framefeed.base.warn import warn
 from framefeed.datasets.deepmd.atoms import Atoms
 from framefeed.datasets.deepmd.systems import System, key_of
 from framefeed.formats.arrays import StoredArray
@@ -145,11 +145,10 @@ def _is_per_atom(key: str, seen: dict[tuple[Atoms, int], StoredArray]) -> bool:
     # The width fits both readings, which differ in their values only if atoms are reordered.
     atomic = own.count > 1 and width not in _TENSOR_WIDTHS
     if any(own.order is not None for own, _ in seen):
-        warnings.warn(
+        warn(
             f"{array.name} has {width} values for {own.count} atoms, and is taken as a label per "
             f"{'atom' if atomic else 'frame'}. To be sure, pass ff.Label({key!r}, ndof, "
-            "atomic=...).",
-            stacklevel=5,
+            "atomic=...)."
         )
     return atomic
 

@@ -2,17 +2,18 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from framefeed.base.dtypes import Array
 from framefeed.base.errors import DataError
-from framefeed.datasets.deepmd.text import MAX_TEXT_BYTES, type_names, type_numbers
+from framefeed.datasets.deepmd.text import MAX_TEXT_BYTES, text_array, type_names, type_numbers
 from framefeed.formats import hdf5
-from framefeed.formats.address import expand
+from framefeed.formats.address import expand, warn_of_order
 from framefeed.formats.arrays import StoredArray
+from framefeed.formats.hdf5_files import node_at
 from framefeed.formats.headers import open_many
 from framefeed.formats.registry import format_of
 from framefeed.read.stores import File
@@ -21,6 +22,7 @@ Address: TypeAlias = str | os.PathLike[str]
 Wanted: TypeAlias = Callable[[str], bool]
 
 MIXED_TYPES = "real_atom_types"
+_WITHOUT_FRAMES = {"type.raw", "type_map.raw", "bonds.raw", "formal_charges.raw"}
 
 
 class FrameSet(NamedTuple):
@@ -28,6 +30,11 @@ class FrameSet(NamedTuple):
     frames: int
     arrays: dict[str, StoredArray]
     """By key, with `atomic_` spelt `atom_`."""
+
+    @property
+    def suffix(self) -> str:
+        """Of its files: `.npy`, or `.raw` for text."""
+        return self.arrays["coord"].name[-4:]
 
 
 class System(NamedTuple):
@@ -54,7 +61,9 @@ def find_systems(
     systems: list[System] = []
     for address in listed:
         found: dict[str, System] = {}  # A pattern may match both a system and its parent.
-        for path, member in expand(address):
+        matches = expand(address)
+        warn_of_order(address, matches)
+        for path, member in matches:
             if os.path.isdir(path):
                 entries = sorted(_directories(path.rstrip("/") or "/", nested))
                 new = [entry for entry in entries if entry[0] not in found]
@@ -115,15 +124,18 @@ def _directory_systems(
     arrays = open_many([f"{name}/{file}" for name, keys in files.items() for file in keys.values()])
     for path, names, sets in found:
         listed = [(name, {key: next(arrays) for key in files[name]}) for name in sets]
+        if not sets and "coord.raw" in names:
+            texts = _keys(names - _WITHOUT_FRAMES, wanted, ".raw")
+            listed = [(path, {key: text_array(f"{path}/{file}") for key, file in texts.items()})]
         type_map = _read_text(f"{path}/type_map.raw") if "type_map.raw" in names else None
         yield _system(path, _read_text(f"{path}/type.raw"), type_map, "nopbc" not in names, listed)
 
 
-def _keys(files: list[str], wanted: Wanted) -> dict[str, str]:
+def _keys(files: Iterable[str], wanted: Wanted, suffix: str = ".npy") -> dict[str, str]:
     """The file for each wanted key. Of `atom_x.npy` and `atomic_x.npy`, the first is taken."""
     keys: dict[str, str] = {}
     for file in sorted(files):
-        if file.endswith(".npy") and file[0] != "." and wanted(key := key_of(file[:-4])):
+        if file.endswith(suffix) and file[0] != "." and wanted(key := key_of(file[:-4])):
             keys.setdefault(key, file)
     return keys
 
@@ -136,7 +148,7 @@ def _groups(group: Any, nested: bool, ancestors: tuple[Any, ...] = ()) -> Iterat
         yield group
     for name in sorted(group) if nested else ():
         if not (is_system and name.startswith("set.")):
-            yield from _groups(group.get(name), nested, (*ancestors, group))
+            yield from _groups(node_at(group, name), nested, (*ancestors, group))
 
 
 def _hdf5_systems(path: str, member: str | None, wanted: Wanted, nested: bool) -> list[System]:
@@ -153,7 +165,7 @@ def _hdf5_systems(path: str, member: str | None, wanted: Wanted, nested: bool) -
             sets = [
                 (n, group[n])
                 for n in sorted(group)
-                if n.startswith("set.") and hasattr(group[n], "keys")
+                if n.startswith("set.") and hasattr(node_at(group, n), "keys")
             ]
             listed = [
                 (
@@ -161,7 +173,7 @@ def _hdf5_systems(path: str, member: str | None, wanted: Wanted, nested: bool) -
                     {
                         key: hdf5.describe(node[item], f"{name}/{label}/{item}", file)
                         for key, item in _keys(list(node), wanted).items()
-                        if hasattr(node[item], "dtype")
+                        if hasattr(node_at(node, item), "dtype")
                     },
                 )
                 for label, node in sets
@@ -194,10 +206,7 @@ def _system(
     types = type_numbers(types_text, f"{name}/type.raw")
     type_map = None if map_text is None else type_names(map_text, f"{name}/type_map.raw")
     if not listed:
-        raise DataError(
-            f"{name} has type.raw but no set.* directory. If its frames are in text files such as "
-            "coord.raw, convert them with dpdata."
-        )
+        raise DataError(f"{name} has type.raw but no set.* directory, and no coord.raw.")
     sets = [
         FrameSet(label, _count_frames(label, arrays, len(types)), arrays)
         for label, arrays in listed
@@ -221,6 +230,11 @@ def _count_frames(name: str, arrays: dict[str, StoredArray], atoms: int) -> int:
     if shape[:1] == (0,):
         return 0
     frames = 1 if len(shape) < 2 or shape == (atoms, 3) else shape[0]
+    # The frame axis may be joined with the next ones, or follow an axis of one.
+    if size and size % (3 * atoms) == 0:
+        inner = [side for side in shape if side != 1][1:]
+        if inner in ([], [3], [3 * atoms], [atoms, 3]):
+            frames = size // (3 * atoms)
     if size != frames * atoms * 3:
         raise DataError(
             f"{coord.name} has {size // frames:,} values per frame, but type.raw lists {atoms:,} "

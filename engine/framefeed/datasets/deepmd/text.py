@@ -1,13 +1,18 @@
-"""`type.raw` and `type_map.raw`, however they were typed."""
+"""The text files of a system: its types and their names, however typed, and its frames."""
 
+import io
 import json
 import re
+import warnings
 from functools import lru_cache
 
 import numpy as np
 
 from framefeed.base.dtypes import Array
 from framefeed.base.errors import DataError
+from framefeed.formats.arrays import StoredArray
+from framefeed.formats.memory import in_memory
+from framefeed.read.stores import File
 
 MAX_TEXT_BYTES = 64 << 20
 """Room for ten million atoms and more."""
@@ -17,6 +22,7 @@ _SEPARATORS = str.maketrans(
     dict.fromkeys(",;|[]()\"'\u2018\u2019\u201c\u201d\ufeff\u200b\x1a", " ")
 )
 _WINDOWS_1252 = dict(enumerate(bytes(range(128, 256)).decode("cp1252", "replace"), 0xDC80))
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
 _DECIMAL_COMMA = re.compile(r"(\s*\d+,0+\s*[\r\n]){2,}\s*(\d+,0+\s*)?")
 
 
@@ -47,7 +53,23 @@ def _type_names(content: bytes) -> tuple[str, ...]:
         raise ValueError("is empty, but it should name each atom type. Fill it in or delete it.")
     if not all(name.isprintable() for name in names):
         raise ValueError("is not text, but it should name each atom type.")
-    return names
+    return _by_number(names) or names
+
+
+def _by_number(entries: tuple[str, ...]) -> tuple[str, ...] | None:
+    """The names of a map that gives each one's number, as in `0 O` or `O: 0`."""
+    words = re.sub("[:={}]|->", " ", " ".join(entries)).split()
+    numbers = [float(word) for word in words if _NUMBER.fullmatch(word)]
+    names = [word for word in words if not _NUMBER.fullmatch(word)]
+    # Names may all be numbers, such as atomic numbers, and so may a stray one after the first.
+    if not names or not numbers or (len(numbers) == 1 < len(names) and words[0] == names[0]):
+        return None
+    if sorted(numbers) != list(range(len(names))):
+        raise ValueError(
+            f"mixes names and numbers ({' '.join(words):.60}), which are not one type from 0 for "
+            "each name. Write only the names, in the order of their types."
+        )
+    return tuple(name for _, name in sorted(zip(numbers, names, strict=True)))
 
 
 def _type_numbers(content: bytes) -> Array:
@@ -83,3 +105,19 @@ def _type_number(word: str) -> int:
             f"has the type {word[:40]}, but types are whole numbers from 0 to {_MAX_TYPE - 1:,}."
         )
     return int(value)
+
+
+def text_array(path: str) -> StoredArray:
+    """A file such as `coord.raw`, parsed into memory: float64, with a row for each line."""
+    with File.at(path).open() as stream, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # NumPy warns of an empty file.
+        encoding = json.detect_encoding(stream.read(4))
+        stream.seek(0)
+        try:
+            values = np.loadtxt(io.TextIOWrapper(stream, encoding, "replace"), ndmin=2)
+        except ValueError as error:
+            raise DataError(
+                f"{path} should have a line of numbers for each frame, with spaces between them: "
+                f"{str(error).partition(';')[0]:.200}"
+            ) from None
+    return in_memory(values, path)
