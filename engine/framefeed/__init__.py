@@ -49,3 +49,7 @@ __all__ = [
     "statistics",
     "synthetic",
 ]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from framefeed.base.dtypes import Element, Ints, carrier
+from framefeed.base.dtypes import Element, carrier
 from framefeed.base.errors import DataError
-from framefeed.datasets.dataset import ATOM, Contents, Dataset, contents, is_atomistic
+from framefeed.datasets.contents import ATOM, Contents, Numbering, is_atomistic
+from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.fields import common_type
 from framefeed.ops import Cast
 from framefeed.ops.stages import Rows
@@ -46,7 +47,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
             names=tuple(name for names in named for name in names)
             if len(named) == len(members)
             else None,
-            origin=_origin(members),
+            numbering=_numbering(members),
         )
     )
 
@@ -60,15 +61,17 @@ def _label(members: Sequence[Contents], number: int) -> str:
     return f"dataset {number} ({_name(members[number])})"
 
 
-def _origin(members: Sequence[Contents]) -> tuple[Ints, int] | None:
+def _numbering(members: Sequence[Contents]) -> Numbering | None:
     """Frames' numbers in the concatenation of the datasets that the members are subsets of."""
-    if all(member.origin is None for member in members):
+    if all(member.numbering is None for member in members):
         return None
-    origins = [member.origin or (np.arange(len(member)), len(member)) for member in members]
-    bases = np.cumsum([0, *(length for _, length in origins)])
-    return np.concatenate(
-        [base + frames for base, (frames, _) in zip(bases, origins, strict=False)]
-    ), int(bases[-1])
+    columns, before = [], 0
+    for column, total in (member.numbering or Numbering.of(len(member)) for member in members):
+        runs = column.runs.copy()
+        runs["offset"] += before
+        columns.append(replace(column, runs=runs))
+        before += total
+    return Numbering(join(columns), before)
 
 
 def _joined(members: Sequence[Contents], field: str) -> Column:

@@ -1,9 +1,9 @@
-"""The Dataset type: columns, and what is known of the frames as a whole."""
+"""The Dataset type."""
 
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -11,19 +11,20 @@ import numpy as np
 import torch
 
 from framefeed.base.dtypes import Ints, torch_dtype
-from framefeed.base.errors import DataError, did_you_mean
+from framefeed.base.errors import DataError
 from framefeed.base.indices import as_array, frame_numbers, selection
 from framefeed.base.threads import ALONE
+from framefeed.datasets.contents import ATOM as ATOM
+from framefeed.datasets.contents import Contents as Contents
+from framefeed.datasets.contents import Numbering
+from framefeed.datasets.contents import is_atomistic as is_atomistic
 from framefeed.datasets.fields import open_fields
+from framefeed.datasets.names import Names
 from framefeed.devices.cpu.executor import CpuExecutor
 from framefeed.ops import Op
-from framefeed.order.membership import Membership
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
-from framefeed.plan.column import Column
-from framefeed.plan.spec import FRAME_INDEX, BatchSpec
-
-ATOM = "atom"
+from framefeed.plan.spec import BatchSpec
 
 
 class Field(NamedTuple):
@@ -38,49 +39,6 @@ class Part(NamedTuple):
     name: str
     start: int
     stop: int
-
-
-@dataclass(frozen=True, eq=False)
-class Contents:
-    """What a Dataset holds. The rest of the package reaches it through `contents`."""
-
-    source: Mapping[str, Column] | Callable[[], Mapping[str, Column]]
-    """The columns, or a picklable function that works them out when they are first needed."""
-    part_names: tuple[str, ...]
-    membership: Membership
-    type_map: tuple[str, ...] | None = None
-    names: tuple[str, ...] | None = None
-    origin: tuple[Ints, int] | None = None
-    """Each frame's number before any subset, and how many there were."""
-
-    def __post_init__(self) -> None:
-        if not callable(self.source):
-            _unreserved(self.source)
-
-    def __len__(self) -> int:
-        return int(self.membership.starts[-1])
-
-    @cached_property
-    def columns(self) -> Mapping[str, Column]:
-        return _unreserved(self.source()) if callable(self.source) else self.source
-
-    def column(self, field: str) -> Column:
-        if field not in self.columns:
-            raise ValueError(
-                f"The dataset has no field {field!r}. {did_you_mean(field, self.columns)}"
-            )
-        return self.columns[field]
-
-    def sized_field(self) -> str | None:
-        """The field whose first axis is a frame's size: atoms, else the first that varies."""
-        columns = {name: column for name, column in self.columns.items() if column.shape}
-        ranked = sorted(
-            columns, key=lambda n: (columns[n].axis != ATOM, columns[n].shape[0] is not None)
-        )
-        return ranked[0] if ranked else None
-
-    def sizes(self, frames: Ints, field: str | None) -> Ints:
-        return np.ones(len(frames), np.int64) if field is None else self.column(field).rows(frames)
 
 
 class Dataset:
@@ -105,9 +63,10 @@ class Dataset:
         parts = self._contents.part_names
         where = parts[0] if len(parts) == 1 else f"{len(parts):,} parts"
         lines = [f"Dataset of {len(self):,} frames from {where}"]
-        for name, (dtype, shape) in self.fields.items():
-            axes = ", ".join("*" if axis is None else str(axis) for axis in shape)
-            lines.append(f"  {name}: {str(dtype).removeprefix('torch.')} ({axes})")
+        for name, column in self._contents.columns.items():
+            axes = ", ".join("*" if axis is None else str(axis) for axis in column.shape)
+            after = f", after {', '.join(column.ops)}" if column.ops else ""
+            lines.append(f"  {name}: {column.dtype} ({axes}){after}")
         return "\n".join(lines)
 
     @property
@@ -134,7 +93,11 @@ class Dataset:
     @property
     def names(self) -> list[str] | None:
         """The name of each sample, for folders."""
-        return None if self._contents.names is None else list(self._contents.names)
+        return None if self._contents.names is None else self._names.lend()
+
+    @cached_property
+    def _names(self) -> Names:
+        return Names(self._contents.names or ())
 
     def sizes(self, indices: Any) -> Ints:
         """The atoms in each of these frames, or else the length of the first field that varies."""
@@ -144,10 +107,8 @@ class Dataset:
 
     def source_index(self, indices: Any) -> Ints:
         """The number that each of these frames had before any `subset`."""
-        origin = self._contents.origin
-        return self._per_frame(
-            indices, lambda frames: frames if origin is None else origin[0][frames]
-        )
+        numbering = self._contents.numbering or Numbering.of(len(self))
+        return self._per_frame(indices, numbering.column.offsets)
 
     def _per_frame(self, indices: Any, lookup: Callable[[Ints], Ints]) -> Ints:
         if isinstance(indices, slice) or (indices := as_array(indices)).dtype == np.bool_:
@@ -165,21 +126,16 @@ class Dataset:
                 raise TypeError(
                     f"transform takes ops such as ff.Cast(...) and ff.Pad(...), not {op!r}."
                 )
-            column = column.transformed(op, field)
+            column = replace(column.transformed(op, field), ops=(*column.ops, repr(op)))
         return Dataset(replace(self._contents, source={**self._contents.columns, field: column}))
 
     def subset(self, indices: Any) -> "Dataset":
         """These frames in this order: indices, a slice or a boolean mask."""
-        old, frames = self._contents, selection(indices, len(self))
-        origin, length = old.origin or (None, len(self))
-        contents = replace(
-            old,
-            source=_select(old.columns, frames),
-            membership=Membership.from_frames(old.membership.of(frames)),
-            names=old.names and tuple(old.names[i] for i in frames.tolist()),
-            origin=(frames if origin is None else origin[frames], length),
-        )
-        return Dataset(contents)
+        every = range(len(self))
+        span = every[indices] if isinstance(indices, slice) else indices
+        if isinstance(span, range) and len(span) > 1 and span[0] in every and span[-1] in every:
+            return Dataset(self._contents.subset(span))
+        return Dataset(self._contents.subset(selection(indices, len(self))))
 
     def with_fields(self, sources: Mapping[str, Any]) -> "Dataset":
         """A dataset with more fields. Each source is as for `open_frames`, or a one-field
@@ -228,7 +184,13 @@ class Dataset:
             # The pread route keeps no file open or mapped, and these pools keep no memory.
             self._reader = os.getpid(), spec, CpuExecutor(spec, "native", "pread", keep=0)
         _, spec, executor = self._reader
-        chunk = executor.load(Plan(spec, Request(frames, np.arange(len(frames) + 1))), ALONE)
+        try:
+            chunk = executor.load(Plan(spec, Request(frames, np.arange(len(frames) + 1))), ALONE)
+        except (IndexError, StopIteration) as error:  # A loop would take these for the end.
+            raise DataError(
+                f"Reading frame {frames[0]}{' and others' * (len(frames) > 1)} from "
+                f"{self.parts[self._contents.membership.of(frames[0])].name} raised {error!r}."
+            ) from error
         return [
             {name: tensor.squeeze_(0) for name, tensor in batch.items()} for batch in chunk.batches
         ]
@@ -242,20 +204,3 @@ def contents(dataset: Dataset) -> Contents:
             "ff.open_frames, and wrap other readers in ff.from_reader."
         )
     return dataset._contents
-
-
-def is_atomistic(columns: Mapping[str, Column]) -> bool:
-    return any(column.axis == ATOM for column in columns.values())
-
-
-def _unreserved(columns: Mapping[str, Column]) -> Mapping[str, Column]:
-    if FRAME_INDEX in columns:
-        raise ValueError(f"No field may be called {FRAME_INDEX!r}: every batch has that key.")
-    return columns
-
-
-def _select(columns: Mapping[str, Column], frames: Ints) -> dict[str, Column]:
-    """Columns that shared an index go on sharing one."""
-    indices = {id(c.index): c.index for c in columns.values()}
-    selected = {key: frames if index is None else index[frames] for key, index in indices.items()}
-    return {name: replace(c, index=selected[id(c.index)]) for name, c in columns.items()}

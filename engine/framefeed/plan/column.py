@@ -1,18 +1,19 @@
 """A column: where each frame of one field is, and the recipe that turns it into values."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from framefeed.base.dtypes import Array, Ints, Shape
+from framefeed.base.dtypes import Array, Element, Ints, Shape
 from framefeed.base.errors import DataError
 from framefeed.jit.records import ALIGNMENT, CONSTANTS, RUN, Records
 from framefeed.ops import Op
 from framefeed.ops.fuse import MisfitError, cast, fuse
-from framefeed.ops.stages import Recipe
+from framefeed.ops.stages import Recipe, Rows
 from framefeed.read.sources import Source
 
 _Key = TypeVar("_Key")
@@ -54,6 +55,8 @@ class Column:
     fill: int = 0
     shift_by: str | None = None
     """The field whose rows these values index, so that packing has to offset them."""
+    ops: tuple[str, ...] = ()
+    """What the user has asked for, in words."""
 
     def __len__(self) -> int:
         return int(self.starts[-1]) if self.index is None else len(self.index)
@@ -77,6 +80,14 @@ class Column:
         runs = np.minimum(self.run_of(frames), len(self.runs) - 1)
         rows: Ints = lengths[self.runs["shape"][runs]]
         return rows
+
+    def offsets(self, frames: Ints) -> Ints:
+        """Where each of these frames is in its source."""
+        at, stored = self.run_of(frames), frames if self.index is None else self.index[frames]
+        offsets: Ints = (
+            self.runs["offset"][at] + (stored - self.starts[at]) * self.runs["stride"][at]
+        )
+        return offsets
 
     def source_name(self, run: int) -> str | None:
         source = self.sources[self.runs["source"][run]]
@@ -106,6 +117,13 @@ class Column:
             if axis and shape[:1] != (self.shapes[shape_id] or ())[:1]:
                 axis = ""  # Its rows no longer match those of the fields that it shared them with.
             pairs[pair] = _id(recipes, recipe), _id(shapes, shape)
+        # A subset keeps the shapes of the frames that it left out, unless the op cannot take them.
+        for shape_id in np.setdiff1d(range(len(self.shapes)), self.runs["shape"]).tolist():
+            with suppress(MisfitError):
+                if (shape := self.shapes[shape_id]) is not None:
+                    recipe, shape = fuse((Rows(Element(self.dtype), self.dtype),), shape, op)
+                    dtype = recipe[-1].target
+                _id(shapes, shape)
         for pair in absent:
             pairs[pair] = _id(recipes, cast(self.recipes[pairs[pair, 0]], dtype)), _id(shapes, None)
         runs = self.runs.copy()
@@ -213,6 +231,7 @@ def join(columns: Sequence[Column]) -> Column:
             [base + (np.arange(len(c)) if c.index is None else c.index) for c, base in placed]
         )
     starts = np.concatenate([*(base + column.starts[:-1] for column, base in placed), bases[-1:]])
+    ops = columns[0].ops if len({c.ops for c in columns}) == 1 else ("ops that differ by part",)
     return replace(
-        columns[0], starts=starts, recipes=tuple(recipes), index=index, **merged._asdict()
+        columns[0], ops=ops, starts=starts, recipes=tuple(recipes), index=index, **merged._asdict()
     )
