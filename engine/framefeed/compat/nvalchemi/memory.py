@@ -9,10 +9,10 @@ from nvalchemi.data import AtomicData, datapipes
 
 from framefeed.base.dtypes import Array, Element, Ints, name_of, to_numpy
 from framefeed.compat.nvalchemi.batches import ATOMS, EDGES, NEIGHBOURS
-from framefeed.compat.nvalchemi.gathering import GatheringFeed
 from framefeed.compat.nvalchemi.protocol import Graphs
 from framefeed.datasets.runs import conversion
 from framefeed.devices.executor import Batch
+from framefeed.loading.gathering import GatheringFeed
 from framefeed.plan.column import Column, Run, column_of
 from framefeed.plan.spec import FRAME_INDEX
 from framefeed.read.sources import Memory
