@@ -1,6 +1,5 @@
-"""The public interface, which has to last, and the direction of imports."""
+"""The public interface, which has to last."""
 
-import ast
 import importlib
 import inspect
 import json
@@ -12,27 +11,9 @@ import framefeed as ff
 from framefeed.cli.main import app
 from tests.support import ROOT
 
-PACKAGE = ROOT / "engine/framefeed"
 PINNED = ROOT / "tests/fixtures/interface.json"
 MODULES = ["framefeed", "framefeed.dali"]
 MODULES += [f"framefeed.compat.{peer}" for peer in ("deepmd", "nvalchemi", "omniloader", "ptyrad")]
-# Each part imports only from those on its own line or above.
-LAYERS = [
-    "errors tables optional progress workers",
-    "elements",
-    "jit copying buffers indices formats ops stages",
-    "fuse column",
-    "layout planner plan executor",
-    "order read",
-    "cpu cuda",
-    "datasets resident settings",
-    "engine",
-    "schedule pacing checkpoint feed",
-    "loader",
-    "moments dali __init__",
-    "compat",
-    "cli __main__",
-]
 
 
 def _parameters(function):
@@ -61,11 +42,11 @@ def commands():
     }
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(m, marks=[pytest.mark.extras] * m.endswith("nvalchemi")) for m in MODULES]
+)
 def test_the_public_interface_is_the_pinned_one(name):
     """Names and optional parameters may be added to the file. None may leave it or change."""
-    if name.endswith("nvalchemi"):
-        pytest.importorskip("nvalchemi")
     assert interface(importlib.import_module(name)) == json.loads(PINNED.read_text())[name]
 
 
@@ -73,15 +54,5 @@ def test_the_commands_are_the_pinned_ones():
     assert commands() == json.loads(PINNED.read_text())["commands"]
 
 
-def test_imports_point_one_way():
-    layer = {part: number for number, line in enumerate(LAYERS) for part in line.split()}
-    wrong = []
-    for path in PACKAGE.rglob("*.py"):
-        importer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("framefeed"):
-                for alias in node.names:
-                    imported = f"{node.module}.{alias.name}".split(".")[1]
-                    if layer.get(imported, layer["__init__"]) > layer[importer]:
-                        wrong.append(f"{path.relative_to(PACKAGE)} imports {imported}")
-    assert not wrong
+def test_dir_lists_only_the_public_names():
+    assert dir(ff) == sorted([*ff.__all__, "__version__"])

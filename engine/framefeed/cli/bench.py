@@ -5,19 +5,14 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from framefeed.base.errors import DataError
-from framefeed.base.optional import installed
-from framefeed.base.progress import progress_bar
-from framefeed.cli.opening import files_of, open_path, packing_all
+from framefeed import DataError, Dataset, Feed, Loader
+from framefeed.cli.opening import open_path, packing_all
 from framefeed.cli.output import amount, say, say_json, table
-from framefeed.datasets.dataset import Dataset
-from framefeed.loading.loader import Loader
-from framefeed.loading.options import choose_device
-from framefeed.read.mappings import spare_mappings
-from framefeed.read.stores import File
+from framefeed.loading.internal import choose_device, files_of, installed, progress_bar
 
 _ROUNDS = 3
 _WORTH_SETTING = 1.15  # A smaller gain over the defaults is within the noise.
@@ -41,7 +36,8 @@ def bench(
         raise ValueError("--cold needs posix_fadvise, which this system lacks.")
     files, chosen = files_of(dataset), choose_device(device)
     settings: list[dict[str, str]] = [{}, {"io": "pread"}]
-    if len(files) <= spare_mappings():
+    with suppress(ValueError):  # There are more files than can be mapped.
+        Feed(dataset, device="cpu", io="mmap").close()
         settings.append({"io": "mmap"})
     if chosen.type == "cuda":
         settings += [{"io": "direct"}] * installed("kvikio") + [{"backend": "native"}] * installed(
@@ -79,7 +75,7 @@ def bench(
     return 0
 
 
-def _evict(files: Sequence[File]) -> None:
+def _evict(files: Sequence[Any]) -> None:
     for file in files:
         with open(file.name, "rb", buffering=0) as stream:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -107,7 +103,7 @@ def _stream(
     return rate, rate * sum(stats.bytes_by_route.values()) / stats.frames
 
 
-def _read_plainly(files: Sequence[File], seconds: float, prepare: Any) -> _Rates:
+def _read_plainly(files: Sequence[Any], seconds: float, prepare: Any) -> _Rates:
     """The files from start to end, on one thread."""
     if prepare:
         prepare()

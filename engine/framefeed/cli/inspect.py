@@ -3,15 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from framefeed.cli.opening import files_of, open_path
+from framefeed.cli.opening import open_path
 from framefeed.cli.output import amount, say, say_json, table
-from framefeed.datasets.dataset import contents
-from framefeed.datasets.detect import layout_of
-from framefeed.jit.records import CONSTANTS
-from framefeed.ops.stages import Random
-from framefeed.plan.column import Column
+from framefeed.loading.internal import columns_of, files_of, layout_of, storage_of
 
 _LAYOUTS = {"frames": "array frames", "deepmd": "DeePMD systems", "folder": "feature folder"}
 _PARTS_SHOWN = 10
@@ -27,7 +21,7 @@ def inspect(path: str, frame_ndim: int | None, plot: Path | None, as_json: bool)
         "files": len(files),
         "file_bytes": sum(file.size for file in files),
         "type_map": dataset.type_map,
-        "fields": {name: _field(column) for name, column in contents(dataset).columns.items()},
+        "fields": {name: storage_of(column) for name, column in columns_of(dataset).items()},
         "parts": [{"name": name, "frames": stop - start} for name, start, stop in dataset.parts],
     }
     if plot is not None:
@@ -40,23 +34,6 @@ def inspect(path: str, frame_ndim: int | None, plot: Path | None, as_json: bool)
     else:
         say(*_lines(report))
     return 0
-
-
-def _field(column: Column) -> dict[str, Any]:
-    frames, runs = np.diff(column.starts), column.runs
-    stored = runs["source"] != CONSTANTS
-    lengths = [shape[0] for shape in column.shapes if shape]
-    absent = np.array([shape is None for shape in column.shapes])[runs["shape"]]
-    firsts = (column.recipes[recipe][0] for recipe in np.unique(runs["recipe"][stored]).tolist())
-    elements = {stage.source for stage in firsts if not isinstance(stage, Random)}
-    return {
-        "dtype": column.dtype,
-        "stored_as": sorted(e.name + " (byte-swapped)" * e.swapped for e in elements),
-        "shape": list(column.shape),
-        "lengths": [min(lengths), max(lengths)] if lengths else None,
-        "stored_bytes": int(frames[stored] @ runs["nbytes"][stored]),
-        "missing_from": int(frames[absent].sum()),
-    }
 
 
 def _lines(report: dict[str, Any]) -> list[str]:

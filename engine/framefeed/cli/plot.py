@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from framefeed.base.dtypes import Array
-from framefeed.base.errors import DataError
+from framefeed import DataError, Dataset, statistics
 from framefeed.cli.output import printable
-from framefeed.datasets.dataset import Dataset, contents, is_atomistic
-from framefeed.loading.statistics import statistics
+from framefeed.loading.internal import Array, columns_of, from_columns, is_atomistic
 
 _MOST_FRAMES = 2000
 _MOST_VALUES = 20_000_000
@@ -88,7 +85,7 @@ def _image(values: Array, title: str, norm: Any, axes: Any) -> None:
 
 
 def _distributions(dataset: Dataset) -> tuple[list[_Panel], str]:
-    columns = contents(dataset).columns
+    columns = columns_of(dataset)
     largest = sum(max(math.prod(shape or ()) for shape in c.shapes) for c in columns.values())
     picks = _spread(len(dataset), min(_MOST_FRAMES, _MOST_VALUES // max(largest, 1)))
     atomistic = is_atomistic(columns)
@@ -97,8 +94,8 @@ def _distributions(dataset: Dataset) -> tuple[list[_Panel], str]:
     if atomistic:
         types = _values(dataset, "atype", picks).astype(np.int64)
         panels.append(partial(_elements, types[types >= 0], dataset.type_map))
-    if any(column.shape[:1] == (None,) for column in columns.values()):
-        label = "Atoms in a frame" if atomistic else f"Length of {contents(dataset).sized_field()}"
+    if varying := [name for name, column in columns.items() if column.shape[:1] == (None,)]:
+        label = "Atoms in a frame" if atomistic else f"Length of {varying[0]}"
         panels.append(partial(_histogram, dataset.sizes(picks), label))
     for name in columns:
         if (
@@ -119,9 +116,8 @@ def _distributions(dataset: Dataset) -> tuple[list[_Panel], str]:
 
 def _values(dataset: Dataset, field: str, picks: Any) -> Array:
     """Every value of one field in these frames, leaving out the frames that lack it."""
-    data = contents(dataset)
-    column, picks = data.column(field), np.asarray(picks, np.int64)
-    alone = Dataset(replace(data, source={field: replace(column, shift_by=None)}))
+    column, picks = columns_of(dataset)[field], np.asarray(picks, np.int64)
+    alone = from_columns({field: column}, field)
     frames = alone.__getitems__(picks[column.rows(picks) > 0].tolist())
     return np.concatenate([np.empty(0), *(_real(frame[field]).reshape(-1) for frame in frames)])
 

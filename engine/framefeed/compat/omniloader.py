@@ -10,10 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from framefeed.datasets.dataset import Contents, Dataset
-from framefeed.datasets.folder import Scan, key_list, keys_in, require_keys, sample_names
-from framefeed.order.membership import Membership
-from framefeed.read.stores import absolute
+from framefeed.loading.internal import folders, from_columns
 
 __all__ = ["NpyFolderDataset"]
 
@@ -29,33 +26,34 @@ class NpyFolderDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self, root: str | os.PathLike[str], keys: Sequence[str] | None = None, mmap: bool = True
     ) -> None:
         self.root, self.mmap = Path(root), mmap
-        folder = absolute(os.path.expanduser(root))
-        self._names = names = sample_names(folder)
+        folder = str(self.root.expanduser().absolute())
+        self._names = names = folders.sample_names(folder)
         if not names:
             raise FileNotFoundError(
                 f"{root} has no directories, but one for each sample was expected."
             )
         if keys is None:
-            require_keys(folder, names, None)
-            keys = sorted(next(filter(None, (keys_in(f"{folder}/{name}") for name in names))))
-        self.keys = key_list(keys)
-        require_keys(folder, names, self.keys)
+            folders.require_keys(folder, names, None)
+            keys = sorted(
+                next(filter(None, (folders.keys_in(f"{folder}/{name}") for name in names)))
+            )
+        self.keys = folders.key_list(keys)
+        folders.require_keys(folder, names, self.keys)
 
         # A field for each value and stored type, so that nothing is promoted.
         self._fields: dict[str, str] = {}
         columns, present = {}, []
         for key in self.keys:
-            scan = Scan(folder, names, key)
+            scan = folders.Scan(folder, names, key)
             for dtype in scan.dtypes:
                 column, field = scan.column(dtype, only_stored=True), f"{key} {dtype}"
-                shapes = column.shapes
-                present.append(np.array([s is not None for s in shapes])[column.runs["shape"]])
+                present.append(column.present())
                 columns[field] = replace(
-                    column, shapes=tuple((0,) if s is None else s for s in shapes)
+                    column, shapes=tuple((0,) if s is None else s for s in column.shapes)
                 )
                 self._fields[field] = key
         self._present = np.stack(present, axis=1)
-        self._dataset = Dataset(Contents(columns, (folder,), Membership.from_lengths([len(names)])))
+        self._dataset = from_columns(columns, folder)
 
     @property
     def sample_dirs(self) -> list[Path]:

@@ -140,7 +140,7 @@ def _rewindow(image: Image, origin: int, strides: Any, window: Any, move: Any) -
 
 def _orient(image: Image, op: Orient) -> Image:
     origin, strides = image.origin, list(image.strides)
-    flipped = [axis for axis, flip in ((-2, op.flip_rows), (-1, op.flip_cols)) if flip]
+    flipped = tuple(axis for axis, flip in ((-2, op.flip_rows), (-1, op.flip_cols)) if flip)
     for axis in flipped:
         origin += (image.window[axis] - 1) * strides[axis]
         strides[axis] *= -1

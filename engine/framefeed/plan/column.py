@@ -89,6 +89,17 @@ class Column:
         )
         return offsets
 
+    def is_never_zero(self) -> bool:
+        """Whether it is known without reading that every frame holds a value other than zero."""
+        pairs = np.unique(np.stack([self.runs["offset"], self.runs["nbytes"]], axis=1), axis=0)
+        return self.sources == (None,) and all(self.constants[at : at + n].any() for at, n in pairs)
+
+    def present(self) -> Array:
+        """Whether each frame has a value."""
+        shapes = self.runs["shape"][self.run_of(np.arange(len(self)))]
+        present: Array = np.array([shape is not None for shape in self.shapes])[shapes]
+        return present
+
     def source_name(self, run: int) -> str | None:
         source = self.sources[self.runs["source"][run]]
         return None if source is None else source.name

@@ -1,25 +1,26 @@
 """Frames of DeePMD systems, as the batches that its trainer expects."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from deepmd.env import GLOBAL_ENER_FLOAT_PRECISION, GLOBAL_NP_FLOAT_PRECISION
 
-from framefeed.base.dtypes import Ints
-from framefeed.base.errors import DataError
+from framefeed import DataError, Feed, Label
 from framefeed.compat.deepmd.passes import Span
-from framefeed.datasets.dataset import Dataset, contents
-from framefeed.datasets.deepmd.atoms import atoms_of
-from framefeed.datasets.deepmd.dataset import TYPE_COUNTS, dataset_of, wanted_keys
-from framefeed.datasets.deepmd.labels import Label
-from framefeed.datasets.deepmd.systems import FrameSet, find_systems, key_of
-from framefeed.loading.feed import Feed
-from framefeed.plan.spec import FRAME_INDEX
+from framefeed.loading.internal import (
+    Ints,
+    columns_of,
+    dataset_of,
+    from_columns,
+    key_of,
+    systems_at,
+)
 
 _COPIES = "numb_copy"
+_TYPE_COUNTS = "real_natoms_vec"
 _DISTANCE = "min_pair_dist"
 _OPTIONS = ("atomic", "must", "type_sel", "output_natoms_for_type_sel", "repeat", "default")
 _COPIES_AT_ONCE = 1 << 16
@@ -34,20 +35,20 @@ class Batches:
         labels = [_label(item) for item in items if item["key"] != _DISTANCE]
         self._least_distance = next((i["default"] for i in items if i["key"] == _DISTANCE), None)
         requests: list[str | Label] = [*labels, _COPIES]
-        systems = find_systems(addresses, wanted_keys(requests).__contains__, nested=False)
-        requests += [TYPE_COUNTS] * any(system.mixed for system in systems)
+        systems = systems_at(addresses, requests)
+        requests += [_TYPE_COUNTS] * any(system.mixed for system in systems)
         dataset = dataset_of(systems, type_map, requests, True, GLOBAL_NP_FLOAT_PRECISION)
         self._feed = Feed(dataset, device="cpu", threads=1)
         self._starts = [part.start for part in dataset.parts]
-        self._atoms = atoms_of(systems, contents(dataset).type_map, True)
+        self._systems = systems
         self._type_count = len(dataset.type_map or ())
-        self.atoms = [own.count for own in self._atoms]
+        self.atoms = [len(system.types) for system in systems]
         self.periodic = [system.periodic for system in systems]
         self.groups: list[list[Group]] = []
         """Of each system."""
         keys = [key_of(label.name) for label in labels]
-        only_copies = {_COPIES: contents(dataset).column(_COPIES)}
-        with Feed(Dataset(replace(contents(dataset), source=only_copies)), device="cpu") as copies:
+        only_copies = from_columns({_COPIES: columns_of(dataset)[_COPIES]}, dataset)
+        with Feed(only_copies, device="cpu") as copies:
             for number, (system, start) in enumerate(zip(systems, self._starts, strict=True)):
                 spans: dict[tuple[bool, ...], list[Span]] = {}
                 for frame_set in system.sets:
@@ -61,15 +62,16 @@ class Batches:
     def load(self, system: int, frames: Ints) -> dict[str, Any]:
         """Frames of one group, by their numbers in the whole dataset."""
         (loaded,) = self._feed.load_batches([frames])
-        atoms, periodic = self._atoms[system], self.periodic[system]
-        del loaded["pbc"], loaded[FRAME_INDEX]
-        if not atoms.mixed:
-            loaded.pop(TYPE_COUNTS, None)
+        own, periodic = self._systems[system], self.periodic[system]
+        del loaded["pbc"], loaded["frame_index"]
+        if not own.mixed:
+            loaded.pop(_TYPE_COUNTS, None)
         batch: dict[str, Any] = {
             key: tensor.numpy()[0] if key.startswith("find_") else tensor
             for key, tensor in loaded.items()
         }
-        natoms = [atoms.count, atoms.count, *np.bincount(atoms.types, minlength=self._type_count)]
+        types = own.types if own.mixed else loaded["atype"].numpy()[0]
+        natoms = [len(types), len(types), *np.bincount(types, minlength=self._type_count)]
         batch |= {
             "box": batch["box"] if periodic else None,
             "find_box": np.float32(periodic),
@@ -125,7 +127,7 @@ def _label(item: Any) -> Label:
     )
 
 
-def _span(frame_set: FrameSet, start: int, feed: Feed) -> Span:
+def _span(frame_set: Any, start: int, feed: Feed) -> Span:
     stop = start + frame_set.frames
     if _COPIES not in frame_set.arrays or start == stop:
         return Span(start, stop)

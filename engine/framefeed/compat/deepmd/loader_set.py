@@ -12,12 +12,10 @@ from deepmd.pt.utils.dataloader import setup_seed
 from deepmd.utils.data_system import print_summary
 from torch.utils.data import Dataset
 
-from framefeed.base.dtypes import Ints
-from framefeed.base.errors import DataError
+from framefeed import DataError
 from framefeed.compat.deepmd.batches import Batches, Group
 from framefeed.compat.deepmd.passes import Passes, Ranks, Turns, batch_sizes
-from framefeed.datasets.deepmd.dataset import wanted_keys
-from framefeed.datasets.deepmd.systems import find_systems
+from framefeed.loading.internal import Ints, systems_at
 
 _log = logging.getLogger("deepmd.framefeed")  # DeePMD's handlers print it.
 
@@ -38,7 +36,7 @@ class LoaderSet(Dataset[dict[str, Any]]):
     ) -> None:
         if seed is not None:
             setup_seed(seed)
-        found = find_systems(systems, wanted_keys([]).__contains__, nested=False)
+        found = systems_at(systems, [])
         sizes = batch_sizes(batch_size, [len(system.types) for system in found])
         self.kept = [size > 0 for size in sizes]
         """Which of the given systems the batch size rule keeps."""

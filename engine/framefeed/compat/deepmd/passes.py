@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch.utils.data import RandomSampler, get_worker_info
 
-from framefeed.base.dtypes import Ints
-from framefeed.base.errors import whole_number
+from framefeed.loading.internal import Ints, whole_number
 
 
 def batch_sizes(rule: int | str | Sequence[int], atoms: Sequence[int]) -> list[int]:

@@ -1,7 +1,8 @@
 """Wrap packed tensors in nvalchemi's `Batch`, with no copy.
 
-Its constructors cost more than loading does, and wait for the GPU to check lengths. Where the
-release is a known one, and a trial gives the very objects that they give, they are bypassed.
+The constructors of its storage cost ten times as much as making the objects by hand, and wait for
+the GPU to check lengths. Where the release is a known one, and a trial gives the very objects that
+they give, they are bypassed.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 import nvalchemi
 import torch
-from nvalchemi.data import AtomicData, Batch
+from nvalchemi.data import Batch
 from nvalchemi.data.level_storage import (
     LevelSchema,
     MultiLevelStorage,
@@ -114,10 +115,7 @@ def _bypassed(form: Form, tensors: Tensors) -> Any:
             UniformLevelStorage if offsets is None else SegmentedLevelStorage, state
         )
     storage = _made(MultiLevelStorage, {"groups": groups, "attr_map": schema, "device": device})
-    return _made(
-        Batch,
-        {"_storage": storage, "_data_class": AtomicData, "device": device, "keys": form.key_sets()},
-    )
+    return Batch(device=device, storage=storage, keys=form.key_sets())
 
 
 @cache

@@ -7,15 +7,19 @@ import numpy as np
 import torch
 from nvalchemi.data import AtomicData, datapipes
 
-from framefeed.base.dtypes import Array, Element, Ints, name_of, to_numpy
+import framefeed as ff
 from framefeed.compat.nvalchemi.batches import ATOMS, EDGES, NEIGHBOURS
 from framefeed.compat.nvalchemi.protocol import Graphs
-from framefeed.datasets.runs import conversion
-from framefeed.devices.executor import Batch
-from framefeed.loading.gathering import GatheringFeed
-from framefeed.plan.column import Column, Run, column_of
-from framefeed.plan.spec import FRAME_INDEX
-from framefeed.read.sources import Memory
+from framefeed.loading.internal import (
+    Array,
+    Batch,
+    Column,
+    GatheringFeed,
+    Ints,
+    columns_of,
+    ragged_columns,
+    to_numpy,
+)
 
 _GROUPS = "group_idx"
 _STEP_GRAPHS = 1024
@@ -68,7 +72,7 @@ class InMemoryDataset(Graphs):
     def _batch(self, tensors: Batch) -> Any:
         batch = self._form.batch(tensors)
         if self._group_sizes is not None:
-            groups, graphs = to_numpy(tensors[_GROUPS]), to_numpy(tensors[FRAME_INDEX])
+            groups, graphs = to_numpy(tensors[_GROUPS]), to_numpy(tensors["frame_index"])
             firsts = np.flatnonzero(np.diff(groups, prepend=-1))
             whole = np.diff(firsts, append=len(groups)) == self._group_sizes[groups[firsts]]
             if not whole.all() or len(np.unique(graphs)) < len(graphs):
@@ -90,43 +94,28 @@ def _levels(batch: Any, schema: Any) -> dict[str, dict[str, Column]]:
     parents = {p for level, pair in schema.product_parents.items() if held.get(level) for p in pair}
     for level, names in held.items():
         starts = _starts(batch, level)
-        arrays = {
-            name: (np.ascontiguousarray(to_numpy(tensor)), name_of(tensor.dtype))
-            for name, tensor in batch
-            if name in names
-        }
+        tensors = {name: tensor.contiguous() for name, tensor in batch if name in names}
         if not schema.is_segmented_group(level):
-            levels[level] = {name: _rows(name, *arrays[name], len(batch)) for name in arrays}
+            levels[level] = dict(columns_of(ff.open_frames(tensors))) if tensors else {}
             continue
-        if not arrays and (starts[-1] or level in parents):
-            arrays[""] = np.empty((starts[-1], 0), np.uint8), "uint8"
-        lengths, kinds = np.unique(np.diff(starts), return_inverse=True)
-        index = kinds * (starts[-1] + 1) + starts[:-1]
-        levels[level] = {}
-        for name, (array, dtype) in arrays.items():
-            stored = dtype
+        arrays = {}
+        for name, tensor in tensors.items():
+            array, dtype = (
+                np.ascontiguousarray(to_numpy(tensor)),
+                str(tensor.dtype).removeprefix("torch."),
+            )
+            arrays[name] = array, dtype, dtype
             if (level, name) == (EDGES, NEIGHBOURS):
                 array = _local(array, starts, _starts(batch, ATOMS))
-                stored = array.dtype.name
-            recipe, row = conversion(Element(stored), dtype), array[:1].nbytes
-            # A run for each length, whose frame i is the window of that many rows from row i. So
-            # a graph costs one entry of an index that the level's fields share, not a run of each.
-            source, tail = Memory(name, array), array.shape[1:]
-            runs = (
-                Run(int(starts[-1]) + 1, source, (n, *tail), recipe, 0, row if n else 0, n * row)
-                for n in lengths.tolist()
-            )
-            levels[level][name] = column_of(runs, index=index)
+                arrays[name] = array, array.dtype.name, dtype
+        if not arrays and (starts[-1] or level in parents):
+            arrays[""] = np.empty((starts[-1], 0), np.uint8), "uint8", "uint8"
+        levels[level] = ragged_columns(arrays, starts)
     return levels
 
 
 def _starts(batch: Any, level: str) -> Ints:
     return to_numpy(batch.level_ptr(level)).astype(np.int64)
-
-
-def _rows(name: str, array: Array, dtype: str, graphs: int) -> Column:
-    recipe, row = conversion(Element(dtype), dtype), array[:1].nbytes
-    return column_of([Run(graphs, Memory(name, array), array.shape[1:], recipe, 0, row, row)])
 
 
 def _local(neighbours: Array, edge_starts: Ints, atom_starts: Ints) -> Array:

@@ -4,14 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from framefeed.base.indices import frame_numbers
+from framefeed import Feed
 from framefeed.compat.nvalchemi.batches import ATOMS, EDGES, NEIGHBOURS, Form, Level
-from framefeed.datasets.dataset import Contents, Dataset
-from framefeed.devices.executor import Batch
-from framefeed.loading.engine import Stats
-from framefeed.loading.feed import Feed
-from framefeed.order.membership import Membership
-from framefeed.plan.column import Column
+from framefeed.loading.internal import Batch, Column, Stats, engine_of, from_columns, selection
 
 
 class Graphs:
@@ -40,10 +35,8 @@ class Graphs:
             fields = list(filter(None, levels[level]))
             form.append(Level(level, fields, f"{level} _ptr" if packed else None))
         self._form = Form(form, schema, data_class)
-        membership = Membership.from_lengths([len(columns["positions"])])
-        dataset = Dataset(Contents(columns, ("graphs",), membership))
-        self._feed = self._feed_class(dataset, collate=collate, **options)
-        self.target_device = self._feed._engine.settings.device
+        self._feed = self._feed_class(from_columns(columns, "graphs"), collate=collate, **options)
+        self.target_device = engine_of(self._feed).settings.device
         self._field_names = [field for level in form for field in level.fields]
 
     def _batch(self, tensors: Batch) -> Any:
@@ -72,7 +65,7 @@ class Graphs:
 
     def get_metadata(self, index: int) -> tuple[int, int]:
         """A graph's numbers of atoms and edges. Nothing is read."""
-        graph = frame_numbers([index], len(self))
+        graph = selection([index], len(self))
         atoms, edges = (
             int(self._sized[level].rows(graph)[0]) if level in self._sized else 0
             for level in (ATOMS, EDGES)

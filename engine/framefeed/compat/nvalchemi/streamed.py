@@ -11,15 +11,21 @@ import torch
 from nvalchemi.data import AtomicData
 from nvalchemi.data.level_storage import LevelSchema
 
-from framefeed.base.dtypes import INTEGERS, Shape, torch_dtype
-from framefeed.base.errors import DataError, did_you_mean, one_of, whole_number
+import framefeed as ff
+from framefeed import Cast, DataError
 from framefeed.compat.nvalchemi.batches import ATOMS, EDGES, NEIGHBOURS, SYSTEM, Level
 from framefeed.compat.nvalchemi.protocol import Graphs
-from framefeed.datasets import dataset as datasets
-from framefeed.devices.executor import Batch
-from framefeed.jit.records import CONSTANTS
-from framefeed.ops import Cast
-from framefeed.plan.column import Column
+from framefeed.loading.internal import (
+    ATOM,
+    Batch,
+    Column,
+    Shape,
+    columns_of,
+    did_you_mean,
+    is_atomistic,
+    one_of,
+    whole_number,
+)
 
 _NUMBERS = "atomic_numbers"
 _FROM_DEEPMD = {"coord": "positions", "atype": _NUMBERS, "force": "forces", "box": "cell"}
@@ -44,7 +50,7 @@ class Dataset(Graphs):
 
     def __init__(
         self,
-        dataset: datasets.Dataset,
+        dataset: ff.Dataset,
         *,
         device: str | torch.device | None = None,
         skip_validation: bool = False,
@@ -52,9 +58,9 @@ class Dataset(Graphs):
         field_levels: Mapping[str, str] | None = None,
         **options: Any,
     ) -> None:
-        columns, known = dict(datasets.contents(dataset).columns), _known_levels()
+        columns, known = dict(columns_of(dataset)), _known_levels()
         self._tables: dict[str, torch.Tensor] = {}
-        deepmd = datasets.is_atomistic(columns)
+        deepmd = is_atomistic(columns)
         if deepmd:
             columns, known = _renamed(columns, known)
             self._tables[_NUMBERS] = _elements(dataset.type_map, atomic_numbers)
@@ -73,7 +79,7 @@ class Dataset(Graphs):
         for name, column in columns.items():
             varies = column.shape[:1] == (None,)
             level = known.get(name, f"{name}_rows" if varies else SYSTEM)
-            if torch_dtype(column.dtype).is_floating_point and not skip_validation:
+            if "float" in column.dtype and not skip_validation:
                 column = column.transformed(Cast(precision), name)
             if name == NEIGHBOURS and column.dtype != "int32":  # Offsets overflow a narrow type.
                 column = column.transformed(Cast("int64"), name)
@@ -90,7 +96,7 @@ class Dataset(Graphs):
         atoms, *others = self._form.levels
         with_defaults = Level(ATOMS, [*atoms.fields, *self._added], atoms.offsets)
         self._form = replace(self._form, levels=[with_defaults, *others])
-        self._tables["masses"] = _graph(torch_dtype(precision)).atomic_masses
+        self._tables["masses"] = _graph(getattr(torch, precision)).atomic_masses
 
     def _looked_up(self, table: str, indices: torch.Tensor) -> torch.Tensor:
         values = self._tables[table] = self._tables[table].to(indices.device)
@@ -136,22 +142,16 @@ def _renamed(
     """DeePMD's fields under nvalchemi's names, and their levels."""
     names = dict(_FROM_DEEPMD)
     for name, column in columns.items():
-        if column.axis == datasets.ATOM and known.get(name) == SYSTEM:
+        if column.axis == ATOM and known.get(name) == SYSTEM:
             names[name] = f"atom_{name}"  # DeePMD's spin is per atom, and nvalchemi's is not.
     names |= {f"find_{old}": f"find_{new}" for old, new in names.items()}
     renamed = {
         names.get(name, name): column
         for name, column in columns.items()
-        if not (name.startswith("find_") and _always_set(column))
+        if not (name.startswith("find_") and column.is_never_zero())
     }
-    per_atom = [name for name, column in renamed.items() if column.axis == datasets.ATOM]
+    per_atom = [name for name, column in renamed.items() if column.axis == ATOM]
     return renamed, {**known, **dict.fromkeys(per_atom, ATOMS)}
-
-
-def _always_set(flags: Column) -> bool:
-    if (flags.runs["source"] != CONSTANTS).any():
-        return False
-    return all(flags.constants[at : at + 4].any() for at in np.unique(flags.runs["offset"]))
 
 
 def _elements(type_map: Sequence[str] | None, given: Sequence[int] | None) -> torch.Tensor:
@@ -192,7 +192,7 @@ def _require_graphs(columns: Mapping[str, Column]) -> None:
     ):
         if (column := columns.get(name)) is None:
             continue
-        fits = column.dtype in INTEGERS if whole else torch_dtype(column.dtype).is_floating_point
+        fits = ("int" if whole else "float") in column.dtype
         if not fits or not column.shape or column.shape[1:] != tail:
             raise DataError(
                 f"{name!r} must be {'integers' if whole else 'floats'} of shape {(None, *tail)}, "
@@ -219,7 +219,7 @@ def _require_equal_rows(level: str, fields: Mapping[str, Column]) -> None:
     for name, column in fields.items():
         if not column.shape:
             raise DataError(f"{name!r} has no axis, but needs a row for each of a graph's {level}.")
-        if column is model or column.axis == model.axis == datasets.ATOM:
+        if column is model or column.axis == model.axis == ATOM:
             continue
         graphs = np.arange(len(column))
         rows, expected = column.rows(graphs), model.rows(graphs)

@@ -9,19 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.base.dtypes import Shape
-from framefeed.base.errors import DataError
+from framefeed import Crop, DataError, Dataset, Orient, Raw, open_frames
 from framefeed.compat.ptyrad.loader import FIELD
-from framefeed.datasets.dataset import Dataset
-from framefeed.datasets.frames import open_frames
-from framefeed.formats import hdf5
-from framefeed.formats.address import stored_arrays
-from framefeed.formats.arrays import StoredArray, choose_member
-from framefeed.formats.raw import Raw
-from framefeed.formats.registry import format_of
-from framefeed.ops import Crop, Orient
-from framefeed.read.sources import Memory
-from framefeed.read.stores import File
+from framefeed.loading.internal import (
+    Shape,
+    choose_member,
+    format_of,
+    hdf5,
+    is_plain,
+    stored_arrays,
+)
 
 _SCAN_AXES = (3, 4)
 _EMPAD_GAP = 1024
@@ -53,7 +50,7 @@ def open_scan(params: Mapping[str, Any]) -> Dataset:
     axes = [kept[axis] for axis in order]
     if permuted.shape[-2:] == expected[1:]:
         return _by_axes(array, picks, axes)
-    plain = isinstance(array.holder, File | Memory) and not array.fortran and not array.gap
+    plain = is_plain(array)
     if not plain or axes != sorted(axes) or outline.shape != array.shape:
         raise NotStreamableError("a meas_reshape that cuts patterns out of this layout")
     return open_frames(array._replace(shape=expected))
@@ -82,8 +79,7 @@ def _source(meas_params: Mapping[str, Any], expected: Shape) -> Any:
         raise NotStreamableError(kind)
     if not key:
         with hdf5.reading(path) as handle:
-            key = _only_scan(path, hdf5.arrays_in(handle, "/"))
-        return hdf5.open_hdf5(path, key)
+            return hdf5.open_hdf5(path, _only_scan(path, hdf5.arrays_in(handle, "/")))
     return hdf5.open_hdf5(path, key.replace(".", "/"))
 
 
@@ -125,7 +121,7 @@ def _picks(shape: Shape, selection: Any) -> tuple[Any, ...]:
     return tuple(picks)
 
 
-def _by_axes(array: StoredArray, picks: tuple[Any, ...], axes: list[int]) -> Dataset:
+def _by_axes(array: Any, picks: tuple[Any, ...], axes: list[int]) -> Dataset:
     """The patterns along the last two of the stored `axes`, counted along the others in order."""
     rank, (first, second) = len(array.shape), sorted(axes[-2:])
     rows, columns = (range(array.shape[axis])[picks[axis]] for axis in (first, second))

@@ -1,21 +1,23 @@
 """What `Initializer.init_measurements` leaves behind, from passes over the file."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from framefeed.base.dtypes import Array, Element, Ints
-from framefeed.base.errors import DataError, one_of
+from framefeed import Cast, Clip, Crop, DataError, Dataset, Orient, Pad, Scale
 from framefeed.compat.ptyrad.loader import FIELD, Scan
 from framefeed.compat.ptyrad.opening import NotStreamableError, open_scan
-from framefeed.datasets.dataset import Dataset, contents
-from framefeed.datasets.runs import conversion
-from framefeed.loading.statistics import Moments, host_batches
-from framefeed.ops import Cast, Clip, Crop, Orient, Pad, Scale
-from framefeed.plan.column import Run, column_of
+from framefeed.loading.internal import (
+    Array,
+    Ints,
+    Moments,
+    decoded_column,
+    from_columns,
+    host_batches,
+    one_of,
+)
 
 _WHOLE_SCAN_OPTIONS = ("meas_add_source_size", "meas_add_detector_blur", "meas_add_poisson_noise")
 _NEGATIVE_MODES = ("clip_neg", "clip_value", "subtract_min", "subtract_value")
@@ -124,10 +126,9 @@ def _without_negatives(dataset: Dataset, removal: Mapping[str, Any], least: floa
         return dataset.transform(FIELD, Scale(offset=-value), Clip(min=0))
     if value <= 0:
         return dataset.transform(FIELD, Clip(min=0))
-    scan, recipe = Scan(dataset), conversion(Element("float32"), "float32")
-    nbytes = scan.size // len(scan) * scan.dtype.itemsize
-    run = Run(len(scan), _Thresholded(scan, value), scan.shape[1:], recipe, 0, 1, nbytes)
-    return Dataset(replace(contents(dataset), source={FIELD: column_of([run])}))
+    scan = Scan(dataset)
+    column = decoded_column(_Thresholded(scan, value), len(scan), scan.shape[1:], "float32")
+    return from_columns({FIELD: column}, dataset)
 
 
 class _Thresholded:

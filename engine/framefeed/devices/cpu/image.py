@@ -66,7 +66,7 @@ def _steepest_rise(image: Any, taps: int) -> Any:
 
 
 @inlined
-def _resample_by_vectors(to: int, line: int, image: Any, taps: int, rise: int) -> None:
+def _resample_by_vectors(to: Any, line: Any, image: Any, taps: int, rise: int) -> None:
     addresses = to, line, image.x_index, image.x_weights, image.x_weights + 4 * taps
     if rise < TAP_LANES:
         blend_line(addresses, taps, image.x_next, 1)
@@ -75,7 +75,7 @@ def _resample_by_vectors(to: int, line: int, image: Any, taps: int, rise: int) -
 
 
 @inlined
-def _resample_by_pixels(to: int, line: Array, image: Any, taps: int, work: str) -> None:
+def _resample_by_pixels(to: Any, line: Array, image: Any, taps: int, work: str) -> None:
     index, weights = view(image.x_index, taps, "int32"), view(image.x_weights, 2 * taps, work)
     wide, step = view(to, image.out_width, work), image.x_next
     for x in range(len(wide)):

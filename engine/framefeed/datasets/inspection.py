@@ -1,0 +1,131 @@
+"""What the commands show of a dataset, and what can be read of data that does not open whole."""
+
+import glob
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import compress
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from framefeed.base.errors import DataError
+from framefeed.datasets.dataset import Dataset, contents
+from framefeed.datasets.deepmd.dataset import dataset_of
+from framefeed.datasets.deepmd.systems import MIXED_TYPES, find_systems
+from framefeed.datasets.detect import layout_of
+from framefeed.datasets.frames import open_frames
+from framefeed.formats.address import expand
+from framefeed.formats.npy import open_npy
+from framefeed.jit.records import CONSTANTS
+from framefeed.ops.stages import Random
+from framefeed.plan.column import Column
+from framefeed.read.stores import File
+
+_Opener: TypeAlias = Callable[[], Dataset]
+_Errors: TypeAlias = dict[str, None]
+"""Messages in the order that they came, each once."""
+
+
+def files_of(dataset: Dataset) -> list[File]:
+    """The files that hold a dataset's frames, whether they are read by extent or decoded."""
+    files: dict[File, None] = {}
+    for column in contents(dataset).columns.values():
+        for source in column.sources:
+            holder: object = source
+            for step in ("whole", "array", "holder", "file"):
+                holder = getattr(holder, step, holder)
+            if isinstance(holder, File):
+                files[holder] = None
+    return list(files)
+
+
+def storage_of(column: Column) -> dict[str, Any]:
+    """How a field is stored, as JSON."""
+    frames, runs = np.diff(column.starts), column.runs
+    stored = runs["source"] != CONSTANTS
+    lengths = [shape[0] for shape in column.shapes if shape]
+    absent = np.array([shape is None for shape in column.shapes])[runs["shape"]]
+    firsts = (column.recipes[recipe][0] for recipe in np.unique(runs["recipe"][stored]).tolist())
+    elements = {stage.source for stage in firsts if not isinstance(stage, Random)}
+    return {
+        "dtype": column.dtype,
+        "stored_as": sorted(e.name + " (byte-swapped)" * e.swapped for e in elements),
+        "shape": list(column.shape),
+        "lengths": [min(lengths), max(lengths)] if lengths else None,
+        "stored_bytes": int(frames[stored] @ runs["nbytes"][stored]),
+        "missing_from": int(frames[absent].sum()),
+    }
+
+
+def place_of(column: Column, frame: int) -> tuple[str | None, int]:
+    """A frame's file, and its number within that, which is where a user will look."""
+    run, sources = int(column.run_of(np.array([frame]))[0]), column.runs["source"]
+    return column.source_name(run), frame - int(column.starts[np.argmax(sources == sources[run])])
+
+
+def gaps_in(dataset: Dataset) -> Iterator[str]:
+    """A message for each thing that is missing, though reading gives no error."""
+    data = contents(dataset)
+    for field, column in data.columns.items():
+        if None in column.shapes and data.names is not None:
+            for name in compress(data.names, ~column.present()):
+                yield f"{data.part_names[0]}/{name} has no {field}.npy, which other samples have."
+
+
+def salvage(path: str, frame_ndim: int | None, whole: _Opener, errors: _Errors) -> list[Dataset]:
+    """The `whole` dataset, or else each piece that opens. Opening stops at the first fault."""
+    layout = layout_of(path)
+    if datasets := _opened(whole, errors):
+        return datasets
+    for root, member in expand(path):
+        address = root if member is None else f"{root}#{member}"
+        if layout == "frames":
+            datasets += _opened(partial(open_frames, address, frame_ndim=frame_ndim), errors)
+        elif layout == "folder":
+            datasets += _lone_files(root, "", errors)
+        else:
+            systems = sorted(folder for folder, _, files in os.walk(address) if "type.raw" in files)
+            datasets += [d for system in systems or [address] for d in _deepmd(system, errors)]
+    return datasets
+
+
+def _opened(opener: _Opener, errors: _Errors) -> list[Dataset]:
+    try:
+        dataset = opener()
+        return [dataset] if dataset.fields else []  # A folder's headers are read for its fields.
+    except (DataError, OSError) as error:
+        errors[str(error)] = None
+        return []
+
+
+def _lone_files(root: str, prefix: str, errors: _Errors) -> Iterator[Dataset]:
+    """Each .npy file in the directories that start with `prefix`. A set's files have frames."""
+
+    def lone(path: str) -> Dataset:
+        axes = max(len(open_npy(path).shape) - bool(prefix), 0)
+        return open_frames({os.path.basename(path)[:-4]: path}, frame_ndim=axes)
+
+    for path in sorted(glob.glob(f"{glob.escape(root)}/{prefix}*/*.npy")):
+        yield from _opened(partial(lone, path), errors)
+
+
+def _deepmd(root: str, errors: _Errors) -> Iterator[Dataset]:
+    """Each system, or else each label of each of its sets, or else each file."""
+    try:
+        systems = find_systems(root, lambda _: True, nested=not os.path.isdir(root))
+    except (DataError, OSError) as error:
+        errors[str(error)] = None
+        yield from _lone_files(root, "set.", errors)
+        return
+    for system in systems:
+        yield from (
+            whole := _opened(partial(dataset_of, [system], None, None, True, torch.float64), errors)
+        )
+        for frame_set in () if whole else system.sets:
+            part = [system._replace(sets=[frame_set], name=frame_set.name)]
+            for key in sorted(frame_set.arrays.keys() - {"coord", "box", MIXED_TYPES}) or ["coord"]:
+                yield from _opened(
+                    partial(dataset_of, part, None, [key], True, torch.float64), errors
+                )
