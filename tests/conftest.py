@@ -10,12 +10,15 @@ import hypothesis
 import pytest
 import torch
 
+import framefeed.dali
 from framefeed.base.optional import installed
-from framefeed.devices.cuda import device, lane
+from framefeed.devices import transport
+from framefeed.devices.cuda import device, first_use
 from framefeed.loading import options as settings
-from framefeed.read import direct
+from framefeed.read import direct, mounts
+from tests.simulation.dali import Dali
 from tests.simulation.gpu import Gpu, device_class
-from tests.simulation.libraries import Kvikio, PoisoningTransport
+from tests.simulation.libraries import Kvikio
 
 hypothesis.settings.register_profile(
     "quick",
@@ -44,17 +47,39 @@ def _targets(executors, backends, routes):
     ]
 
 
+class _KernelsTried(dict):
+    """Most tests count launches or plant faults in them, so the first use of a kernel is over."""
+
+    def __contains__(self, thing):
+        return thing[0] == "kernel" or super().__contains__(thing)
+
+    def __missing__(self, thing):
+        return ""
+
+
 @pytest.fixture
 def simulated(monkeypatch, request):
-    """A simulated GPU that `device="cuda"` reaches. `simulated.kvikio` is its kvikio."""
+    """A simulated GPU that `device="cuda"` reaches, with its `kvikio` and its `dali`.
+
+    This is the one place where tests replace names in the engine. `simulated.restart()` makes it a
+    process in which nothing has been tried yet, and `simulated.mount(...)` sets the file systems.
+    """
     gpu = Gpu(seed=zlib.crc32(request.node.nodeid.encode()))
-    gpu.kvikio = Kvikio()
+    gpu.kvikio, gpu.dali = Kvikio(gpu), Dali(gpu, monkeypatch)
+    library = gpu.kvikio.library()
     monkeypatch.setattr(device, "Device", device_class(gpu))
     monkeypatch.setattr(device, "device_count", lambda: gpu.count)
-    monkeypatch.setattr(device, "chosen_index", lambda: None)
+    monkeypatch.setattr(device, "current_index", lambda: gpu.current_index)
+    monkeypatch.setattr(device, "has_context", gpu.contexts.__contains__)
+    monkeypatch.setattr(device, "libcufile", lambda: library)
     monkeypatch.setattr(settings, "installed", lambda name: name == "cupy" or installed(name))
-    monkeypatch.setattr(lane, "Transport", PoisoningTransport)
+    for module in (transport, framefeed.dali):
+        monkeypatch.setattr(module, "require", lambda _: gpu.dali.module)
     monkeypatch.setattr(direct, "_first_user", None)
+    monkeypatch.setattr(first_use, "causes", _KernelsTried())
+    monkeypatch.setattr(first_use, "warned", set())
+    gpu.restart = lambda: monkeypatch.setattr(first_use, "causes", {})
+    gpu.mount = lambda table: monkeypatch.setattr(mounts, "mounts", lambda: table)
     for name, module in gpu.kvikio.modules().items():
         monkeypatch.setitem(sys.modules, name, module)
     return gpu

@@ -1,7 +1,9 @@
 """`framefeed.dali.Pipeline`, with the real DALI, on every executor."""
 
+import importlib
 import itertools
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -11,8 +13,17 @@ import framefeed as ff
 from framefeed.dali import Pipeline
 from tests.support import assert_same, noise, order_of, saved
 
-dali = pytest.importorskip("nvidia.dali")
-fn = dali.fn
+pytestmark = pytest.mark.extras
+
+
+class _Operators:
+    """DALI's `fn`, imported on use."""
+
+    def __getattr__(self, name):
+        return getattr(importlib.import_module("nvidia.dali").fn, name)
+
+
+fn = _Operators()
 
 FRAMES = noise((10, 4, 6))
 RAGGED = [noise((n, 2), seed=n) for n in (3, 1, 5, 2, 0, 4, 6, 1, 1, 1, 1, 1)]
@@ -185,3 +196,46 @@ def test_closing_closes_the_loader():
         next(iter(pipeline))
     with pytest.raises(RuntimeError, match="closed"):
         next(iter(pipeline))
+
+
+@pytest.mark.parametrize("old", [False, True], ids=["recent", "old"])
+def test_dali_uploads_the_pinned_chunk_once_and_leaves_direct_reads_alone(simulated, tmp_path, old):
+    simulated.dali.old, frames, labels = old, noise((9, 4200)), noise((9, 8))
+    dataset = ff.open_frames({"x": saved(tmp_path / "x.npy", frames), "y": labels})
+    with ff.Feed(dataset, device="cuda", backend="dali", io="direct") as feed:
+        (batch,) = feed.load_batches([[7, 2, 4]])
+    assert_same(batch["x"], frames[[7, 2, 4]])
+    assert_same(batch["y"], labels[[7, 2, 4]])
+    seen = simulated.dali
+    assert seen.uploads[1:] == [labels[:3].nbytes]  # After the known chunk.
+    assert (seen.device_copies, seen.host_copies, seen.host_waits) == ([], 0, 2 * old)
+
+
+def test_a_pipeline_on_a_gpu_never_makes_the_host_wait(simulated, monkeypatch):
+    loader = ff.Loader(ragged(), 4, collate="pack", device="cuda", backend="native")
+    pipeline, stream = Pipeline(loader, lambda nodes: {"x": nodes["x"] * 2}), simulated.stream()
+    consumer, read_back, numpy = threading.current_thread(), [], torch.Tensor.numpy
+
+    def note(name):
+        if threading.current_thread() is consumer:
+            read_back.append(name)
+
+    def noting_numpy(tensor, **options):
+        if tensor.dtype == torch.int64:
+            note("offsets")
+        return numpy(tensor, **options)
+
+    simulated.fail["wait"] = lambda: note("wait")
+    monkeypatch.setattr(torch.Tensor, "numpy", noting_numpy)
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: note("tolist"))
+    with simulated.on(stream):
+        reads = [simulated.read_later(batch["x"]) for batch in pipeline]
+    assert (read_back, simulated.dali.host_waits) == ([], 0)
+    stream.synchronize()
+    assert_same(torch.cat(reads), 2 * np.concatenate(RAGGED))
+
+
+def test_a_pipeline_runs_on_an_old_dali(simulated):
+    simulated.dali.old = True
+    batches = list(transposing({"device": "cuda"}))
+    assert_same(torch.cat([batch["frames"] for batch in batches]), FRAMES.swapaxes(1, 2))

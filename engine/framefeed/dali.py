@@ -3,7 +3,7 @@
 import base64
 import ctypes
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -14,8 +14,9 @@ from framefeed.base.dtypes import COMPLEX, UNKNOWN_TO_NUMPY, torch_dtype
 from framefeed.base.errors import did_you_mean
 from framefeed.base.optional import require
 from framefeed.devices.cuda import device as hardware
+from framefeed.devices.cuda.slabs import on_host
 from framefeed.devices.executor import Batch
-from framefeed.devices.transport import external_pipeline
+from framefeed.devices.transport import external_pipeline, orders_on_streams
 from framefeed.jit.records import PACK
 from framefeed.loading.engine import Stats
 from framefeed.loading.loader import Loader
@@ -66,18 +67,30 @@ class Pipeline(IterableDataset[Batch]):
             hardware.Device(settings.device.index) if settings.device.type == "cuda" else None
         )
         self._stream = self._device.new_stream() if self._device else None
+        self._handle = self._stream.handle if self._stream else None
+        self._outputs_on = self._handle if orders_on_streams() else None
         self._threads = settings.threads
         size = loader._ordering.batch_size
         self._room = size if isinstance(size, int) else 1
         self._pipeline: Any = None
         self._build()
 
-    def _on_side_stream(self) -> AbstractContextManager[None]:
-        return self._device.using(self._stream) if self._device and self._stream else nullcontext()
+    @contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        """What is queued inside comes before what the caller queues next. The host never waits."""
+        if self._device is None or self._stream is None:
+            yield
+            return
+        try:
+            with self._device.using(self._stream):
+                yield
+        finally:
+            # After an error too: DALI may still be reading a batch that is about to be freed.
+            self._device.follow(self._stream)
 
     def _build(self, checkpoint: bytes | None = None) -> None:
         """Make the DALI pipeline. Its random operators are seeded from where the loader is."""
-        loader, device_id = self._loader, self._device.dali_id if self._device else None
+        loader, device_id = self._loader, self._device.index if self._device else None
         place = loader._ordering.seed, loader._shard().rank, loader.epoch, loader._place._position
         seed = int(key_of("dali", *place)[0] >> np.uint64(33))
         pipeline = external_pipeline(
@@ -144,7 +157,7 @@ class Pipeline(IterableDataset[Batch]):
             f"field {name}",
             parts[0] if lengths is None else parts,
             layout=self._layouts.get(name),
-            cuda_stream=self._stream.handle if self._stream and data.is_cuda else None,
+            cuda_stream=self._handle,
         )
 
     def __iter__(self) -> Iterator[Batch]:
@@ -159,13 +172,17 @@ class Pipeline(IterableDataset[Batch]):
         # An error inside an operator kills a DALI pipeline, so it is kept only after a success.
         pipeline, self._pipeline = self._pipeline, None
         with self._on_side_stream():
-            rows = {key: batch[key].diff().tolist() for key in set(self._offsets.values())}
+            rows = {
+                key: np.diff(on_host(batch[key])).tolist() for key in set(self._offsets.values())
+            }
             lengths = {name: rows[key] for name, key in self._offsets.items()}
             for name in self._inputs:
                 self._feed(pipeline, name, batch[name], lengths.get(name))
+            on = self._outputs_on
+            outputs = pipeline.run() if on is None else pipeline.run(on)
             made = {
                 name: self._to_torch(name, samples, frames, lengths.get(name))
-                for name, samples in zip(self._outputs, pipeline.run(), strict=True)
+                for name, samples in zip(self._outputs, outputs, strict=True)
             }
         self._pipeline = pipeline
         if self._device:
@@ -190,14 +207,13 @@ class Pipeline(IterableDataset[Batch]):
                 f"but a batch needs {frames} samples of {need}."
             )
         dtype = torch_dtype(np.dtype(self._dali.types.to_numpy_type(samples.dtype)).name)
-        if self._device and self._stream:
+        if self._device:
             out = self._device.empty(shape, dtype)
-            # The allocator vouches for new memory only in stream order. DALI copies outside it.
-            self._device.wait(self._stream)
+            queued = {"cuda_stream": ctypes.c_void_p(self._handle), "non_blocking": True}
         else:
-            out = torch.empty(shape, dtype=dtype, device="cpu")
+            out, queued = torch.empty(shape, dtype=dtype, device="cpu"), {}
         if out.numel():
-            samples.copy_to_external(ctypes.c_void_p(out.data_ptr()))  # Complete on return.
+            samples.copy_to_external(ctypes.c_void_p(out.data_ptr()), **queued)
         return out
 
     def __len__(self) -> int:

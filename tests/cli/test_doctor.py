@@ -1,15 +1,15 @@
 """`framefeed doctor`, with no GPU, with a sound one and with a faulty one."""
 
+import ctypes
 import json
+import os
 
 import pytest
 
-from framefeed.cli import doctor as module
 from framefeed.cli.doctor import doctor
-from framefeed.devices.cuda import compiler, device
-from framefeed.read import gds
+from framefeed.devices.cuda import compiler
 from tests.simulation import kernels
-from tests.support import run_python
+from tests.support import noise, run_python, saved
 
 
 def report_of(capsys, path, code=0):
@@ -29,8 +29,8 @@ def test_it_works_with_no_nvidia_package(tmp_path):
         assert expected in text
 
 
-def test_paths_are_printed_as_plain_text(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(device, "device_count", lambda: 0)
+def test_paths_are_printed_as_plain_text(simulated, tmp_path, capsys):
+    simulated.count = 0
     (path := tmp_path / "[red]\x1b[2J").mkdir()
     assert doctor(path, as_json=False) == 0
     assert r"[red]\x1b[2J" in capsys.readouterr().out
@@ -39,12 +39,48 @@ def test_paths_are_printed_as_plain_text(tmp_path, capsys, monkeypatch):
 
 
 def test_every_kernel_and_route_is_checked(simulated, tmp_path, capsys):
+    saved(tmp_path / "scan.npy", noise((9, 1000)))
     report = report_of(capsys, tmp_path)
+    released = "versions device backend route path file_system gds findings checks ok"
+    assert set(released.split()) <= report.keys()
     assert report["device"] == "cuda:0 (simulated GPU, compute capability 9.0)"
     assert {"route native mmap", "route native direct"} < {c["name"] for c in report["checks"]}
     shipped = {path.stem for path in compiler.KERNELS.glob("*.cu")}
     assert {variant.kernel for variant, _ in simulated.launches} == shipped
     assert simulated.kvikio.reads
+
+
+def test_the_direct_read_is_of_the_users_own_file_and_nothing_is_written(
+    simulated, tmp_path, capsys
+):
+    saved(tmp_path / "small.npy", noise((9, 1000)))
+    scan = saved(tmp_path / "deep" / "scan.npy", noise((90, 1000)))
+    os.mkfifo(tmp_path / "pipe")
+    before = {path: path.stat().st_mtime_ns for path in [tmp_path, *tmp_path.rglob("*")]}
+    assert report_of(capsys, tmp_path)["file_read"] == str(scan)
+    assert {read[0] for read in simulated.kvikio.reads} == {str(scan)}
+    assert {path: path.stat().st_mtime_ns for path in [tmp_path, *tmp_path.rglob("*")]} == before
+
+
+def test_a_direct_read_that_differs_fails_the_run_and_proves_no_gds(simulated, tmp_path, capsys):
+    simulated.mount({"/": "xfs"})
+    vars(simulated.kvikio).update(posix=False, module=True, forced=True, may_fall_back=False)
+    assert "No direct read was tried" in str((report := report_of(capsys, tmp_path))["findings"])
+    assert report["gds"] == "cuFile (unverified)"
+    simulated.kvikio.after_read = lambda address, count: ctypes.memset(address, 7, 5) and count
+    report = report_of(capsys, saved(tmp_path / "scan.npy", noise((9, 1000))), 1)
+    (failed,) = [check["failure"] for check in report["checks"] if check["failure"]]
+    assert "5 of 36,128 bytes from" in failed
+    assert (report["gds"], report["route"][:4]) == ("POSIX", "mmap")
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize(("old", "way"), [(False, "order of the lane's stream"), (True, "too old")])
+def test_it_says_how_dali_uploads(simulated, tmp_path, capsys, old, way):
+    simulated.dali.old = old
+    report = report_of(capsys, tmp_path)
+    assert report["backend"] == "dali"
+    assert way in report["upload"]
 
 
 def test_a_wrong_kernel_fails_the_run(simulated, tmp_path, capsys, monkeypatch):
@@ -66,7 +102,8 @@ def test_a_wrong_kernel_fails_the_run(simulated, tmp_path, capsys, monkeypatch):
         ("file system", "POSIX", "ext4 or XFS"),
         ("kvikio fallback", "cuFile (unverified)", "KVIKIO_COMPAT_MODE=OFF"),
         ("cufile fallback", "cuFile (unverified)", "allow_compat_mode"),
-        (None, "GDS (verified)", "KVIKIO_NTHREADS"),
+        ("start", "POSIX", "cufile.log"),
+        (None, "GDS (verified)", None),
     ],
 )
 def test_each_obstacle_to_gds_comes_with_its_fix(
@@ -75,14 +112,17 @@ def test_each_obstacle_to_gds_comes_with_its_fix(
     kvikio = simulated.kvikio
     kvikio.posix = obstacle in ("udev", "library", "variable")
     kvikio.forced = obstacle != "kvikio fallback"
-    kvikio.properties.is_gds_available = obstacle != "module"
-    kvikio.properties.allow_compat_mode = obstacle == "cufile fallback"
+    kvikio.module, kvikio.may_fall_back = obstacle != "module", obstacle == "cufile fallback"
+    if obstacle == "start":
+        kvikio.start_error, kvikio.forced = "NVFS driver initialization error", False
     monkeypatch.setenv("KVIKIO_COMPAT_MODE", "ON" if obstacle == "variable" else "AUTO")
-    monkeypatch.setattr(module, "_UDEV", tmp_path / "absent" if obstacle == "udev" else tmp_path)
-    monkeypatch.setattr(module, "_checks", lambda device: [])
-    kind = "tmpfs" if obstacle == "file system" else "xfs"
-    monkeypatch.setattr(gds, "mounts", lambda: {"/": kind})
-    report = report_of(capsys, tmp_path)
+    is_dir = os.path.isdir
+    monkeypatch.setattr(
+        os.path, "isdir", lambda p: obstacle != "udev" if p == "/run/udev" else is_dir(p)
+    )
+    simulated.mount({"/": "tmpfs" if obstacle == "file system" else "xfs"})
+    report = report_of(capsys, saved(tmp_path / "scan.npy", noise((9, 1000))))
     assert report["gds"] == label
     assert report["route"].startswith("direct") == (label != "POSIX")
-    assert any(fix in finding["fix"] for finding in report["findings"])
+    fixes = [finding["fix"] for finding in report["findings"] if "cupy" not in finding["fix"]]
+    assert [fix in found for found in fixes] == [True] * bool(fix)

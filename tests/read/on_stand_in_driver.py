@@ -4,11 +4,13 @@ import ctypes
 import gc
 import os
 import signal
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import framefeed as ff
+from framefeed.base.threads import temporary_workers
 from framefeed.devices.cuda import device
 from framefeed.jit.records import EXTENT
 from framefeed.read import direct
@@ -36,14 +38,15 @@ def files_of(tmp_path, *sizes):
     for i, content in enumerate(contents):
         (tmp_path / f"{i}.bin").write_bytes(content)
     files = Files([File.at(str(tmp_path / f"{i}.bin")) for i in range(len(sizes))])
-    return direct.DirectReader(files, device.open_direct), contents
+    open_file = device.open_in_cufile if CUFILE else device.open_in_kvikio
+    return direct.DirectReader(files, open_file, nullcontext), contents
 
 
-def read(reader, extents, meanwhile=lambda: None):
+def read(reader, extents):
     MEMORY[:] = MARK
     reads = direct.aligned_reads(np.array(extents, EXTENT))
-    with reader.reading(reads, BASE + GUARD):
-        meanwhile()
+    with temporary_workers(4) as workers:
+        reader.read(reads, BASE + GUARD, workers)
     assert (MEMORY[:GUARD] == MARK).all()
     assert (MEMORY[GUARD + reads.nbytes :] == MARK).all()
     starts = GUARD + reads.found
@@ -59,9 +62,8 @@ def test_bytes_are_exact_guards_intact_and_requests_aligned(tmp_path):
     assert read(reader, extents) == [contents[i][at : at + n] for i, at, n in extents]
     reader.close()
     assert counter("unaligned").value == 0
-    # Four requests reach cuFile, and kvikio waits for the default stream before each.
-    assert counter("started").value - started == 4 * CUFILE
-    assert counter("default_stream_waits", driver).value - waits == 4 * CUFILE
+    assert counter("started").value - started == 9 * CUFILE  # Five for the longest extent.
+    assert counter("default_stream_waits", driver).value == waits
 
 
 @pytest.mark.parametrize("left", [0, 50_000])
@@ -83,23 +85,24 @@ def test_a_short_read_is_reported_where_the_file_looks_unchanged(tmp_path, monke
 SPREAD = [(0, i << 17, 1 << 16) for i in range(40)]
 
 
-def test_every_read_is_over_when_the_body_raises(tmp_path):
-    reader, (content,) = files_of(tmp_path, 40 << 17)
-    with pytest.raises(ZeroDivisionError):
-        read(reader, SPREAD, lambda: 1 / 0)
-    landed = MEMORY[GUARD : GUARD + (40 << 16)].tobytes()
-    assert landed == b"".join(content[at : at + n] for _, at, n in SPREAD)
-
-
 if CUFILE:
 
     def test_every_other_read_is_over_when_one_fails(tmp_path):
         reader, _ = files_of(tmp_path, 40 << 17)
         counter("failing_offset").value, before = 3 << 17, counter("finished").value
-        with pytest.raises(OSError, match="0.bin: a direct read failed"):
+        with pytest.raises(OSError, match="0.bin: a direct read failed .cuFile error 5011"):
             read(reader, SPREAD)
         counter("failing_offset").value = -1
-        assert counter("finished").value - before == 40
+        assert counter("finished").value == counter("started").value > before
+
+    def test_kvikio_itself_would_wait_for_the_default_stream(tmp_path):
+        """Which is why cuFile is called without it."""
+        (tmp_path / "0.bin").write_bytes(content := os.urandom(1 << 16))
+        files = Files([File.at(str(tmp_path / "0.bin"))])
+        waits = counter("default_stream_waits", driver).value
+        reader = direct.DirectReader(files, device.open_in_kvikio, nullcontext)
+        assert read(reader, [(0, 0, 1 << 16)]) == [content]
+        assert counter("default_stream_waits", driver).value == waits + 1
 
 
 def test_descriptors_are_bounded_and_released(tmp_path):
@@ -141,5 +144,6 @@ def test_a_loader_reads_through_it_and_stats_say_how(tmp_path, monkeypatch):
         for batch in loader:
             assert_same(batch["frames"], frames[batch["frame_index"].numpy()])
     assert loader.stats.bytes_by_route == {"direct": frames.nbytes}
+    assert counter("registered").value == 0
     assert loader.stats.gds == ("GDS (verified)" if CUFILE else "POSIX")
     assert counter("unaligned").value == 0

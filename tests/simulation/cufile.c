@@ -10,7 +10,7 @@ typedef struct { int type; union { int descriptor; void *handle; }; } Descriptio
 typedef struct { unsigned major, minor; size_t poll, direct; unsigned status, control; } Properties;
 
 void *stand_in_bytes(char *p);
-long started, finished, unaligned, failing_offset = -1;
+long started, finished, unaligned, failing_offset = -1, opened, registered;
 
 Status cuFileHandleRegister(intptr_t *handle, Description *file) {
     fcntl(file->descriptor, F_SETFL, 0);  // So that an unaligned request is counted, not refused.
@@ -33,17 +33,22 @@ ssize_t cuFileRead(intptr_t handle, char *base, size_t size, off_t offset, off_t
     return count;
 }
 
-// A kernel module, and no permission to fall back to POSIX reads.
+Status cuFileDriverOpen(void) { opened = 1; return (Status){0, 0}; }
+Status cuFileBufRegister(void) { ++registered; return (Status){0, 0}; }
+Status cuFileBufDeregister(void) { --registered; return (Status){0, 0}; }
+
+// A kernel module, and no permission to fall back to POSIX reads. As from cuFile 1.17, asking does
+// not open the driver, and until it is open the answer is the defaults.
 Status cuFileDriverGetProperties(Properties *properties) {
-    *properties = (Properties){.major = 2, .minor = 17};
+    *properties = opened ? (Properties){.major = 2, .minor = 17} : (Properties){.control = 2};
     return (Status){0, 0};
 }
 
 Status cuFileGetVersion(int *version) { *version = 1140; return (Status){0, 0}; }
 
 #define SUCCEEDS(name) Status cuFile##name(void) { return (Status){0, 0}; }
-SUCCEEDS(DriverOpen) SUCCEEDS(DriverClose) SUCCEEDS(DriverClose_v2) SUCCEEDS(HandleDeregister)
-SUCCEEDS(Write) SUCCEEDS(BufRegister) SUCCEEDS(BufDeregister) SUCCEEDS(DriverSetPollMode)
+SUCCEEDS(DriverClose) SUCCEEDS(DriverClose_v2) SUCCEEDS(HandleDeregister)
+SUCCEEDS(Write) SUCCEEDS(DriverSetPollMode)
 SUCCEEDS(DriverSetMaxCacheSize) SUCCEEDS(DriverSetMaxPinnedMemSize) SUCCEEDS(BatchIOSetUp)
 SUCCEEDS(BatchIOSubmit) SUCCEEDS(BatchIOGetStatus) SUCCEEDS(BatchIOCancel) SUCCEEDS(BatchIODestroy)
 SUCCEEDS(ReadAsync) SUCCEEDS(WriteAsync) SUCCEEDS(StreamRegister) SUCCEEDS(StreamDeregister)

@@ -48,7 +48,7 @@ class Block:
 class Stream:
     def __init__(self, gpu, eager):
         self.work, self.queued, self.done, self.eager = deque(), 0, 0, eager
-        self.handle = self
+        self.handle = len(gpu.streams)
         self._gpu = gpu
 
     def enqueue(self, action):
@@ -60,9 +60,9 @@ class Stream:
         self.work.popleft()()
         self.done += 1
 
-    def synchronize(self):
+    def synchronize(self, mark=math.inf):
         with self._gpu.lock:
-            while self.work:
+            while self.work and self.done < mark:
                 self.step()
                 self._gpu.jitter()
 
@@ -74,12 +74,13 @@ class Gpu:
         self.lock = threading.RLock()
         self.memory, self.count = memory, 2
         self.launches, self.pinned_bytes, self.indices = [], [], set()
+        self.current_index, self.contexts = None, set()
         self.pinned = weakref.WeakSet()
         """The pinned blocks that are alive."""
         self.fail = defaultdict(lambda: None)
         """For a Device method's name, a function called first, which may raise."""
         self._random = random.Random(seed)
-        self._streams, self.blocks = [], {}
+        self.streams, self.blocks = [], {}
         self._dropped, self._waiting, self._free = deque(), [], defaultdict(list)
         self.local = threading.local()
         self.default_stream = self.stream()
@@ -87,8 +88,8 @@ class Gpu:
     def stream(self, eager=False):
         """A consumer's stream runs only when it is synchronised: it is as slow as can be."""
         with self.lock:
-            self._streams.append(Stream(self, eager))
-            return self._streams[-1]
+            self.streams.append(Stream(self, eager))
+            return self.streams[-1]
 
     @contextmanager
     def on(self, stream):
@@ -101,15 +102,27 @@ class Gpu:
     def current(self):
         return getattr(self.local, "stream", None) or self.default_stream
 
+    def in_use(self):
+        """Whether this thread is inside `Device.using`: it has a context, and spoils no capture."""
+        return getattr(self.local, "using", False)
+
+    def get_device_name(self):
+        """As torch's, this starts CUDA and makes no context."""
+        self.current_index = self.current_index or 0
+
+    def set_device(self, index):
+        self.current_index = index
+        self.contexts.add(index)
+
     def jitter(self):
-        busy = [stream for stream in self._streams if stream.eager and stream.work]
+        busy = [stream for stream in self.streams if stream.eager and stream.work]
         if busy and self._random.random() < 0.3:
             self._random.choice(busy).step()
 
     def pending(self):
         """The work queued on the loader's own streams, other than poisoning."""
         with self.lock:
-            queued = (action for stream in self._streams if stream.eager for action in stream.work)
+            queued = (action for stream in self.streams if stream.eager for action in stream.work)
             return sum(getattr(action, "__name__", "") != "poison" for action in queued)
 
     def read_later(self, tensor):
@@ -163,7 +176,7 @@ def device_class(gpu):
     """A class with the members of framefeed.devices.cuda.device.Device."""
 
     def enter(method):
-        assert getattr(gpu.local, "using", False), f"{method} was called outside using()"
+        assert gpu.in_use(), f"{method} was called outside using()"
         if gpu.fail[method]:
             gpu.fail[method]()
         with gpu.lock:
@@ -173,14 +186,14 @@ def device_class(gpu):
         def __init__(self, index):
             gpu.indices.add(index)
             self.index, self.name, self.architecture = index, "simulated GPU", 90
-            self.dali_id, self.torch_device = None, torch.device("cpu")
+            self.torch_device = torch.device("cpu")
 
         def new_stream(self):
             return gpu.stream(eager=True)
 
         @contextmanager
         def using(self, stream):
-            previous, gpu.local.using = getattr(gpu.local, "using", False), True
+            previous, gpu.local.using = gpu.in_use(), True
             try:
                 with torch.inference_mode(False), gpu.on(stream):
                     yield
@@ -223,6 +236,12 @@ def device_class(gpu):
 
         def current_stream(self):
             return gpu.current()
+
+        def follow(self, stream):
+            mark = stream.queued
+            gpu.current().enqueue(lambda: stream.synchronize(mark))
+            if gpu.current() is gpu.default_stream:  # Tests read from it with no copy to wait for.
+                gpu.current().synchronize()
 
         def record_stream(self, tensors, stream):
             for tensor in tensors:

@@ -1,4 +1,4 @@
-"""kvikio and DALI as the simulated GPU sees them."""
+"""kvikio and libcufile as the simulated GPU sees them."""
 
 import ctypes
 import os
@@ -6,17 +6,26 @@ import types
 import weakref
 from importlib.machinery import ModuleSpec
 
-from framefeed.devices.transport import Transport
-from tests.simulation.gpu import Block
+from framefeed.read import gds
+
+DRIVER_ERROR, UNSUPPORTED = 5011, 5008
 
 
 class Kvikio:
-    """Modules that stand in for kvikio's. A read ignores streams, and lands at a random moment."""
+    """Modules that stand in for kvikio's, and the libcufile under them. Reads ignore streams.
 
-    def __init__(self):
-        self.reads, self.open_handles, self.unfinished = [], 0, 0
-        self.posix, self.forced, self.threshold = True, False, 16 << 10
-        self.properties = types.SimpleNamespace(is_gds_available=False, allow_compat_mode=True)
+    As from cuFile 1.17, asking for properties does not open the driver: it gives defaults.
+    """
+
+    def __init__(self, gpu):
+        self._gpu = gpu
+        self.reads, self.open_handles, self.default_stream_waits = [], 0, 0
+        self.posix, self.forced, self.may_fall_back = True, False, True
+        self.module, self.status, self.nvme_paths = False, 0, 0
+        self.opened, self.start_error, self.refuses_files = 0, None, False
+        self.registered, self.bounced = {}, 0
+        """The buffers' sizes by address, and how many of cuFile's reads went to none of them."""
+        self.after_read = lambda address, count: count
 
     def modules(self):
         modes = types.SimpleNamespace(OFF="off", AUTO="auto")
@@ -24,66 +33,110 @@ class Kvikio:
             "kvikio": {"CuFile": lambda path, flags: _Handle(self, path), "CompatMode": modes},
             "kvikio.defaults": {
                 "is_compat_mode_preferred": lambda: self.posix,
-                "get": lambda name: {
-                    "compat_mode": modes.OFF if self.forced else modes.AUTO,
-                    "gds_threshold": self.threshold,
-                    "num_threads": 1,
-                }[name],
+                "get": lambda name: {"compat_mode": modes.OFF if self.forced else modes.AUTO}[name],
             },
-            "kvikio.cufile_driver": {"properties": self.properties},
+            "kvikio.cufile_driver": {"driver_open": self._open},
         }
         modules = {name: types.ModuleType(name) for name in members}
         for name, module in modules.items():
             vars(module).update(members[name], __spec__=ModuleSpec(name, None))
         return modules
 
+    def _open(self):
+        assert self._gpu.in_use(), "cuFile would make a context on GPU 0"
+        self.opened += 1
+        if self.start_error:
+            raise RuntimeError(self.start_error)
+
+    def read(self, descriptor, address, size, offset):
+        self.reads.append((os.readlink(f"/proc/self/fd/{descriptor}"), offset, size, address))
+        data = os.pread(descriptor, size, offset)
+        ctypes.memmove(address, data, len(data))
+        return self.after_read(address, len(data))
+
+    def library(self):
+        """C functions, so that compiled code can call them."""
+        address, number, size = ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
+        functions = {
+            "DriverGetProperties": (self._properties, address),
+            "DriverGetP2PFlags": (self._paths, number, address),
+            "HandleRegister": (self._register_file, address, address),
+            "HandleDeregister": (self._deregister_file, address),
+            "BufRegister": (self._register_buffer, address, size, number),
+            "BufDeregister": (self._deregister_buffer, address),
+            "Read": (self._read, address, address, size, size, size),
+        }
+        library = types.SimpleNamespace()
+        for name, (function, *kinds) in functions.items():
+            setattr(library, f"cuFile{name}", ctypes.CFUNCTYPE(ctypes.c_int64, *kinds)(function))
+        return library
+
+    def _properties(self, address):
+        properties, running = gds.Properties.from_address(address), self._running()
+        properties.module_major = 2 * (running and self.module)
+        properties.status = self.status * running
+        properties.control = 2 * (self.may_fall_back or not running)
+        return 0
+
+    def _running(self):
+        return bool(self.opened) and not self.start_error
+
+    def _paths(self, kind, address):
+        ctypes.c_uint.from_address(address).value = self.nvme_paths * (kind == 4) * self._running()
+        return 0
+
+    def _register_file(self, handle, description):
+        if self.refuses_files or self.start_error:
+            return UNSUPPORTED
+        descriptor = ctypes.c_int.from_address(description + 8).value
+        plain = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+        ctypes.c_int64.from_address(handle).value = plain
+        self.open_handles += 1
+        return 0
+
+    def _deregister_file(self, handle):
+        self.open_handles -= 1
+        os.close(handle)
+        return 0
+
+    def _register_buffer(self, address, size, _flags):
+        self.registered[address] = size
+        return 0
+
+    def _deregister_buffer(self, address):
+        del self.registered[address]
+        return 0
+
+    def _read(self, handle, base, size, offset, skip):
+        if not self._gpu.in_use():
+            return -DRIVER_ERROR
+        self.bounced += skip + size > self.registered.get(base, 0)
+        return self.read(handle, base + skip, size, offset)
+
 
 class _Handle:
     def __init__(self, kvikio, path):
-        self._kvikio, self._path, self._descriptor = kvikio, path, os.open(path, os.O_RDONLY)
+        refused = kvikio.refuses_files or kvikio.start_error
+        if refused and kvikio.forced:
+            raise RuntimeError("cuFile error: GPUDirect Storage not supported on current file")
+        self._kvikio, self._descriptor = kvikio, os.open(path, os.O_RDONLY)
+        self._through_cufile = not (kvikio.posix or refused)
         self._close = weakref.finalize(self, os.close, self._descriptor)
         kvikio.open_handles += 1
 
     def pread(self, buffer, size, file_offset, task_size):
-        address, kvikio = buffer.__cuda_array_interface__["data"][0], self._kvikio
+        """The bytes land when the future is asked for them."""
+        address = buffer.__cuda_array_interface__["data"][0]
         assert size <= buffer.__cuda_array_interface__["shape"][0]
-        kvikio.reads.append((self._path, file_offset, size, address))
-        kvikio.unfinished += 1
-        count = []
-
-        def land():
-            assert self._close.alive, "the file was closed under a pending read"
-            data = os.pread(self._descriptor, size, file_offset)
-            ctypes.memmove(address, data, len(data))
-            count.append(len(data))
+        assert size <= task_size, "where one part of a read fails, the others may still be writing"
+        self._kvikio.default_stream_waits += self._through_cufile
 
         def get():
-            kvikio.unfinished -= 1
-            if not count:
-                land()
-            return count[0]
+            assert self._close.alive, "the file was closed under a pending read"
+            return self._kvikio.read(self._descriptor, address, size, file_offset)
 
-        if hash((len(kvikio.reads), 1)) % 2:
-            land()
         return types.SimpleNamespace(get=get)
 
     def close(self):
         self._kvikio.open_handles -= 1
         self._close()
-
-
-class PoisoningTransport(Transport):
-    """Real DALI on the CPU, whose output is poisoned the moment that its owner is dropped."""
-
-    def deliver(self, data, stream=None):
-        if stream is not None:
-            stream.synchronize()  # DALI copies in the order of this stream; `run` waits for that.
-        _delivered, address = super().deliver(data.numpy())
-        block, owner = Block(len(data)), set()
-        ctypes.memmove(block.address, address, len(data))
-        weakref.finalize(owner, self._retire, block).atexit = False
-        return owner, block.address
-
-    def _retire(self, block):
-        block.poison()
-        self.retired = block

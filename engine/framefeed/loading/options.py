@@ -9,6 +9,9 @@ from framefeed.base.errors import one_of, whole_number
 from framefeed.base.machine import default_threads, local_rank
 from framefeed.base.optional import install_hint, installed, require
 from framefeed.devices.cuda import device as hardware
+from framefeed.devices.cuda import known
+from framefeed.devices.cuda.executor import require_right, verify
+from framefeed.devices.cuda.first_use import cause_of_failure, give_up
 from framefeed.plan.spec import Collate
 
 _DEFAULT_BUFFER_BYTES = 256 << 20
@@ -48,10 +51,12 @@ def settle(options: Options) -> Settings:
         )
         device = torch.device("cpu")
     on_gpu = device.type == "cuda"
-    if backend == "auto":
-        backend = "dali" if on_gpu and installed("nvidia.dali") else "native"
     if backend == "dali":
         require("nvidia.dali")
+    if on_gpu and backend != "native" and installed("nvidia.dali"):
+        backend = "dali" if _dali_works(device.index, named=backend == "dali") else "native"
+    elif backend == "auto":
+        backend = "native"
     if io == "direct":
         if not on_gpu:
             raise ValueError(
@@ -73,6 +78,19 @@ def settle(options: Options) -> Settings:
         whole_number("threads", threads, 1),
         whole_number("buffer_bytes", buffer_bytes, 1),
     )
+
+
+def _dali_works(index: int, named: bool) -> bool:
+    """Whether DALI uploads a known chunk correctly. If not, this warns once or raises."""
+
+    def trial() -> None:
+        verify(known.for_kernel(known.BYTE_COPY.variant), index, "dali")
+
+    # What would fail without DALI too is not to be blamed on it.
+    require_right(known.BYTE_COPY.variant, index)
+    if cause := cause_of_failure(("DALI", index), trial):
+        give_up(f"DALI does not work here: {cause}", named=named, instead='backend="native"')
+    return not cause
 
 
 def choose_device(wanted: Any) -> torch.device:
@@ -98,11 +116,18 @@ def choose_device(wanted: Any) -> torch.device:
             f"device={wanted!r} was asked for, but torch {torch.__version__} {cause}. "
             f"The GPU path also needs CuPy: {install_hint('cupy')}."
         )
-    index: int | None = device.index
-    if index is None:
-        # A program that has chosen a device other than the first is followed. A scheduler may show
-        # each rank only its own GPU, which is then device 0.
-        index = hardware.chosen_index() or local_rank() % count
+    given: int | None = device.index
+    index = _default_index(count) if given is None else given
     if index >= count:
         raise RuntimeError(f"device={wanted!r} was asked for, but torch sees only {count} GPU(s).")
     return torch.device("cuda", index)
+
+
+def _default_index(count: int) -> int:
+    """The device that the program has chosen, or else the local rank's."""
+    # A scheduler may show each rank only its own GPU, which is then device 0.
+    own, current = local_rank() % count, hardware.current_index()
+    if current != 0 or own == 0:
+        return current or own
+    # Device 0 is also current where nothing was chosen. Choosing or using it leaves a context.
+    return 0 if hardware.has_context(0) and not hardware.has_context(own) else own

@@ -1,15 +1,23 @@
-"""The direct route: kvikio reads merged, aligned extents straight into device memory."""
+"""The direct route: merged, aligned extents are read straight into device memory.
+
+cuFile is called from a compiled loop, because kvikio would wait for the default stream, where
+people train, before each read. kvikio reads the files that cuFile does not take.
+"""
 
 import os
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from framefeed.base.dtypes import Array, Ints
+from framefeed.base.dtypes import Ints
 from framefeed.base.errors import DataError
+from framefeed.base.threads import Workers
+from framefeed.jit.compiling import compiled
+from framefeed.jit.intrinsics import call
 from framefeed.jit.records import Records
 from framefeed.read.extents import Reads, merge_extents
 from framefeed.read.files import Files, short_read
@@ -18,39 +26,160 @@ from framefeed.read.stores import File
 BLOCK = 4096
 """GDS needs the file offset, the length and the device address to be multiples of this."""
 LEAST_BYTES = 16 << 10
-"""By default kvikio never hands a smaller read to cuFile."""
+"""From this size `io="direct"` reads directly. By default kvikio gives cuFile no smaller read."""
 AUTO_BYTES = 1 << 20
 """From this size `io="auto"` reads directly where there is GDS. `make gpu-check` measures it."""
-MOST_BYTES = 16 << 20
-"""Longer reads are split here, and each is one kvikio task. Where kvikio splits a read and one part
-fails, its future raises while the other parts may still be writing."""
-MOST_HANDLES = 16  # Each holds two descriptors.
+_MOST_BYTES = 4 << 20  # Longer reads are split, so that threads can share them.
+_MOST_HANDLES = 16  # One of kvikio's holds two descriptors.
+_REQUEST_BYTES = 1 << 20  # Waiting for storage takes about as long as copying this much.
+_REQUEST = np.dtype(
+    [(name, np.int64) for name in ("source", "offset", "nbytes", "place", "function", "handle")]
+)
 
 _first_user: int | None = None
 
 
+class Handle(NamedTuple):
+    """An open file: cuFile's handle with the address of `cuFileRead`, or else kvikio's."""
+
+    close: Callable[[], object]
+    function: int = 0
+    in_cufile: int = 0
+    in_kvikio: Any = None
+
+
 def usable_here() -> bool:
-    """False in a child forked after kvikio was used: its thread pool did not come along."""
+    """False in a child forked after a direct read: the libraries' threads did not come along."""
     return _first_user in (None, os.getpid())
 
 
-def choose_direct(extents: Records, eligible: Array, least_bytes: int) -> Ints:
-    """The extents to read directly: those of each field whose reads are large enough on average.
-
-    `eligible` is a mask over the extents, with a row for each field.
-    """
-    chosen = [np.empty(0, np.int64)]
-    sizes = (extents["nbytes"].reshape(eligible.shape) * eligible).sum(axis=1)
-    for field in np.flatnonzero(sizes >= least_bytes):
-        own = np.flatnonzero(eligible[field]) + field * eligible.shape[1]
-        reads = merge_extents(extents.take(own), 1, 1)
-        if reads.nbytes >= least_bytes * len(reads.extents):
-            chosen.append(own)
-    return np.concatenate(chosen)
+def large_enough(extents: Records, least_bytes: int) -> bool:
+    """Whether the reads that these extents merge into have `least_bytes` on average."""
+    if extents["nbytes"].sum() < least_bytes:
+        return False
+    reads = merge_extents(extents, 1, 1)
+    return reads.nbytes >= least_bytes * len(reads.extents)
 
 
 def aligned_reads(extents: Records) -> Reads:
     return merge_extents(extents, BLOCK, BLOCK)
+
+
+class DirectReader:
+    """Keeps the handles of the files used last. One thread at a time may use it.
+
+    `on_device` is entered by each thread that reads, to make the device current.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        open_file: Callable[[str], Handle],
+        on_device: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._files, self._open, self._on_device = files, open_file, on_device
+        self._handles: OrderedDict[int, Handle] = OrderedDict()
+        weakref.finalize(self, _close_all, self._handles)
+        self.reached_cufile = False
+
+    def read(self, reads: Reads, address: int, workers: Workers) -> None:
+        """Read into the device buffer at `address`, a multiple of BLOCK.
+
+        On return, with an error too, no read is still writing.
+        """
+        global _first_user
+        if not usable_here():
+            raise RuntimeError(
+                "Direct reads would hang in this process, which was forked after kvikio was used. "
+                'Start it with "spawn", or use io="pread".'
+            )
+        _first_user = os.getpid()
+        requests = _requests(reads, self._files.sizes)
+        sources, starts = np.unique(requests["source"], return_index=True)
+        groups = np.split(requests, starts[_MOST_HANDLES::_MOST_HANDLES])
+        for number, group in enumerate(groups):
+            own = sources[number * _MOST_HANDLES :][:_MOST_HANDLES]
+            handles = np.array([self._handle(source)[1:3] for source in own.tolist()])
+            group["function"], group["handle"] = handles[np.searchsorted(own, group["source"])].T
+            self._read_group(group, address, workers)
+        self.reached_cufile |= bool(requests["function"].any())
+
+    def _handle(self, source: int) -> Handle:
+        if source not in self._handles:
+            if len(self._handles) >= _MOST_HANDLES:
+                self._handles.popitem(last=False)[1].close()
+            file = self._files.by_id[source]
+            try:
+                self._handles[source] = self._open(file.name)
+            except Exception as error:
+                raise _failure(file, error)  # noqa: B904 - `_failure` sets the cause.
+        self._handles.move_to_end(source)
+        return self._handles[source]
+
+    def _read_group(self, requests: Records, address: int, workers: Workers) -> None:
+        def read_share(share: int, shares: int) -> None:
+            start, stop = (len(requests) * edge // shares for edge in (share, share + 1))
+            with self._on_device():
+                while start < stop:
+                    done, count = _read_in_cufile(requests[start:stop], address)
+                    if (start := start + done) < stop:
+                        self._finish(requests[start], address, count)
+                        start += 1
+
+        workers.split(read_share, int(requests["nbytes"].sum()) + _REQUEST_BYTES * len(requests))
+
+    def _finish(self, request: Any, address: int, count: int) -> None:
+        """Give kvikio a request that is not for cuFile, or raise what cuFile's `count` means."""
+        source, offset, nbytes, place, function, _ = request.tolist()
+        file = self._files.by_id[source]
+        try:
+            if not function:
+                span = _Span(address + place, nbytes)
+                count = self._handles[source].in_kvikio.pread(span, nbytes, offset, nbytes).get()
+            if count < 0:
+                raise OSError("a file system error" if count == -1 else f"cuFile error {-count}")
+            # Past the end of a file cuFile returns a short count, and no error.
+            if count != nbytes:
+                raise short_read(file, offset, nbytes, count)
+        except Exception as error:
+            raise _failure(file, error)  # noqa: B904 - `_failure` sets the cause.
+
+    def close(self) -> None:
+        _close_all(self._handles)
+
+
+def _close_all(handles: dict[int, Handle]) -> None:
+    while handles and usable_here():
+        handles.popitem()[1].close()
+
+
+def _requests(reads: Reads, file_sizes: Ints) -> Records:
+    """The reads, stopped at the ends of their files and split into pieces."""
+    sources, offsets = reads.extents["source"], reads.extents["offset"]
+    sizes = np.minimum(reads.extents["nbytes"], file_sizes[sources] - offsets)
+    pieces = -(-sizes // _MOST_BYTES)
+    read = np.repeat(np.arange(len(sizes)), pieces)
+    skipped = (np.arange(len(read)) - (np.cumsum(pieces) - pieces)[read]) * _MOST_BYTES
+    requests = np.zeros(len(read), _REQUEST)
+    requests["source"], requests["offset"] = sources[read], offsets[read] + skipped
+    requests["nbytes"] = np.minimum(sizes[read] - skipped, _MOST_BYTES)
+    requests["place"] = reads.places[read] + skipped
+    return requests
+
+
+@compiled
+def _read_in_cufile(requests: Records, address: int) -> tuple[int, int]:
+    """How many requests in a row cuFile has read whole, and what it returned for the next."""
+    for i in range(len(requests)):
+        request = requests[i]
+        if not request.function:
+            return i, 0
+        # cuFile knows a registered buffer only by its first address.
+        arguments = request.handle, address, request.nbytes, request.offset, request.place
+        count = call(request.function, arguments)
+        if count != request.nbytes:
+            return i, count
+    return len(requests), 0
 
 
 class _Span:
@@ -66,87 +195,6 @@ class _Span:
         }
 
 
-class DirectReader:
-    """Keeps the handles of the files used last. One thread at a time may use it."""
-
-    def __init__(self, files: Files, open_direct: Callable[[str], Any]) -> None:
-        self._files, self._open = files, open_direct
-        self._handles: OrderedDict[int, Any] = OrderedDict()
-        self._pending: list[tuple[Any, File, int, int]] = []
-        self.largest = 0
-        """The longest request of the latest `reading`."""
-
-    @contextmanager
-    def reading(self, reads: Reads, address: int) -> Iterator[None]:
-        """Read into the device buffer at `address`, a multiple of BLOCK, while the body runs.
-
-        However the block ends, no read is still writing afterwards.
-        """
-        global _first_user
-        if not usable_here():
-            raise RuntimeError(
-                "Direct reads would hang in this process, which was forked after kvikio was used. "
-                'Start it with "spawn", or use io="pread".'
-            )
-        _first_user, self.largest = os.getpid(), 0
-        try:
-            for (source, offset, nbytes), place in zip(
-                reads.extents.tolist(), reads.places.tolist(), strict=True
-            ):
-                nbytes = min(nbytes, self._files.by_id[source].size - offset)
-                for done in range(0, nbytes, MOST_BYTES):
-                    part = min(nbytes - done, MOST_BYTES)
-                    self._start(source, offset + done, part, address + place + done)
-            yield
-        except BaseException:
-            self._drain()
-            raise
-        if failure := self._drain():
-            raise failure
-
-    def _start(self, source: int, offset: int, nbytes: int, address: int) -> None:
-        file, handles = self._files.by_id[source], self._handles
-        if source not in handles and len(handles) >= MOST_HANDLES:
-            self._close_oldest()
-        try:
-            if source not in handles:
-                handles[source] = self._open(file.name)
-            handles.move_to_end(source)
-            future = handles[source].pread(_Span(address, nbytes), nbytes, offset, MOST_BYTES)
-        except Exception as error:
-            raise _failure(file, error)  # noqa: B904 - `_failure` sets the cause where there is one.
-        self._pending.append((future, file, offset, nbytes))
-        self.largest = max(self.largest, nbytes)
-
-    def _close_oldest(self) -> None:
-        # A future does not keep its file open.
-        oldest = self._files.by_id[next(iter(self._handles))]
-        if any(file is oldest for _, file, _, _ in self._pending) and (failure := self._drain()):
-            raise failure
-        self._handles.popitem(last=False)[1].close()
-
-    def _drain(self) -> BaseException | None:
-        """Wait for every read, and return the first failure."""
-        failures: list[BaseException] = []
-        while self._pending:
-            future, file, offset, nbytes = self._pending.pop()
-            try:
-                # Past the end of a file cuFile returns a short count, and raises nothing.
-                if (count := future.get()) != nbytes:
-                    failures.append(_failure(file, short_read(file, offset, nbytes, count)))
-            except Exception as error:
-                failures.append(_failure(file, error))
-            except BaseException as interrupt:
-                failures.append(interrupt)
-        return failures[-1] if failures else None
-
-    def close(self) -> None:
-        while self._handles:
-            handle = self._handles.popitem()[1]
-            if usable_here():
-                handle.close()
-
-
 def _failure(file: File, error: Exception) -> Exception:
     """A change to the file explains a failure best; otherwise the error gains the file's name."""
     try:
@@ -155,6 +203,6 @@ def _failure(file: File, error: Exception) -> Exception:
         return change
     if isinstance(error, DataError | MemoryError | ImportError) or file.name in str(error):
         return error
-    failure = OSError(f'{file.name}: a direct read failed ({error}). io="pread" avoids kvikio.')
+    failure = OSError(f'{file.name}: a direct read failed ({error}). io="pread" avoids them.')
     failure.__cause__ = error
     return failure

@@ -4,42 +4,72 @@ kvikio falls back to POSIX reads silently, and so does cuFile beneath it. A read
 if both fallbacks are off.
 """
 
+import ctypes
 from typing import NamedTuple
-
-from framefeed.read.mounts import file_system as file_system
-from framefeed.read.mounts import mounts as mounts
 
 POSIX, UNVERIFIED, VERIFIED = "POSIX", "cuFile (unverified)", "GDS (verified)"
 
 # Local file systems with GDS support, and the types that vendors' GDS-enabled clients mount as.
-_CAPABLE = frozenset(
-    {"ext4", "xfs", "nfs", "nfs4", "lustre", "wekafs", "gpfs", "beegfs", "scatefs"}
-)
+_LOCAL = frozenset({"ext4", "xfs"})
+CAPABLE = _LOCAL | {"nfs", "nfs4", "lustre", "wekafs", "gpfs", "beegfs", "scatefs"}
+
+# From cufile.h.
+NVME = 4
+_NVME_P2P_STATUS = 1 << 11  # Newer releases report this among `nvme_paths`.
+_P2P_PATHS = 1 << 0 | 1 << 3  # Over PCI, or chip to chip.
+_POSIX_MODES = 1 << 1 | 1 << 2 | 1 << 4  # Compatibility, plain POSIX and fallback.
+
+
+class Properties(ctypes.Structure):
+    """The start of `CUfileDrvProps_t`, with room for the rest."""
+
+    _fields_ = (
+        ("module_major", ctypes.c_uint),
+        ("module_minor", ctypes.c_uint),
+        ("sizes", ctypes.c_size_t * 2),
+        ("status", ctypes.c_uint),
+        ("control", ctypes.c_uint),
+        ("rest", ctypes.c_uint * 64),
+    )
+    nvme_paths = 0
+    """What `cuFileDriverGetP2PFlags` says of NVMe."""
 
 
 class CuFileState(NamedTuple):
-    used: bool
-    """kvikio hands large reads to cuFile."""
+    used: bool = False
+    """cuFile has started, and takes the direct reads."""
     forced: bool = False
-    """kvikio raises rather than fall back to POSIX reads for a file."""
-    driver: bool = False
-    """cuFile found the kernel's GDS support."""
+    """A file that cuFile refuses is an error, and is not left to kvikio's POSIX reads."""
+    module: bool = False
+    """cuFile found the nvidia-fs kernel module."""
+    peer_to_peer: bool = False
+    """NVMe drives can write to the GPU without that module."""
     may_fall_back: bool = True
     """cuFile may use POSIX reads itself."""
-    threshold: int = 0
-    """kvikio keeps smaller reads from cuFile."""
-    threads: int = 1
-    """How many reads kvikio has in flight."""
     error: str = ""
     """Why kvikio or cuFile did not start."""
 
+    @classmethod
+    def of(cls, properties: Properties, forced: bool) -> "CuFileState":
+        """Given the properties of a driver that is open. Before that they are only defaults."""
+        return cls(
+            used=True,
+            forced=forced,
+            module=bool(properties.module_major or properties.module_minor),
+            peer_to_peer=bool(
+                properties.status & _NVME_P2P_STATUS or properties.nvme_paths & _P2P_PATHS
+            ),
+            may_fall_back=bool(properties.control & _POSIX_MODES),
+        )
+
+    def serves(self, file_system: str) -> bool:
+        """Whether GDS is set up for this type of file system."""
+        return file_system in (CAPABLE if self.module else _LOCAL if self.peer_to_peer else ())
+
     @property
     def label(self) -> str:
-        """What a read that succeeds in this state has shown."""
+        """What a read through cuFile that succeeds in this state has shown."""
         if not self.used:
             return POSIX
-        return VERIFIED if self.forced and not self.may_fall_back else UNVERIFIED
-
-
-def is_capable(file_system_type: str) -> bool:
-    return file_system_type in _CAPABLE
+        strict = self.forced and not self.may_fall_back
+        return VERIFIED if strict and (self.module or self.peer_to_peer) else UNVERIFIED

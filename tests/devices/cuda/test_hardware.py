@@ -1,6 +1,7 @@
 """What only a card can show. The shared suite's `gpu` cases cover values."""
 
 import itertools
+import time
 
 import pytest
 import torch
@@ -16,10 +17,8 @@ def test_the_doctor_finds_no_mismatch(tmp_path):
     assert doctor(tmp_path, as_json=False) == 0
 
 
-@pytest.mark.parametrize("backend", ["native", "dali"])
+@pytest.mark.parametrize("backend", ["native", pytest.param("dali", marks=pytest.mark.extras)])
 def test_a_slow_consumer_on_another_stream_reads_its_own_batches(tmp_path, backend):
-    if backend == "dali":
-        pytest.importorskip("nvidia.dali")
     frames, stream, copies = noise((256, 64, 64)), torch.cuda.Stream(), []
     dataset = ff.open_frames(saved(tmp_path / "scan.npy", frames))
     loader = ff.Loader(dataset, 8, shuffle=True, backend=backend, buffer_bytes=2 << 20)
@@ -54,3 +53,29 @@ def test_the_second_gpu_is_used_without_a_context_on_the_first():
         print(frames.device, torch._C._cuda_hasPrimaryContext(0))
     """
     assert run_python(script).stdout.split() == ["cuda:1", "False"]
+
+
+def test_a_graph_is_captured_while_chunks_load():
+    frames, graph, total = noise((512, 64, 64)), torch.cuda.CUDAGraph(), torch.zeros(1).cuda()
+    with ff.Feed(ff.open_frames(frames), device="cuda", backend="native") as feed:
+        with torch.cuda.graph(graph):
+            total += 1
+            feed.prefetch_fused_batches([range(512)])  # A new lane allocates on another thread.
+            while not feed.stats.frames:
+                time.sleep(0.001)
+        (batch,) = feed.get_fused_batches()
+    graph.replay()
+    assert total.item() == 1
+    assert_same(batch["frames"], frames)
+
+
+@pytest.mark.parametrize(("call", "index"), [("set_device(0)", 0), ("get_device_name(0)", 1)])
+def test_setting_the_first_gpu_overrules_the_local_rank_and_naming_it_does_not(call, index):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("this needs two GPUs")
+    script = f"""
+        import numpy as np, torch, framefeed as ff
+        torch.cuda.{call}
+        print(ff.Feed(ff.open_frames(np.ones((4, 9)))).load_batches([[0]])[0]["frames"].device)
+    """
+    assert run_python(script, env={"LOCAL_RANK": "1"}).stdout.strip() == f"cuda:{index}"

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import framefeed as ff
-from tests.support import assert_same, noise, saved, write_system
+from framefeed.dali import Pipeline
+from tests.support import assert_same, load, noise, saved, write_system
 
 FRAMES = noise((48, 40, 130))  # Over 16 KiB each, so that io="direct" reads them directly.
 
@@ -64,7 +65,6 @@ def direct_reads(gpu, tmp_path):
 
 
 def through_dali(gpu, tmp_path):
-    pytest.importorskip("nvidia.dali")
     with ff.Feed(scan(tmp_path), device="cuda", backend="dali") as feed:
         for first in range(6):
             assert_same(feed.load_batches([[first, 9]])[0]["frames"], FRAMES[[first, 9]])
@@ -88,35 +88,31 @@ def constants_are_in_place(gpu, tmp_path):
         assert gpu.pending() == 0
 
 
-def many_files(gpu, tmp_path):
-    paths = [saved(tmp_path / f"{i}.npy", FRAMES[i : i + 1]) for i in range(40)]
-    with ff.Feed(ff.open_frames(paths), device="cuda", backend="native", io="direct") as feed:
-        try:
-            (batch,) = feed.load_batches([range(40)])
-        except OSError as error:
-            raise AssertionError(error) from error
-    assert_same(batch["frames"], FRAMES[:40])
-
-
-def error_during_direct_reads(gpu, tmp_path):
-    """The host part of a chunk fails while its direct part is under way."""
-    dataset = scan(tmp_path).with_fields({"label": saved(tmp_path / "y.npy", np.arange(48))})
-    with ff.Feed(dataset, device="cuda", backend="native", io="direct") as feed:
-        (tmp_path / "y.npy").unlink()
-        with pytest.raises(ff.DataError, match="y.npy"):
-            feed.load_batches([range(0, 48, 3)])
-        assert gpu.kvikio.reads
-        assert gpu.kvikio.unfinished == 0
+def consumer_that_changes_streams(gpu, tmp_path):
+    """Each batch of a chunk is taken on another stream, of which only the first catches up."""
+    streams, reads = [gpu.stream(), gpu.stream()], []
+    with ff.Feed(scan(tmp_path), device="cuda", backend="native") as feed:
+        feed.prefetch_fused_batches([[0], [1]])
+        batches = feed.get_fused_batches()
+        for stream in streams:
+            with gpu.on(stream):
+                reads.append(gpu.read_later(next(batches)["frames"]))
+        del batches
+        streams[0].synchronize()
+        for _ in range(4):
+            feed.load_batches([[8], [9]])
+    streams[1].synchronize()
+    assert_same(torch.cat(reads), FRAMES[:2])
 
 
 def graph_outputs(gpu, tmp_path):
-    pytest.importorskip("nvidia.dali")
-    from framefeed.dali import Pipeline
-
+    """The consumer's kernels run late, and for every fourth batch before the next is made."""
     stream, reads = gpu.stream(), []
     with Pipeline(loader_of(tmp_path), lambda x: {"y": x["frames"] + 1}) as pipe, gpu.on(stream):
         for batch in pipe:
             reads.append((batch["frame_index"].tolist(), gpu.read_later(batch.pop("y"))))
+            if len(reads) % 4 == 0:
+                stream.synchronize()
     stream.synchronize()
     for indices, frames in reads:
         assert_same(frames, FRAMES[indices] + 1)
@@ -148,29 +144,26 @@ ORDERINGS = [
     (
         "devices.cuda.executor",
         "CudaExecutor",
-        "self._device.record_stream(remaining[-1].values(), self._device.current_stream())",
+        "self._device.record_stream(slabs, current)",
         "pass",
         slow_consumer,
     ),
     (
         "devices.cuda.executor",
         "CudaExecutor",
-        "self._device.record_stream(remaining[-1].values(), stream)",
+        "not in recorded:",
+        "and not recorded:",
+        consumer_that_changes_streams,
+    ),
+    (
+        "devices.cuda.executor",
+        "CudaExecutor",
+        "self._device.record_stream(slabs, stream)",
         "pass",
         consumer_on_a_named_stream,
     ),
     ("devices.cuda.lane", "Lane", "self._device.wait(self.stream)", "pass", direct_reads),
     ("devices.cuda.lane", "Lane", "self.held.append(owner)", "pass", through_dali),
-    ("devices.cuda.lane", "Lane", "data, self.stream.handle)", "data, None)", through_dali),
-    ("read.direct", "DirectReader", "if failure := self._drain():", "if False:", direct_reads),
-    ("read.direct", "DirectReader", " and (failure := self._drain()):", " and False:", many_files),
-    (
-        "read.direct",
-        "DirectReader",
-        "self._drain()\n            raise\n",
-        "raise\n",
-        error_during_direct_reads,
-    ),
     (
         "dali",
         "Pipeline",
@@ -178,17 +171,26 @@ ORDERINGS = [
         "pass",
         graph_outputs,
     ),
-    ("dali", "Pipeline", "self._device.wait(self._stream)", "pass", graph_outputs),
+    ("dali", "Pipeline", "self._device.follow(self._stream)", "pass", graph_outputs),
 ]
 
 
-@pytest.mark.parametrize("scenario", dict.fromkeys(row[-1] for row in ORDERINGS))
+def case(value, scenario):
+    needs_dali = scenario in (through_dali, graph_outputs)
+    return pytest.param(value, marks=[pytest.mark.extras] * needs_dali)
+
+
+@pytest.mark.parametrize(
+    "scenario", [case(s, s) for s in dict.fromkeys(row[-1] for row in ORDERINGS)]
+)
 def test_the_scenario_holds(simulated, tmp_path, scenario):
     scenario(simulated, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "row", ORDERINGS, ids=[f"{n}-{row[-1].__name__}" for n, row in enumerate(ORDERINGS)]
+    "row",
+    [case(row, row[-1]) for row in ORDERINGS],
+    ids=[f"{n}-{row[-1].__name__}" for n, row in enumerate(ORDERINGS)],
 )
 def test_the_scenario_fails_without_its_ordering(simulated, tmp_path, monkeypatch, row):
     name, owner, line, replacement, scenario = row
@@ -201,38 +203,38 @@ def test_the_scenario_fails_without_its_ordering(simulated, tmp_path, monkeypatc
     for member, value in vars(made[owner]).items():
         if inspect.isfunction(value):
             monkeypatch.setattr(original, member, value)
-    with pytest.raises(AssertionError):
+    with pytest.raises((AssertionError, RuntimeError)) as caught:
         scenario(simulated, tmp_path)
+    assert caught.type is AssertionError or "came out wrong" in str(caught.value)
 
 
 def test_every_wait_and_record_stream_is_in_the_table():
     package = Path(ff.__file__).parent
-    calls = re.compile(r"device\.(?:wait|record_stream)\(")
+    calls = re.compile(r"device\.(?:wait|follow|record_stream)\(")
     in_source = sum(len(calls.findall(path.read_text())) for path in package.rglob("*.py"))
     assert in_source == sum(len(calls.findall(row[2])) for row in ORDERINGS)
 
 
 @pytest.mark.parametrize("io", ["mmap", "pread", "direct"])
-@pytest.mark.parametrize("backend", ["native", "dali"])
+@pytest.mark.parametrize("backend", ["native", pytest.param("dali", marks=pytest.mark.extras)])
 def test_a_slow_consumer_on_another_stream_reads_its_own_batches(simulated, tmp_path, backend, io):
-    if backend == "dali":
-        pytest.importorskip("nvidia.dali")
     slow_consumer(simulated, tmp_path, backend=backend, io=io)
 
 
 @pytest.mark.parametrize("io", ["pread", "direct"])
 def test_an_early_exit_leaves_nothing_running(simulated, tmp_path, io):
+    simulated.kvikio.posix = False
     with loader_of(tmp_path, io=io) as loader:
         for stop in (1, 2, 5):
             for batch in itertools.islice(loader, stop):
                 assert_same(batch["frames"], FRAMES[batch["frame_index"].numpy()])
     kvikio = simulated.kvikio
-    assert (simulated.pending(), kvikio.unfinished, kvikio.open_handles) == (0, 0, 0)
+    assert (simulated.pending(), kvikio.open_handles, kvikio.registered) == (0, 0, {})
 
 
 @pytest.mark.parametrize("io", ["pread", "direct"])
 @pytest.mark.parametrize(
-    ("call", "after"), [("empty", 1), ("empty", 4), ("pinned", 0), ("copy", 0), ("launch", 1)]
+    ("call", "after"), [("empty", 1), ("empty", 2), ("pinned", 0), ("copy", 0), ("launch", 1)]
 )
 def test_a_lane_is_sound_after_an_error_in_mid_chunk(simulated, tmp_path, io, call, after):
     calls = itertools.count()
@@ -241,10 +243,34 @@ def test_a_lane_is_sound_after_an_error_in_mid_chunk(simulated, tmp_path, io, ca
         if next(calls) == after:
             raise torch.OutOfMemoryError("planted")
 
-    with ff.Feed(scan(tmp_path), device="cuda", backend="native", io=io) as feed:
+    dataset = scan(tmp_path)
+    load(dataset, [0], device="cuda", backend="native", io=io)  # The route's first use.
+    with ff.Feed(dataset, device="cuda", backend="native", io=io) as feed:
         simulated.fail[call] = fail
         feed.prefetch_fused_batches([[0, 9], [30]])
         with pytest.raises(torch.OutOfMemoryError, match="planted"):
             list(feed.get_fused_batches())
-        assert (simulated.pending(), simulated.kvikio.unfinished) == (0, 0)
+        assert simulated.pending() == 0
         assert_same(feed.load_batches([[5, 1]])[0]["frames"], FRAMES[[5, 1]])
+
+
+def test_a_kept_tensor_stays_valid_and_keeps_at_most_8_mib_alive(simulated):
+    frames = noise((40, 512, 512))
+    with ff.Feed(ff.open_frames(frames), device="cuda", backend="native") as feed:
+        kept = feed.load_batches([[i] for i in range(40)])[21]["frames"]
+        feed.load_batches([[i] for i in range(39, -1, -1)])
+    assert_same(kept, frames[21:22])
+    assert kept.nbytes <= simulated.allocated() <= 8 << 20
+
+
+def test_record_stream_guards_a_tensor_on_any_other_stream(simulated, tmp_path):
+    stream = simulated.stream()
+    with ff.Feed(scan(tmp_path), device="cuda", backend="native") as feed:
+        tensor = feed.load_batches([[0], [1], [2]])[1]["frames"]
+        simulated.record_stream(tensor, stream)
+        with simulated.on(stream):
+            read = simulated.read_later(tensor)
+        del tensor
+        feed.load_batches([[3], [4], [5]])
+    stream.synchronize()
+    assert_same(read, FRAMES[1:2])

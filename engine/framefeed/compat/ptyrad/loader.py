@@ -11,6 +11,7 @@ import torch
 from framefeed.base.dtypes import Array, carrier, to_numpy
 from framefeed.base.errors import DataError
 from framefeed.base.indices import as_array, selection
+from framefeed.compat.ptyrad.lookahead import Lookahead
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.frames import open_frames
 from framefeed.loading.feed import Feed
@@ -105,6 +106,7 @@ class MeasDataLoader:
             self._feed = Feed(dataset, device=self._source_device, resident=resident)
         except MemoryError as error:
             raise MemoryError(f"{error} Here, that is preload_data=False.") from None
+        self._lookahead = Lookahead(self._feed)
 
     def __len__(self) -> int:
         return self.N_scans
@@ -120,6 +122,8 @@ class MeasDataLoader:
             return patterns[(*[slice(None)] * (patterns.ndim - 2), *rest)]
         if index is ... or isinstance(index, slice):
             return self._load(selection(slice(None) if index is ... else index, self.N_scans))
+        if _is_batch_on_gpu(index):
+            return self._moved(self._lookahead.load(index)[FIELD])
         numbers = as_array(index)
         if numbers.dtype.kind == "b":
             return self._load(selection(numbers, self.N_scans))
@@ -132,12 +136,21 @@ class MeasDataLoader:
         if not len(frames):
             shape = [side or 0 for side in self._field.shape]
             return torch.empty(0, *shape, dtype=self._field.dtype, device=self.device)
-        patterns = self._feed.load_batches((frames,))[0][FIELD]
+        return self._moved(self._feed.load_batches((frames,))[0][FIELD])
+
+    def _moved(self, patterns: torch.Tensor) -> torch.Tensor:
         return patterns if self.device is self._source_device else patterns.to(self.device)
 
     def close(self) -> None:
         """Release threads, files and preloaded data now, rather than when this is dropped."""
         self._feed.close()
+
+
+def _is_batch_on_gpu(index: Any) -> bool:
+    """As PtyRAD's solver passes them. An inference tensor does not count its edits."""
+    if not (isinstance(index, torch.Tensor) and index.is_cuda) or index.is_inference():
+        return False
+    return index.ndim == 1 and len(index) > 0 and index.dtype != torch.bool
 
 
 def _pad(template: torch.Tensor, window: Any, pattern: tuple[int, ...]) -> Pad:

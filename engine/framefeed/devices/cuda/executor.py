@@ -1,22 +1,27 @@
 """Run plans on a GPU: stage the extents, then launch kernels on a side stream."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 
-from framefeed.base.dtypes import Array, Element, Ints, torch_dtype
-from framefeed.base.threads import Workers
+from framefeed.base.dtypes import Array, Ints, to_numpy
+from framefeed.base.threads import ALONE, Workers
 from framefeed.devices.cuda import device as hardware
+from framefeed.devices.cuda import known
+from framefeed.devices.cuda.first_use import cause_of_failure
 from framefeed.devices.cuda.lane import Lane
 from framefeed.devices.cuda.launch import launch_of
 from framefeed.devices.cuda.routing import Routing
+from framefeed.devices.cuda.slabs import carve
 from framefeed.devices.executor import Batch, Chunk
 from framefeed.jit.records import ALIGNMENT, JOB, Records
-from framefeed.ops.stages import Rows, Types
+from framefeed.ops.stages import Types, Variant
+from framefeed.order.request import Request
 from framefeed.plan.chunk import Output, Plan
 from framefeed.plan.column import Constants
 from framefeed.plan.spec import BatchSpec
@@ -24,20 +29,25 @@ from framefeed.read.direct import aligned_reads
 from framefeed.read.gds import POSIX
 from framefeed.read.host import Fetched, HostReader
 
-_BYTE_COPY = Rows(Element("uint8"), "uint8")
+
+class WrongBytesError(RuntimeError):
+    """A known chunk did not come out as expected."""
 
 
 class CudaExecutor:
     """See `Executor`. A chunk is complete on the device before any of its batches is handed over.
 
-    The thread that loads it does the waiting, so the consumer's stream never has to.
+    The thread that loads it does the waiting, so the consumer's stream never has to. With
+    `checked`, each kernel and the direct route are tried on a known chunk before their first use.
     """
 
-    def __init__(self, spec: BatchSpec, index: int, backend: str, io: str) -> None:
+    def __init__(
+        self, spec: BatchSpec, index: int, backend: str, io: str, *, checked: bool = True
+    ) -> None:
         self._spec, self._dali = spec, backend == "dali"
         self._device = device = hardware.Device(index)
         # The last stage copies what planning made, such as frame numbers, into its tensors.
-        self._stages = [*spec.stages, _BYTE_COPY]
+        self._stages = [*spec.stages, known.BYTE_COPY]
         self._may_refuse = any(isinstance(stage, Types) for stage in spec.stages)
         self._placed: list[torch.Tensor] = []
         self._idle: list[Lane] = []
@@ -53,7 +63,10 @@ class CudaExecutor:
             self._params = [start + offset for offset in offsets]
             device.wait(stream)
             self._reader = HostReader(spec.sources, self._constants, io)
-            self._routing = Routing(self._reader.files, len(spec.sources), io)
+            try_direct = partial(verify, index=index, io="direct") if checked else None
+            self._routing = Routing(self._reader.files, io, try_direct)
+        for variant in loaded if checked else ():
+            require_right(variant, index)
 
     def _place(self, array: Array) -> int:
         pinned = self._device.pinned(max(array.nbytes, 1))
@@ -67,7 +80,7 @@ class CudaExecutor:
         try:
             lane = self._idle.pop()
         except IndexError:
-            lane = Lane(self._device, self._reader.files)
+            lane = Lane(self._device, self._reader.files, self._routing)
         try:
             with self._device.using(lane.stream):
                 try:
@@ -81,40 +94,40 @@ class CudaExecutor:
 
     def load(self, plan: Plan, workers: Workers, stream: Any = None) -> Chunk:
         outputs = plan.outputs()
-        # A tensor for each batch, not views of one: `record_stream` and freeing then work on a
-        # batch as on any other tensor.
         with self._lane() as lane:
-            tensors = [
-                [self._device.empty(shape, torch_dtype(output.dtype)) for shape in output.shapes]
-                for output in outputs
-            ]
-            targets = np.array([[t.data_ptr() for t in row] for row in tensors], np.int64)
+            carved = [carve(output, self._device.empty) for output in outputs]
+            targets = np.array([key.addresses for key in carved], np.int64)
             routes = self._run(lane, plan, targets, outputs[len(plan.before) :], workers)
-        batches = [
-            dict(zip(self._spec.names, row, strict=True)) for row in zip(*tensors, strict=True)
-        ]
-        return Chunk(self._hand_over(batches[::-1], stream), routes)
+        rows = zip(*(key.tensors for key in carved), strict=True)
+        batches = list(map(dict, map(zip, repeat(self._spec.names), rows)))
+        slabs = [slab for key in carved for slab in key.slabs]
+        return Chunk(self._hand_over(batches[::-1], slabs, stream), routes)
 
     def fill(self, plan: Plan, targets: Ints, workers: Workers) -> dict[str, int]:
         with self._lane() as lane:
             return self._run(lane, plan, targets, [], workers)
 
-    def _hand_over(self, remaining: list[Batch], stream: Any) -> Iterator[Batch]:
+    def _hand_over(
+        self, remaining: list[Batch], slabs: list[torch.Tensor], stream: Any
+    ) -> Iterator[Batch]:
+        # The slabs came from a lane's stream, and would go back to it as soon as they are dropped,
+        # while the consumer's kernels may still be waiting to read them.
+        if stream is not None:
+            self._device.record_stream(slabs, stream)
+        recorded = set()
         while remaining:
-            # The tensors came from a lane's stream, and would go back to it as soon as they are
-            # dropped, while the consumer's kernels may still be waiting to read them.
-            self._device.record_stream(remaining[-1].values(), self._device.current_stream())
-            if stream is not None:
-                self._device.record_stream(remaining[-1].values(), stream)
+            if (current := self._device.current_stream()) not in recorded:
+                self._device.record_stream(slabs, current)
+                recorded.add(current)
+            if len(remaining) == 1:
+                slabs.clear()
             yield remaining.pop()
 
     def _run(
         self, lane: Lane, plan: Plan, targets: Ints, made: Sequence[Output], workers: Workers
     ) -> dict[str, int]:
         fetched = self._fetch(lane, plan, workers)
-        scratch = (
-            lane.on_device("scratch", plan.scratch_bytes).data_ptr() if plan.scratch_bytes else 0
-        )
+        scratch = lane.on_device("scratch", plan.scratch_bytes) if plan.scratch_bytes else 0
         fields = len(plan.before)
         jobs, readers = plan.jobs(targets[:fields], self._constants, scratch)
         jobs["source"][readers] = fetched.addresses
@@ -136,32 +149,25 @@ class CudaExecutor:
     def _fetch(self, lane: Lane, plan: Plan, workers: Workers) -> Fetched:
         """Start every extent on its way to the device. The addresses are those it will have
         there."""
-        extents, files = plan.extents, self._reader.files
-        direct = self._routing.direct(extents, len(plan.before))
-        with ExitStack() as stack:
-            if len(direct):
-                reads = aligned_reads(extents.take(direct))
-                direct_files = np.unique(reads.extents["source"])
-                files.confirm(direct_files)
-                landing = lane.on_device("direct", reads.nbytes)
-                stack.enter_context(lane.direct.reading(reads, landing.data_ptr()))
-                extents = extents.copy()
-                extents[direct] = 0
-            fetched = self._reader.fetch(extents, partial(lane.pinned, "host"), workers, pack=True)
-            self._reader.finish(fetched)
-            if fetched.buffer is not None:
-                fetched.move(self._deliver(lane, "host", lane.upload("host", len(fetched.buffer))))
+        extents = plan.extents
+        direct = self._routing.choose(extents, len(plan.before))
         if len(direct):
-            files.confirm(direct_files)
-            fetched.addresses[direct] = self._deliver(lane, "direct", landing) + reads.found
+            extents = extents.copy()
+            extents[direct] = 0
+        fetched = self._reader.fetch(extents, partial(lane.pinned, "host"), workers, pack=True)
+        self._reader.finish(fetched)
+        if fetched.buffer is not None and self._dali:
+            fetched.move(lane.upload_with_dali(fetched.buffer))
+        elif fetched.buffer is not None:
+            fetched.move(lane.upload("host", len(fetched.buffer)))
+        if len(direct):
+            reads = aligned_reads(plan.extents.take(direct))
+            fetched.addresses[direct] = lane.read_directly(reads, workers) + reads.found
+            self._reader.files.confirm(np.unique(reads.extents["source"]))
             fetched.routes["direct"] = int(plan.extents["nbytes"][direct].sum())
-            if self.gds == POSIX:
-                self.gds = self._routing.shown_by(lane.direct.largest)
+            if lane.direct.reached_cufile:
+                self.gds = self._routing.state.label
         return fetched
-
-    def _deliver(self, lane: Lane, purpose: str, data: torch.Tensor) -> int:
-        """The address from which kernels read bytes that are on the device."""
-        return lane.through_dali(purpose, data) if self._dali else data.data_ptr()
 
     def reserve(self, nbytes: int) -> tuple[object, int]:
         with self._lane():
@@ -173,7 +179,37 @@ class CudaExecutor:
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop().direct.close()
+            self._idle.pop().close()
+
+
+def verify(chunk: known.Known, index: int, backend: str = "native", io: str = "pread") -> str:
+    """Raise unless a known chunk comes out right, to the bit. Return what it showed of GDS."""
+    spec, device = BatchSpec({"known": chunk.column}), hardware.Device(index)
+    executor = CudaExecutor(spec, index, backend, io, checked=False)
+    try:
+        with device.using(device.new_stream()):  # The copy back should not wait for training.
+            plan = Plan(spec, Request.of([np.arange(len(chunk.column))]))
+            found = next(executor.load(plan, ALONE).batches)["known"].cpu()
+    finally:
+        executor.close()
+    ours, expected = (to_numpy(x).reshape(-1).view(np.uint8) for x in (found, chunk.expected))
+    if wrong := np.count_nonzero(ours != expected):
+        source = chunk.column.source_name(0)
+        raise WrongBytesError(f"{wrong:,} of {len(ours):,} bytes from {source} came out wrong")
+    return executor.gds
+
+
+def require_right(variant: Variant, index: int) -> None:
+    """Raise unless this kernel got its known chunk right when it was first tried."""
+
+    def trial() -> None:
+        verify(known.for_kernel(variant), index)
+
+    if cause := cause_of_failure(("kernel", variant, index), trial, WrongBytesError):
+        raise RuntimeError(
+            f'The kernel {variant} does not work on cuda:{index} ({cause}). Use device="cpu", and '
+            "report this with the output of `framefeed doctor`."
+        )
 
 
 def _send_jobs(
@@ -188,7 +224,7 @@ def _send_jobs(
     start = ALIGNMENT + count * JOB.itemsize
     nbytes = start + sum((values.nbytes + ALIGNMENT - 1) & -ALIGNMENT for values in contents)
     block, _ = lane.pinned("control", nbytes)
-    address = lane.on_device("control", nbytes).data_ptr()
+    address = lane.on_device("control", nbytes)
     control = block.view(np.int64)
     control[0] = 0
     table = block[ALIGNMENT:start].view(JOB)

@@ -1,51 +1,132 @@
 """Which extents go straight to the GPU, and which through pinned host memory."""
 
+import os
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
 import numpy as np
 
 from framefeed.base.dtypes import Ints
-from framefeed.base.optional import installed
+from framefeed.base.errors import DataError
+from framefeed.base.optional import installed, require
 from framefeed.devices.cuda import device as hardware
+from framefeed.devices.cuda import known
+from framefeed.devices.cuda.first_use import cause_of_failure, give_up
 from framefeed.jit.records import Records
-from framefeed.read import direct, gds
+from framefeed.read import direct, gds, mounts, page_cache
 from framefeed.read.files import Files
+from framefeed.read.stores import LOCAL
+
+_CACHE_SAMPLES = 4
+_TRIAL_BYTES = 64 << 10
+_NONE = np.empty(0, np.int64)
 
 
 def cufile_state() -> gds.CuFileState:
-    """kvikio's state; that of POSIX reads if it is missing or cannot start cuFile."""
+    """Start cuFile if kvikio would use it, and say what it can do. Call inside `Device.using`."""
+    # With no driver, opening cuFile hangs.
+    if not (hardware.device_count() and installed("kvikio") and direct.usable_here()):
+        return gds.CuFileState()
     try:
-        if installed("kvikio") and direct.usable_here():
-            return hardware.cufile_state()
+        defaults = require("kvikio.defaults")
+        if defaults.is_compat_mode_preferred():
+            return gds.CuFileState()
+        if cause := cause_of_failure("cuFile", hardware.open_cufile):
+            return gds.CuFileState(error=cause)
+        forced = defaults.get("compat_mode") == require("kvikio").CompatMode.OFF
+        return gds.CuFileState.of(hardware.cufile_properties(), forced)
     except (ImportError, RuntimeError, OSError) as error:
-        return gds.CuFileState(used=False, error=str(error))
-    return gds.CuFileState(used=False)
+        return gds.CuFileState(error=str(error))
 
 
 class Routing:
-    """`io="direct"` takes any file; `io="auto"` those that GDS can serve, from larger sizes."""
+    """`io="direct"` takes any local file. `io="auto"` takes those that GDS can serve, from larger
+    sizes, unless they are in the page cache.
 
-    def __init__(self, files: Files, sources: int, io: str) -> None:
-        self._least_bytes = direct.LEAST_BYTES if io == "direct" else direct.AUTO_BYTES
-        # Asking starts cuFile, which is slow and takes device memory.
-        wanted = io in ("auto", "direct") and files.sizes.max() >= self._least_bytes
-        self._state = cufile_state() if wanted else gds.CuFileState(used=False)
-        self._eligible = np.zeros(sources, np.bool_)
-        if io == "direct":
-            self._eligible[list(files.by_id)] = True
-        elif self._state.driver:
-            mounted = gds.mounts()
-            for source, file in files.by_id.items():
-                if file.size >= self._least_bytes:
-                    self._eligible[source] = gds.is_capable(gds.file_system(file.name, mounted))
-        self._any = bool(self._eligible.any())
+    `verify` raises unless a known chunk comes out right by the direct route.
+    """
 
-    def direct(self, extents: Records, fields: int) -> Ints:
-        """The positions of the extents to read directly."""
+    def __init__(
+        self, files: Files, io: str, verify: Callable[[known.Known], object] | None
+    ) -> None:
+        self._files, self._named, self._verify = files, io == "direct", verify
+        self._least_bytes = direct.LEAST_BYTES if self._named else direct.AUTO_BYTES
+        large = np.flatnonzero(files.sizes >= self._least_bytes).tolist()
+        wanted = [i for i in large if io in ("auto", "direct") and files.by_id[i].store is LOCAL]
+        if self._named:
+            self.state = cufile_state() if wanted else gds.CuFileState()
+        else:
+            wanted, self.state = self._served_by_gds(wanted)
+        self._eligible = np.zeros(len(files.sizes), np.bool_)
+        self._eligible[wanted] = True
+        self._tried = np.full(len(files.sizes), verify is None)
+        self._any, self._random = bool(wanted), random.Random()
+
+    def _served_by_gds(self, sources: list[int]) -> tuple[list[int], gds.CuFileState]:
+        mounted = mounts.mounts() if sources else {}
+        kinds = {i: mounts.file_system(self._files.by_id[i].name, mounted) for i in sources}
+        # Starting cuFile is slow, and takes device memory.
+        state = cufile_state() if gds.CAPABLE & set(kinds.values()) else gds.CuFileState()
+        if state.error:
+            self._give_up(f"cuFile did not start: {state.error}")
+        return [source for source, kind in kinds.items() if state.serves(kind)], state
+
+    def choose(self, extents: Records, fields: int) -> Ints:
+        """The positions of the extents to read directly. Each field is decided as a whole."""
         if not self._any:
-            return np.empty(0, np.int64)
+            return _NONE
         eligible = self._eligible[extents["source"]] & (extents["nbytes"] > 0)
-        return direct.choose_direct(extents, eligible.reshape(fields, -1), self._least_bytes)
+        chosen = [_NONE]
+        for field, mask in enumerate(eligible.reshape(fields, -1)):
+            positions = np.flatnonzero(mask) + field * len(mask)
+            own = extents.take(positions)
+            if direct.large_enough(own, self._least_bytes):
+                self._files.confirm(np.unique(own["source"]))
+                if self._named or not self._cached(own):
+                    self._try_new_files(own)
+                    chosen.append(positions[self._eligible[own["source"]]])
+        return np.concatenate(chosen)
 
-    def shown_by(self, largest: int) -> str:
-        """What it says about GDS that a direct read of `largest` bytes succeeded."""
-        reached_cufile = largest >= self._state.threshold
-        return self._state.label if reached_cufile else gds.POSIX
+    def _cached(self, extents: Records) -> bool:
+        """Going by a few pages, picked anew each time, since asking may fetch them."""
+        for _ in range(_CACHE_SAMPLES):
+            source, offset, nbytes = extents[self._random.randrange(len(extents))].tolist()
+            path = self._files.by_id[source].name
+            if not page_cache.is_cached(path, offset + self._random.randrange(nbytes)):
+                return False
+        return True
+
+    def _try_new_files(self, extents: Records) -> None:
+        """Compare a direct read with a plain one, once in the process for each file system."""
+        new = extents[~self._tried[extents["source"]]]
+        for source, offset, nbytes in new[np.unique(new["source"], True)[1]].tolist():
+            file = self._files.by_id[source]
+            nbytes = min(max(nbytes, direct.LEAST_BYTES), _TRIAL_BYTES)
+            trial = partial(self._try, source, min(offset, file.size - nbytes), nbytes)
+            if cause := cause_of_failure(("direct", os.stat(file.name).st_dev), trial):
+                self._give_up(f"Direct reads do not work here: {cause}")
+                self._eligible[source] = False
+            self._tried[source] = True
+
+    def _try(self, source: int, offset: int, nbytes: int) -> None:
+        assert self._verify is not None
+        file = self._files.by_id[source]
+        try:
+            self._verify(known.in_file(file, offset, nbytes))
+        except DataError as error:
+            file.confirm()
+            raise OSError(
+                error
+            ) from None  # A short read of an unchanged file is the route's fault.
+
+    def _give_up(self, problem: str) -> None:
+        give_up(problem, named=self._named, instead='io="pread" or io="mmap"')
+
+    def open(self, path: str) -> direct.Handle:
+        """In cuFile if it takes the file. Else kvikio uses POSIX reads, or raises if it may not."""
+        if self.state.used:
+            with suppress(OSError):
+                return hardware.open_in_cufile(path)
+        return hardware.open_in_kvikio(path)

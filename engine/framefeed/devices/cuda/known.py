@@ -1,0 +1,104 @@
+"""Small chunks whose batches are known without a GPU, to try kernels, backends and routes on."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn.functional import interpolate
+
+from framefeed.base.dtypes import Array, Element, to_numpy, torch_dtype
+from framefeed.ops.stages import Image, Random, Rows, Stage, Sum, Types, Variant
+from framefeed.plan.column import Column, Run, column_of
+from framefeed.read.sources import Memory, Resident
+from framefeed.read.stores import File
+
+BYTE_COPY = Rows(Element("uint8"), "uint8")
+_FRAMES, _HEIGHT, _WIDTH = 3, 37, 83  # Odd sizes, and bytes over the 8 KiB that DALI copies twice.
+
+
+class Known(NamedTuple):
+    column: Column
+    expected: torch.Tensor
+    """The batch of all its frames."""
+
+
+def in_file(file: File, offset: int, nbytes: int) -> Known:
+    """A part of a file, as a plain read gives it."""
+    content = np.fromfile(file.name, np.uint8, nbytes, offset=offset)
+    run = Run(1, file, (nbytes,), (BYTE_COPY,), offset, nbytes=nbytes)
+    return Known(column_of([run]), torch.from_numpy(content)[None])
+
+
+def for_kernel(variant: Variant) -> Known:
+    """Small whole numbers, which every type holds exactly, through a stage of this variant."""
+    most = 1 if "bool" in (variant.source.name, variant.work) else 8
+    numbers = np.random.default_rng(0).integers(0, most + 1, (_FRAMES, _HEIGHT, _WIDTH))
+    values = torch.from_numpy(numbers).to(torch_dtype(variant.source.name))
+    stored = to_numpy(values).byteswap() if variant.source.swapped else to_numpy(values)
+    stage, expected, details = _CASES[variant.kernel](variant, numbers)
+    nbytes = stored[0].nbytes
+    source = Memory("a known chunk", stored)
+    run = Run(_FRAMES, source, expected.shape[1:], (stage,), stride=nbytes, nbytes=nbytes)
+    column = column_of([run._replace(**details)])
+    return Known(column, torch.from_numpy(expected).to(torch_dtype(variant.target)))
+
+
+class _Case(NamedTuple):
+    stage: Stage
+    expected: Array
+    details: dict[str, Any]
+    """Of the run."""
+
+
+def _rows(variant: Variant, numbers: Array) -> _Case:
+    # A stage that neither converts nor fills with -1 would be given the variant that copies bits.
+    return _Case(Rows(variant.source, variant.target, fill=-1), numbers, {})
+
+
+def _image(variant: Variant, numbers: Array) -> _Case:
+    """Transposed, set on a canvas of ones, and where the type allows enlarged, which is exact."""
+    scale = (2.0, 2.0) if variant.work in ("float32", "float64") else None
+    stage = Image(
+        *(variant.source, variant.work, variant.target),
+        planes=(),
+        plane_size=_HEIGHT * _WIDTH,
+        origin=0,
+        strides=(1, _WIDTH),
+        window=(_WIDTH, _HEIGHT),
+        corner=(1, 2),
+        canvas=(_WIDTH + 1, _HEIGHT + 2),
+        fill=to_numpy(torch.ones((), dtype=torch_dtype(variant.work))),
+        scale=scale,
+    )
+    images = np.pad(numbers.swapaxes(1, 2), ((0, 0), (1, 0), (2, 0)), constant_values=1)
+    if scale:
+        planes = torch.from_numpy(images.astype(float))[None]
+        images = interpolate(planes, scale_factor=scale, mode="bilinear")[0].numpy()
+    return _Case(stage, images, {})
+
+
+def _types(variant: Variant, numbers: Array) -> _Case:
+    renamed = np.arange(9, dtype=np.int32)[::-1]
+    details = {"index_map": np.insert(renamed, 0, len(renamed)), "aux": _HEIGHT * _WIDTH}
+    return _Case(Types(variant.source), renamed[numbers], details)
+
+
+def _sums(variant: Variant, numbers: Array) -> _Case:
+    return _Case(Sum(variant.source, variant.work), numbers.sum(axis=1), {"aux": _HEIGHT})
+
+
+def _random(variant: Variant, numbers: Array) -> _Case:
+    """SplitMix64's first outputs from the seed 0, as published, to 24 bits."""
+    top_bits = np.array([[0x000000], [0xE220A8], [0x6E789E]])
+    details = {"source": Resident("frame numbers", None, 0), "stride": 1, "nbytes": 0}
+    return _Case(Random(0), top_bits / (1 << 24), details)
+
+
+_CASES: dict[str, Callable[[Variant, Array], _Case]] = {
+    "rows": _rows,
+    "image": _image,
+    "types": _types,
+    "sums": _sums,
+    "random": _random,
+}
