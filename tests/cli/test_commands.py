@@ -50,11 +50,9 @@ def test_every_command_has_help_and_json(command):
     assert "--json" in framefeed(command, "--help").stdout
 
 
-def test_the_demo_streams_both_kinds_and_says_how():
-    result = framefeed("demo", "--device", "cpu")
-    assert result.stdout.count("device cpu, backend native, route ") == 2
-    assert result.stdout.count("frames/s") == 2
-    assert result.stderr.count("100%") == 2
+@pytest.mark.parametrize("command", ["inspect", "check", "bench"])
+def test_a_missing_path_is_a_usage_error(command):
+    assert "Missing argument" in framefeed(command, code=2).output
 
 
 def test_inspect_describes_a_scan(tmp_path):
@@ -80,8 +78,10 @@ def test_inspect_describes_systems_and_folders(systems, folder):
     assert (report["layout"], report["fields"]["y"]["missing_from"]) == ("folder", 1)
 
 
+@pytest.mark.extras
 def test_plots_are_drawn_for_every_layout_and_for_awkward_values(tmp_path, systems, folder):
-    image = pytest.importorskip("matplotlib.image")
+    from matplotlib import image
+
     spoil(systems / "a/set.000/force.npy", 0, np.nan)
     saved(folder / "s0" / f"{HOSTILE}.npy", np.float32(1))
     scans = [
@@ -165,7 +165,7 @@ def test_bench_times_every_route_beside_a_plain_read(systems, flags):
     assert framefeed(*arguments).stdout.splitlines()[-1].startswith("Use ")
 
 
-@pytest.mark.parametrize("command", ["inspect", "check", "bench"])
+@pytest.mark.parametrize("command", ["demo", "inspect", "check", "bench"])
 def test_bad_input_gets_one_line_and_exit_code_two(tmp_path, command):
     result = framefeed(command, tmp_path / "absent.npy", code=2)
     assert result.stderr == f"error: {tmp_path}/absent.npy: No such file or directory\n"

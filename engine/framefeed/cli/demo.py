@@ -1,7 +1,10 @@
-"""`framefeed demo`: stream made-up data, and say how."""
+"""`framefeed demo`: stream the user's data, or made-up data, and say how."""
 
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -9,49 +12,83 @@ import torch
 
 import framefeed as ff
 from framefeed.base.progress import progress_bar
+from framefeed.cli.opening import open_path, packing_all
 from framefeed.cli.output import amount, say, say_json
 from framefeed.cli.samples import write_molecules, write_scan
 
+_SECONDS, _EPOCHS = 2.0, 50  # Streaming stops at whichever comes first.
+_BATCH_FRAMES, _BATCH_BYTES = 32, 64 << 20
 
-def demo(device: str, as_json: bool) -> int:
+
+def demo(path: str | None, frame_ndim: int | None, device: str, backend: str, as_json: bool) -> int:
+    if path is None and frame_ndim is not None:
+        raise ValueError("--frame-ndim describes the file at PATH, but no PATH was given.")
     with tempfile.TemporaryDirectory() as folder:
-        ops = ff.Cast(torch.float32), ff.Pad((16, 16, 16, 16)), ff.Resample((2, 2))
-        scan = ff.open_frames(write_scan(Path(folder, "scan.npy")), frame_ndim=2).transform(
-            "frames", *ops
-        )
-        molecules = ff.open_deepmd(write_molecules(Path(folder, "molecules")))
-        if not as_json:
-            say("The first run compiles kernels, which takes a few seconds.", error=True)
+        datasets = _made_up(Path(folder)) if path is None else {path: open_path(path, frame_ndim)}
         reports = [
-            _stream("Scan, 64x64 padded and resampled to 192x192", scan, 20, device, as_json),
-            _stream("Molecules, atoms sorted by type", molecules, 50, device, as_json),
+            _stream(title, dataset, device, backend, as_json) for title, dataset in datasets.items()
         ]
     if as_json:
         say_json(reports)
     return 0
 
 
+def _made_up(folder: Path) -> dict[str, ff.Dataset]:
+    scan = ff.open_frames(write_scan(folder / "scan.npy"), frame_ndim=2)
+    ops = ff.Cast(torch.float32), ff.Pad((16, 16, 16, 16)), ff.Resample((2, 2))
+    return {
+        "Scan, 64x64 padded and resampled to 192x192": scan.transform("frames", *ops),
+        "Molecules, atoms sorted by type": ff.open_deepmd(write_molecules(folder / "molecules")),
+    }
+
+
 def _stream(
-    title: str, dataset: ff.Dataset, epochs: int, device: str, quiet: bool
+    title: str, dataset: ff.Dataset, device: str, backend: str, quiet: bool
 ) -> dict[str, Any]:
-    with ff.Loader(dataset, 32, shuffle=True, device=device, rank=0, world_size=1) as loader:
-        nbytes = sum(tensor.nbytes for batch in loader for tensor in batch.values())
-        with progress_bar(title, epochs * len(dataset), shown=not quiet) as advance:
-            began = time.perf_counter()
-            for _ in range(epochs):
-                advance(sum(len(batch["frame_index"]) for batch in loader))
-            seconds = time.perf_counter() - began
-        settings, routes = loader._engine.settings, loader.stats.bytes_by_route
-    route, rate = max(routes, key=routes.__getitem__), epochs * len(dataset) / seconds
+    if not len(dataset):
+        raise ff.DataError(f"{title} has no frames.")
+    if not quiet:
+        say(title)
+    options = {"device": device, "backend": backend, "collate": packing_all(dataset)}
+    make = partial(ff.Loader, dataset, shuffle=True, rank=0, world_size=1, **options)
+    with progress_bar("Compiling and streaming", 100, shown=not quiet) as advance:
+        with make(1, seed=1) as loader:  # Kernels are compiled outside the timing.
+            frame_bytes = sum(tensor.nbytes for tensor in next(iter(loader)).values())
+        with make(_batch_size(dataset, frame_bytes)) as loader:
+            frames, nbytes = _rates(loader, _EPOCHS * len(dataset), advance)
+            settings, routes = loader._engine.settings, loader.stats.bytes_by_route
+    route = max(routes, key=routes.__getitem__, default="none")
     if not quiet:
         say(
             f"  device {settings.device}, backend {settings.backend}, route {route}: "
-            f"{rate:,.0f} frames/s, {amount(epochs * nbytes / seconds)}/s delivered"
+            f"{frames:,.0f} frames/s, {amount(nbytes)}/s delivered"
         )
     return {
         "data": title,
         "device": str(settings.device),
         "backend": settings.backend,
         "route": route,
-        "frames_per_second": rate,
+        "frames_per_second": frames,
     }
+
+
+def _batch_size(dataset: ff.Dataset, frame_bytes: int) -> int:
+    # Packing joins frames only if they agree beyond their first axis.
+    if any(None in field.shape[1:] for field in dataset.fields.values()):
+        return 1
+    return min(_BATCH_BYTES // frame_bytes + 1, _BATCH_FRAMES)
+
+
+def _rates(loader: ff.Loader, most: int, advance: Callable[[int], None]) -> tuple[float, float]:
+    """Frames and bytes delivered each second, over at most `most` frames."""
+    frames = nbytes = percent = 0
+    batches, began = chain.from_iterable(repeat(loader)), time.perf_counter()
+    while percent < 100:
+        batch = next(batches)
+        frames += len(batch["frame_index"])
+        nbytes += sum(tensor.nbytes for tensor in batch.values())
+        seconds = time.perf_counter() - began
+        if (reached := min(int(100 * max(frames / most, seconds / _SECONDS)), 100)) > percent:
+            advance(reached - percent)
+            percent = reached
+    return frames / seconds, nbytes / seconds

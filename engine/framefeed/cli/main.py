@@ -70,11 +70,19 @@ def _options(
 
 
 @app.command()
-def demo(device: _Device = "auto", as_json: _Json = False) -> None:
-    """Stream a small made-up scan and molecular data set."""
+def demo(
+    path: Annotated[
+        str | None, typer.Argument(help="Data to stream. Left out, small data is made up.")
+    ] = None,
+    frame_ndim: _FrameNdim = None,
+    device: _Device = "auto",
+    backend: Annotated[str, typer.Option(help="auto, dali or native.")] = "auto",
+    as_json: _Json = False,
+) -> None:
+    """Stream your data; print the device, backend, route and rate."""
     from framefeed.cli.demo import demo
 
-    _finish(demo, device, as_json=as_json)
+    _finish(demo, path, frame_ndim, device, backend, as_json=as_json)
 
 
 @app.command()
