@@ -6,14 +6,11 @@ The model learns forces, and the dipoles of the atoms of type 0 where a system h
 each frame's centre to the origin.
 """
 
-import argparse
-import tempfile
-from pathlib import Path
-
 import torch
 from nvidia.dali import fn
 
 import framefeed as ff
+from framefeed.cli.examples import main
 from framefeed.cli.samples import write_molecules
 from framefeed.dali import Pipeline
 
@@ -30,8 +27,8 @@ def open_systems(path):
     return ff.open_deepmd(path, fields=["force", dipoles], sort_atoms=True, dtype=torch.float32)
 
 
-def pipeline(systems, device="auto"):
-    return Pipeline(ff.Loader(systems, 16, shuffle=True, device=device, backend="dali"), centred)
+def pipeline(systems, device="auto", backend="dali"):
+    return Pipeline(ff.Loader(systems, 16, shuffle=True, device=device, backend=backend), centred)
 
 
 def separations(batch):
@@ -77,7 +74,7 @@ def loss_of(model, batch):
     return loss
 
 
-def train(path, device="auto", epochs=4):
+def train(path, device="auto", epochs=4, backend="dali"):
     """Yield each epoch's mean loss."""
     systems = open_systems(path)
     names = systems.type_map
@@ -88,7 +85,7 @@ def train(path, device="auto", epochs=4):
     )
     model = PairModel(types)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    with pipeline(systems, device) as batches:
+    with pipeline(systems, device, backend) as batches:
         for _ in range(epochs):
             total = 0.0
             for batch in batches:
@@ -100,17 +97,5 @@ def train(path, device="auto", epochs=4):
             yield float(total) / len(batches)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("path", nargs="?", help="DeePMD systems; left out, small data is made")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--epochs", type=int, default=4)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        path = arguments.path or write_molecules(Path(folder), 200)
-        for epoch, loss in enumerate(train(path, arguments.device, arguments.epochs)):
-            print(f"epoch {epoch}: loss {loss:.5g}", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, train, lambda folder: write_molecules(folder, 200))

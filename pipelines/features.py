@@ -6,15 +6,12 @@ Each sample is a directory with `features.npy`, of shape (steps, channels), and 
 a number. framefeed pads the sequences and makes the masks, and DALI adds noise.
 """
 
-import argparse
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import torch
 from nvidia.dali import fn
 
 import framefeed as ff
+from framefeed.cli.examples import main
 from framefeed.dali import Pipeline
 
 
@@ -36,20 +33,20 @@ def noisy(nodes):
     return {"features": fn.noise.gaussian(nodes["features"], stddev=0.05)}
 
 
-def pipeline(clips, device="auto"):
+def pipeline(clips, device="auto", backend="dali"):
     for name in clips.fields:
         clips = clips.transform(name, ff.Cast(torch.float32))
-    loader = ff.Loader(clips, 32, shuffle=True, collate="pad", device=device, backend="dali")
+    loader = ff.Loader(clips, 32, shuffle=True, collate="pad", device=device, backend=backend)
     return Pipeline(loader, noisy)
 
 
-def train(path, device="auto", epochs=4):
+def train(path, device="auto", epochs=4, backend="dali"):
     """Yield each epoch's mean loss."""
     torch.manual_seed(0)
     clips = ff.open_folder(path, keys=["features", "label"])
     model = torch.nn.Linear(clips.fields["features"].shape[-1], 1)
     optimizer = torch.optim.Adam(model.parameters(), 0.05)
-    with pipeline(clips, device) as batches:
+    with pipeline(clips, device, backend) as batches:
         for _ in range(epochs):
             total = 0.0
             for batch in batches:
@@ -65,17 +62,5 @@ def train(path, device="auto", epochs=4):
             yield float(total) / len(batches)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("path", nargs="?", help="a feature folder; left out, small data is made")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--epochs", type=int, default=4)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        path = arguments.path or write_clips(Path(folder))
-        for epoch, loss in enumerate(train(path, arguments.device, arguments.epochs)):
-            print(f"epoch {epoch}: loss {loss:.5g}", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, train, write_clips)

@@ -6,14 +6,11 @@ framefeed pads each pattern by a quarter on every side and doubles its resolutio
 the fly. DALI turns intensities into amplitudes of unit variance.
 """
 
-import argparse
-import tempfile
-from pathlib import Path
-
 import torch
 from nvidia.dali import fn, math
 
 import framefeed as ff
+from framefeed.cli.examples import main
 from framefeed.cli.samples import write_scan
 from framefeed.dali import Pipeline
 
@@ -25,7 +22,7 @@ def amplitudes(nodes):
     return {"frames": fn.normalize(amplitude, epsilon=1e-12)}
 
 
-def pipeline(path, device="auto"):
+def pipeline(path, device="auto", backend="dali"):
     scan = ff.open_frames(path, frame_ndim=2)
     rows, columns = (side // 4 for side in scan.fields["frames"].shape)
     scan = scan.transform(
@@ -34,16 +31,16 @@ def pipeline(path, device="auto"):
         ff.Pad((rows, rows, columns, columns)),
         ff.Resample((2, 2), conserve_intensity=True),
     )
-    loader = ff.Loader(scan, 32, shuffle=True, device=device, backend="dali")
+    loader = ff.Loader(scan, 32, shuffle=True, device=device, backend=backend)
     return Pipeline(loader, amplitudes, layouts={"frames": "HW"})
 
 
-def train(path, device="auto", epochs=4):
+def train(path, device="auto", epochs=4, backend="dali"):
     """Yield each epoch's mean loss."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(SIDE**2, 16), torch.nn.Linear(16, SIDE**2))
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
-    with pipeline(path, device) as batches:
+    with pipeline(path, device, backend) as batches:
         for _ in range(epochs):
             total = 0.0
             for batch in batches:
@@ -56,17 +53,5 @@ def train(path, device="auto", epochs=4):
             yield float(total) / len(batches)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("path", nargs="?", help="a scan; left out, small data is made")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--epochs", type=int, default=4)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        path = arguments.path or write_scan(Path(folder) / "scan.npy")
-        for epoch, loss in enumerate(train(path, arguments.device, arguments.epochs)):
-            print(f"epoch {epoch}: loss {loss:.5g}", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, train, lambda folder: write_scan(folder / "scan.npy"))

@@ -6,13 +6,13 @@ The model is trained briefly, then run over the whole collection in mini-batches
 slice of a full-size output; the last may be short, and no rows give no batches.
 """
 
-import argparse
 import time
 
 import torch
 from nvidia.dali import fn
 
 import framefeed as ff
+from framefeed.cli.examples import main
 from framefeed.dali import Pipeline
 
 FIELDS = {"pt": (), "eta": (), "phi": (), "image": (3, 9, 9)}
@@ -24,9 +24,9 @@ def features(nodes):
     return {"particle": fn.cat(*columns), "image": nodes["image"] - 0.5}
 
 
-def pipeline(rows, batch_size=32, device="auto"):
+def pipeline(rows, batch_size=32, device="auto", backend="dali"):
     collection = ff.synthetic(rows, FIELDS, seed=43)
-    return Pipeline(ff.Loader(collection, batch_size, device=device, backend="dali"), features)
+    return Pipeline(ff.Loader(collection, batch_size, device=device, backend=backend), features)
 
 
 class Model(torch.nn.Module):
@@ -39,10 +39,10 @@ class Model(torch.nn.Module):
         return self.head(torch.cat([self.image(batch["image"]), batch["particle"]], 1))[:, 0]
 
 
-def train(model, device="auto", epochs=4):
+def train(model, device="auto", epochs=4, backend="dali"):
     """Learn `pt` plus the centre pixel. Yield each epoch's mean loss."""
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    with pipeline(512, device=device) as batches:
+    with pipeline(512, device=device, backend=backend) as batches:
         for _ in range(epochs):
             total = 0.0
             for batch in batches:
@@ -56,10 +56,10 @@ def train(model, device="auto", epochs=4):
 
 
 @torch.no_grad()
-def infer(model, rows, batch_size=32, device="auto"):
+def infer(model, rows, batch_size=32, device="auto", backend="dali"):
     """The model's output for each row, on the CPU."""
     outputs = torch.empty(rows)
-    with pipeline(rows, batch_size, device) as batches:
+    with pipeline(rows, batch_size, device, backend) as batches:
         for batch in batches:
             where = batch["frame_index"]
             outputs = outputs.to(where.device)
@@ -67,21 +67,14 @@ def infer(model, rows, batch_size=32, device="auto"):
     return outputs.cpu()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rows", type=int, default=10_000)
-    parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--epochs", type=int, default=4)
-    arguments = parser.parse_args()
+def train_then_infer(rows, batch_size, device, backend, epochs):
     torch.manual_seed(0)
     model = Model()
-    for epoch, loss in enumerate(train(model, arguments.device, arguments.epochs)):
-        print(f"epoch {epoch}: loss {loss:.5g}", flush=True)
+    yield from train(model, device, epochs, backend)
     began = time.perf_counter()
-    outputs = infer(model, arguments.rows, arguments.batch_size, arguments.device)
+    outputs = infer(model, rows, batch_size, device, backend)
     print(f"inference: {len(outputs):,} rows in {time.perf_counter() - began:.3f} s")
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, train_then_infer, rows=10_000, batch_size=32)

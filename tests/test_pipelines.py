@@ -1,28 +1,38 @@
 """The examples in pipelines/: they run through DALI, deliver the right values, and learn."""
 
+import importlib
 import re
 import runpy
 import sys
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
 
 import framefeed as ff
+from tests.real import everywhere, options_for, water_arrays
 from tests.support import ROOT, assert_same, load
 
-pytest.importorskip("nvidia.dali")
+pytestmark = pytest.mark.extras
 
-from pipelines import atomistic, ptychography, synthetic
+
+def script(name):
+    return importlib.import_module(f"pipelines.{name}")
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """One torch thread: the models are tiny, and tests run side by side."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    """One torch thread: the models are tiny, and tests run side by side."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield request.param
-    torch.set_num_threads(threads)
+    return request.param
 
 
 @pytest.fixture
@@ -38,18 +48,22 @@ def losses(device, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("name", ["ptychography", "atomistic", "features", "synthetic"])
+@pytest.mark.slow
 def test_the_loss_falls_on_data_that_the_pipeline_makes(name, losses):
     first, *_, last = losses(name)
     assert last < 0.8 * first
 
 
+@pytest.mark.slow
 def test_the_loss_falls_on_the_siemens_star(siemens_star, losses):
     first, *_, last = losses("ptychography", f"{siemens_star}#data", "--epochs", 3)
     assert last < 0.8 * first
 
 
-def test_star_patterns_are_padded_resampled_and_normalised(siemens_star, device):
-    with ptychography.pipeline(f"{siemens_star}#data", device) as batches:
+@everywhere
+def test_star_patterns_are_padded_resampled_and_normalised(siemens_star, place, request):
+    options = options_for(place, request)
+    with script("ptychography").pipeline(f"{siemens_star}#data", **options) as batches:
         batch = next(iter(batches))
     patterns = torch.from_numpy(np.load(siemens_star)["data"][0])[batch["frame_index"].cpu()]
     padded = torch.nn.functional.pad(patterns, (32,) * 4)[:, None]
@@ -60,14 +74,52 @@ def test_star_patterns_are_padded_resampled_and_normalised(siemens_star, device)
     torch.testing.assert_close(batch["frames"].cpu(), expected, rtol=1e-3, atol=1e-3)
 
 
+@everywhere
+def test_water_frames_are_centred_and_keep_their_forces(real_data, place, request):
+    options = options_for(place, request)
+    atomistic, expected = script("atomistic"), water_arrays(real_data)
+    seen = []
+    with atomistic.pipeline(
+        atomistic.open_systems(real_data / "deepmd/water"), **options
+    ) as batches:
+        for batch in batches:
+            seen += (frames := batch["frame_index"].tolist())
+            coord = expected["coord"][frames].reshape(len(frames), -1, 3)
+            centred = coord - coord.mean(1, np.float64, keepdims=True)
+            np.testing.assert_allclose(batch["coord"].cpu(), centred, atol=1e-4)
+            for key in ("force", "box"):
+                assert_same(batch[key].flatten(1), expected[key][frames])
+    assert sorted(seen) == list(range(len(expected["coord"])))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "data"), [("atomistic", "{real}/deepmd/water"), ("ptychography", "{star}#data")]
+)
+@everywhere
+def test_an_epoch_on_real_data_gives_the_same_loss_everywhere(
+    name, data, real_data, siemens_star, place, request
+):
+    options = options_for(place, request)
+    path = data.format(real=real_data, star=siemens_star)
+    (loss,) = script(name).train(path, epochs=1, **options)
+    assert loss == pytest.approx(loss_on_the_cpu(name, path), rel=1e-2)
+
+
+@cache
+def loss_on_the_cpu(name, path):
+    return next(script(name).train(path, "cpu", epochs=1, backend="native"))
+
+
 @pytest.mark.parametrize(("system", "epochs"), [("water", 2), ("type-sel", 6), ("nopbc", 3)])
+@pytest.mark.slow
 def test_the_loss_falls_on_real_systems(real_data, losses, system, epochs):
     first, *_, last = losses("atomistic", real_data / "deepmd" / system, "--epochs", epochs)
     assert last < 0.99 * first
 
 
 def test_selected_atoms_get_their_dipoles_and_frames_are_centred(real_data, device):
-    system = real_data / "deepmd/type-sel"
+    atomistic, system = script("atomistic"), real_data / "deepmd/type-sel"
     with atomistic.pipeline(atomistic.open_systems(system), device) as batches:
         (batch,) = batches
     frames = batch["frame_index"].cpu().numpy()
@@ -84,6 +136,7 @@ def test_selected_atoms_get_their_dipoles_and_frames_are_centred(real_data, devi
 
 @pytest.mark.parametrize("rows", [0, 1, 35, 64])
 def test_mini_batched_inference_equals_one_pass_over_the_collection(rows, device):
+    synthetic = script("synthetic")
     torch.manual_seed(0)
     model = synthetic.Model()
     whole = load(ff.synthetic(64, synthetic.FIELDS, seed=43))
