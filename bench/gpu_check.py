@@ -10,19 +10,23 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections import deque
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from framefeed.base.optional import installed
 from framefeed.devices.cuda.device import device_count
 
 ROOT = Path(__file__).parents[1]
-_DOCTOR = (
-    "import pathlib, sys; from framefeed.cli.doctor import doctor; "
-    "sys.exit(doctor(pathlib.Path(sys.argv[1]), False))"
-)
-_MOST_LINES = 150
+LEAST_BYTES = 256 << 20
+"""A smaller file is read too soon to time."""
+_MOST_LINES, _MOST_ENTRIES = 150, 10_000
 
 
 class Section(NamedTuple):
@@ -33,19 +37,20 @@ class Section(NamedTuple):
     """Why it cannot run here."""
 
 
-def sections(folder, on_gpu):
-    """Their limits add up to less than eight minutes."""
+def sections(folder, data, large_file, on_gpu):
+    """Their limits leave half a minute of the nine for starting."""
     python, no_gpu = sys.executable, "" if on_gpu else "there is no GPU"
-    doctor = [python, "-c", _DOCTOR, str(folder)]
+    doctor = [python, "-m", "framefeed", "doctor", str(data)]
 
     def needs(*modules):
         missing = [name for name in modules if not installed(name)]
         return no_gpu or (f"{' and '.join(missing)} must be installed" if missing else "")
 
-    def measure(name):
-        return [python, "-m", "bench.gpu_measure", name, str(folder)]
+    def measure(name, path=large_file):
+        return [python, "-m", "bench.gpu_measure", name, str(path)]
 
-    tests = [python, "-m", "pytest", "-q", "-m", "gpu and not hosts", "--maxfail=20", "--tb=line"]
+    marks = "gpu and not hosts" + " and not extras" * bool(needs("nvidia.dali", "kvikio"))
+    tests = [python, "-m", "pytest", "-q", "-m", marks, "--maxfail=20", "--tb=line"]
     tests += ["-n", "auto", "--maxprocesses", "6"] if installed("xdist") else []
     sanitizer = shutil.which("compute-sanitizer")
     # Without torch's cache each tensor is an allocation, whose bounds the sanitizer knows.
@@ -53,44 +58,63 @@ def sections(folder, on_gpu):
     checked += ["--report-api-errors", "no", *doctor]
     no_sanitizer = no_gpu or ("" if sanitizer else "compute-sanitizer is not on the PATH")
     return [
-        Section("Doctor", doctor, 70),
+        Section("Doctor", doctor, 60),
+        Section("Kernels", measure("kernels", folder), 45, no_gpu),
+        Section("Cold, end to end", measure("cold"), 60, no_gpu),
+        Section("Direct against pinned reads", measure("crossover"), 45, needs("kvikio")),
+        Section("Warm, end to end", measure("warm"), 40, no_gpu),
+        Section("Beside a training step", measure("training"), 40, no_gpu),
+        Section("Graph capture", measure("capture"), 30, no_gpu),
+        Section("compute-sanitizer", checked, 40, no_sanitizer),
         Section("GPU tests", tests, 150, needs("pytest", "hypothesis")),
-        Section("compute-sanitizer", checked, 50, no_sanitizer),
-        Section("Kernels", measure("kernels"), 60, no_gpu),
-        Section("End to end", measure("streaming"), 80, no_gpu),
-        Section("Direct against pinned reads", measure("crossover"), 50, needs("kvikio")),
     ]
 
 
 def run(section):
-    """The verdict and the output."""
+    """Print the section's output as it comes. Returns the verdict and the last of the output."""
     if section.obstacle:
         return f"not run: {section.obstacle}", ""
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen(
-            section.command, cwd=ROOT, stdout=log, stderr=log, start_new_session=True
-        )
-        try:
-            code = process.wait(section.seconds)
-            verdict = f"FAILED with exit code {code}" if code else "finished"
-        except subprocess.TimeoutExpired:
-            verdict = f"FAILED to finish in {section.seconds} s"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-        log.seek(0)
-        return verdict, "\n".join(log.read().splitlines()[-_MOST_LINES:])
+    process = subprocess.Popen(
+        section.command,
+        cwd=ROOT,
+        env=os.environ | {"PYTHONUNBUFFERED": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        start_new_session=True,
+    )
+    lines = deque(maxlen=_MOST_LINES)
+    relay = threading.Thread(target=_relay, args=(process.stdout, lines), daemon=True)
+    relay.start()
+    try:
+        code = process.wait(section.seconds)
+        verdict = f"FAILED with exit code {code}" if code else "finished"
+    except subprocess.TimeoutExpired:
+        verdict = f"FAILED to finish in {section.seconds} s"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    relay.join(2)  # A process that is stuck in the driver does not die, and keeps its pipe open.
+    return verdict, "\n".join(lines)
 
 
-def check(planned, report):
+def _relay(output, lines):
+    with output:
+        for line in output:
+            lines.append(line.rstrip())
+            print(f"  {lines[-1]}", flush=True)
+
+
+def check(planned, report, preface=""):
     """Run the sections, rewriting the report after each. Returns whether none failed."""
-    parts, good = [f"# framefeed GPU check\n\n{time.strftime('%Y-%m-%d %H:%M %Z')}\n"], True
+    parts = [f"# framefeed GPU check\n\n{time.strftime('%Y-%m-%d %H:%M %Z')}. {preface}\n"]
+    good = True
     for section in planned:
+        print(section.title, flush=True)
         began = time.perf_counter()
         verdict, output = run(section)
         took = "" if section.obstacle else f" ({time.perf_counter() - began:.0f} s)"
-        print(f"{section.title}: {verdict}{took}", flush=True)
+        print(f"  {verdict}{took}", flush=True)
         parts.append(f"## {section.title}\n\n{verdict}{took}\n")
         parts += [f"```\n{output}\n```\n"] if output else []
         report.write_text("\n".join(parts))
@@ -98,14 +122,34 @@ def check(planned, report):
     return good
 
 
+def file_to_read(data, folder, nbytes=1 << 30):
+    """The largest file at `data`, if it is large enough to time. Else one made in `folder`."""
+    entries = [data, *islice(data.rglob("*"), _MOST_ENTRIES)] if data else []
+    sizes = {path: path.stat().st_size for path in entries if path.is_file()}
+    if max(sizes.values(), default=0) >= LEAST_BYTES:
+        return max(sizes, key=sizes.get)
+    block = np.random.default_rng(0).integers(0, 256, 10_000_019, np.uint8)
+    np.save(path := folder / "frames.npy", np.resize(block, nbytes))
+    return path
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--folder", type=Path, default=ROOT, help="where 1 GiB of data may be put")
+    parser.add_argument("--data", type=Path, help="a file or folder of yours; it is only read")
+    parser.add_argument("--folder", type=Path, default=ROOT, help="where 1.2 GB may be written")
     parser.add_argument("--report", type=Path, default=ROOT / "gpu-report.md")
     options, on_gpu = parser.parse_args(arguments), device_count() > 0
+    for path in filter(None, (options.data, options.folder, options.report.parent)):
+        if not path.exists():
+            parser.error(f"{path} does not exist")
+    data = options.data and options.data.resolve()
     with tempfile.TemporaryDirectory(prefix="gpu-report.", dir=options.folder.resolve()) as folder:
-        good = check(sections(folder, on_gpu), options.report)
-    print(f"The report is in {options.report}." + ("" if on_gpu else " No GPU was found."))
+        large_file = file_to_read(data, Path(folder)) if on_gpu else folder
+        preface = f"Reads are timed on {large_file}." if on_gpu else "No GPU was found."
+        print(preface, flush=True)
+        planned = sections(folder, data or large_file, large_file, on_gpu)
+        good = check(planned, options.report, preface)
+    print(f"The report is in {options.report}.")
     return 0 if good and on_gpu else 1
 
 
