@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 import framefeed as ff
-from bench.harness import CORES, Result, drained, main, on_every_core, race, same
+from bench.harness import CORES, Result, Rival, drained, main, on_every_core, race, same
 
 ATOMS, FRAMES = 192, 40_000
 SHAPES = {"coord": (ATOMS, 3), "force": (ATOMS, 3), "box": (9,), "energy": (1,), "virial": (9,)}
@@ -120,11 +120,29 @@ def compare(system, label, batch_size, deepmd_target, hand_target):
         }
     )
     ours = times["ours"]
-    yield Result(label, "DeePMD's frame reader, torch's collate", ours, times[0], deepmd_target)
-    yield Result(label, f"the same in a DataLoader, {CORES} workers", ours, times[CORES])
-    yield Result(label, "hand-written NumPy memmap loop", ours, times["hand"], hand_target)
+    yield Result(
+        label,
+        "DeePMD's frame reader, torch's collate",
+        ours,
+        times[0],
+        deepmd_target,
+        rival=Rival.PEER,
+    )
+    yield Result(
+        label, f"the same in a DataLoader, {CORES} workers", ours, times[CORES], rival=Rival.PEER
+    )
+    yield Result(
+        label,
+        "hand-written NumPy memmap loop",
+        ours,
+        times["hand"],
+        hand_target,
+        rival=Rival.GENERAL,
+    )
     if batch_size > 1:
-        yield Result(label, "floor: copying the output's bytes", ours, times["floor"])
+        yield Result(
+            label, "floor: copying the output's bytes", ours, times["floor"], rival=Rival.FLOOR
+        )
         yield Result(f'{label}, backend="dali"', "the native backend", times["dali"], ours, 0.5)
 
 

@@ -15,7 +15,7 @@ import torch
 
 import framefeed as ff
 from bench.deepmd_scale import LABELS, few_descriptors, frames_of, peer_system
-from bench.harness import Result, drained, main, race, same
+from bench.harness import Result, Rival, drained, main, race, same
 
 SYSTEMS, SETS, DISTINCT, FRAMES, ATOMS = 10, 5000, 50, 4, 20
 NAMES = ["C", "H", "O"]
@@ -62,7 +62,13 @@ def run(folder):
             times = race(contenders, rounds=3)
     shutil.rmtree(root)
     label = "20 atoms, mixed type, 300,000 files, batch 32"
-    yield Result(label, "DeePMD's frame reader, torch's collate", times["ours"], times["theirs"])
+    yield Result(
+        label,
+        "DeePMD's frame reader, torch's collate",
+        times["ours"],
+        times["theirs"],
+        rival=Rival.PEER,
+    )
 
 
 if __name__ == "__main__":

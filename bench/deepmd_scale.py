@@ -22,7 +22,7 @@ import torch
 from torch.utils.data import default_collate
 
 import framefeed as ff
-from bench.harness import CORES, Result, drained, main, race, same
+from bench.harness import CORES, Result, Rival, drained, main, race, same
 
 ELEMENTS = [f"E{number}" for number in range(89)]
 ATOMS, SETS_PER_SYSTEM, FRAMES_PER_SET = range(8, 33), 80, 32
@@ -149,9 +149,18 @@ def reading(folder):
         for closable in (*iterators.values(), reader, loader):
             closable.close()
     label, ours = "20 atoms, mixed type, 12,000 files, batch 32", times["ours"]
-    yield Result(label, "DeePMD's frame reader, torch's collate", ours, times["frames"], 50)
-    yield Result(label, "DeePMD's LMDB reader", ours, times[0], 1)
-    yield Result(label, f"the same, allowed {CORES} decoding processes", ours, times[CORES], 1)
+    yield Result(
+        label, "DeePMD's frame reader, torch's collate", ours, times["frames"], 50, rival=Rival.PEER
+    )
+    yield Result(label, "DeePMD's LMDB reader", ours, times[0], 1, rival=Rival.PEER)
+    yield Result(
+        label,
+        f"the same, allowed {CORES} decoding processes",
+        ours,
+        times[CORES],
+        1,
+        rival=Rival.PEER,
+    )
 
 
 def write_small_systems(root):
@@ -189,7 +198,7 @@ def opening(folder):
     times = race({"ours": ours, "theirs": theirs}, rounds=2)
     assert opened["ours"] == sorted(opened["theirs"])
     label = f"opening {SMALL_SYSTEMS:,} small systems"
-    yield Result(label, "DeePMD", times["ours"], times["theirs"], 3, "µs/system")
+    yield Result(label, "DeePMD", times["ours"], times["theirs"], 3, "µs/system", rival=Rival.PEER)
 
 
 def run(folder):

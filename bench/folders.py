@@ -14,7 +14,7 @@ from omniloader import NpyFolderDataset
 from torch.utils.data import DataLoader, default_collate
 
 import framefeed as ff
-from bench.harness import CORES, Result, drained, main, race, same
+from bench.harness import CORES, Result, Rival, drained, main, race, same
 from framefeed.compat import omniloader as compat
 
 SAMPLES, FEW, BATCH = 5120, 768, 32
@@ -71,9 +71,22 @@ def run(folder):
     best = min(peers.keys() - {0}, key=times.get)
     del peers
     against = "omniloader, torch's collate"
-    yield Result(LABEL, against, times["ours"], times[0], 30)
-    yield Result(LABEL, f"the same with its best workers, {best}", times["ours"], times[best], 10)
-    yield Result(f"{LABEL}, compat class in a DataLoader", against, times["stand-in"], times[0])
+    yield Result(LABEL, against, times["ours"], times[0], 30, rival=Rival.PEER)
+    yield Result(
+        LABEL,
+        f"the same with its best workers, {best}",
+        times["ours"],
+        times[best],
+        10,
+        rival=Rival.PEER,
+    )
+    yield Result(
+        f"{LABEL}, compat class in a DataLoader",
+        against,
+        times["stand-in"],
+        times[0],
+        rival=Rival.PEER,
+    )
 
     first = race(
         {
@@ -82,7 +95,9 @@ def run(folder):
         },
         rounds=3,
     )
-    yield Result(f"{LABEL}, first epoch with the header scan", against, *first.values())
+    yield Result(
+        f"{LABEL}, first epoch with the header scan", against, *first.values(), rival=Rival.PEER
+    )
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import torch
 from nvalchemi.data import Batch
 from nvalchemi.data.datapipes import DataLoader, InMemoryDataset
 
-from bench.harness import CORES, Result, anonymous_bytes, drained, main, race, same
+from bench.harness import CORES, Result, Rival, anonymous_bytes, drained, main, race, same
 from framefeed.compat import nvalchemi as compat
 
 GRAPHS, BATCH = 9600, 64
@@ -104,7 +104,13 @@ def compare(edges_per_atom):
     gc.unfreeze()
     label = f"Resident graphs, {edges_per_atom} edges per atom, batch {BATCH}"
     return Result(
-        label, "nvalchemi's InMemoryDataset", times["ours"], times["theirs"], 12, "µs/graph"
+        label,
+        "nvalchemi's InMemoryDataset",
+        times["ours"],
+        times["theirs"],
+        12,
+        "µs/graph",
+        rival=Rival.PEER,
     )
 
 

@@ -9,7 +9,9 @@ import tempfile
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from enum import StrEnum
 from pathlib import Path
 
 import torch
@@ -17,6 +19,14 @@ import torch
 CORES = len(os.sched_getaffinity(0))
 RESULTS_VARIABLE = "FRAMEFEED_BENCH_RESULTS"
 """Names a file to save a module's results in."""
+
+
+class Rival(StrEnum):
+    """What a time is set against, as the chart's legend calls it."""
+
+    PEER = "peer at its best"
+    GENERAL = "general-purpose loader"
+    FLOOR = "floor"
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,8 @@ class Result:
     target: float | None = None
     """The least `ratio` that is aimed for."""
     unit: str = "µs/frame"
+    rival: Rival | None = None
+    """None keeps the result out of the chart, as where framefeed is compared with itself."""
 
     @property
     def ratio(self):
@@ -96,7 +108,8 @@ def evict(*paths):
     """Drop files from the page cache. Pages that a process has mapped stay."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
+        with suppress(OSError):  # A read-only file system may refuse, and has nothing to write.
+            os.fsync(descriptor)
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         os.close(descriptor)
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import framefeed as ff
-from bench.harness import CORES, Result, drained, main, on_every_core, race, same
+from bench.harness import CORES, Result, Rival, drained, main, on_every_core, race, same
 
 BATCH = 32
 
@@ -56,8 +56,17 @@ def transformed(folder, label, frames, side, dtype, margin, scale, targets=(None
             "floor": floor(frames, batch["frames"][0].nbytes),
         }
     )
-    yield Result(label, "PtyRAD, preloaded", times["ours"], times["peer"], targets[0])
-    yield Result(label, "floor: writing the output", times["ours"], times["floor"], targets[1])
+    yield Result(
+        label, "PtyRAD, preloaded", times["ours"], times["peer"], targets[0], rival=Rival.PEER
+    )
+    yield Result(
+        label,
+        "floor: writing the output",
+        times["ours"],
+        times["floor"],
+        targets[1],
+        rival=Rival.FLOOR,
+    )
     yield Result(
         f'{label}, backend="dali"', "the native backend", times["dali"], times["ours"], 0.5
     )
@@ -99,9 +108,22 @@ def plain(folder, frames=16_384):
             "floor": floor(frames, 65536, np.asarray(mapped).reshape(frames, -1).view(np.uint8)),
         }
     )
-    yield Result(label, "PtyRAD's memmap path", times["ours"], times["peer"], 1.3)
-    yield Result(label, f"memmap in a DataLoader, {CORES} workers", times["ours"], times["workers"])
-    yield Result(label, "floor: copying the bytes in order", times["ours"], times["floor"], 1 / 1.3)
+    yield Result(label, "PtyRAD's memmap path", times["ours"], times["peer"], 1.3, rival=Rival.PEER)
+    yield Result(
+        label,
+        f"memmap in a DataLoader, {CORES} workers",
+        times["ours"],
+        times["workers"],
+        rival=Rival.GENERAL,
+    )
+    yield Result(
+        label,
+        "floor: copying the bytes in order",
+        times["ours"],
+        times["floor"],
+        1 / 1.3,
+        rival=Rival.FLOOR,
+    )
     yield Result(
         f'{label}, backend="dali"', "the native backend", times["dali"], times["ours"], 0.5
     )

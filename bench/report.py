@@ -9,7 +9,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from bench.harness import CORES, RESULTS_VARIABLE, Result, figure
+from bench.harness import CORES, RESULTS_VARIABLE, Result, Rival, figure
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "build" / "bench"
@@ -25,6 +25,8 @@ MODULES = {
     "graphs": "Atomic graphs",
     "general": "General-purpose loaders",
     "overheads": "Ordering, waiting, start-up and growth",
+    "host_work": "Host work for a GPU",
+    "growth": "Memory as data grows",
 }
 _PEERS = (
     "deepmd-kit",
@@ -34,12 +36,7 @@ _PEERS = (
     "tensordict",
     "nvidia-dali-cuda120",
 )
-_MARKERS = {
-    "peer at its best": "sC1",
-    "general-purpose loader": "^C2",
-    "framefeed": "oC0",
-    "floor": "|k",
-}
+_MARKERS = {Rival.PEER: "sC1", Rival.GENERAL: "^C2", "framefeed": "oC0", Rival.FLOOR: "|k"}
 
 
 def measure(module):
@@ -87,28 +84,18 @@ def _section(module, results):
     return "\n".join(lines)
 
 
-def _kind(against):
-    """None where framefeed is compared with itself."""
-    if against in ("the native backend", "a 1 GB scan"):
-        return None
-    if against.startswith("floor"):
-        return "floor"
-    general = against.startswith(("hand-written", "memmap in", "TensorDict", "DALI"))
-    return "general-purpose loader" if general else "peer at its best"
-
-
 def _chart(results, path):
     """Each timed workload: ours, the fastest rival of each kind, and any floor."""
     from matplotlib.figure import Figure
 
     rows = {}
     for r in results:
-        if r.unit.startswith("µs") and (kind := _kind(r.against)):
+        if r.rival:
             row = rows.setdefault(r.workload, {"framefeed": r.ours})
             if r.ours != row["framefeed"]:  # Times of different runs are not comparable.
                 name = f"{r.workload}, beside {r.against.split(',')[0]}"
                 row = rows.setdefault(name, {"framefeed": r.ours})
-            row[kind] = min(row.get(kind, r.theirs), r.theirs)
+            row[r.rival] = min(row.get(r.rival, r.theirs), r.theirs)
     picture = Figure((10, 0.33 * len(rows) + 1.3), layout="constrained")
     axes = picture.add_subplot(
         xscale="log", xlabel="µs per frame, graph or system (less is better)"
@@ -133,10 +120,7 @@ def write_page(folder=ROOT / "docs"):
         m: [Result(**row) for row in json.loads((RESULTS / f"{m}.json").read_text())]
         for m in MODULES
     }
-    _chart(
-        [r for m, rows in results.items() if m != "overheads" for r in rows],
-        folder / "benchmarks.png",
-    )
+    _chart([r for rows in results.values() for r in rows], folder / "benchmarks.png")
     introduction = f"""# Benchmarks
 
 `make bench` measures everything here and writes this page. All of it is the CPU path with default

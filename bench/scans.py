@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from bench.harness import Result, drained, main, race, same
+from bench.harness import Result, Rival, drained, main, race, same
 from framefeed.compat.ptyrad import MeasDataLoader
 
 BATCH = 32
@@ -57,7 +57,14 @@ def compare(folder, label, shape, dtype, target, margin=0, scale=None):
     times = race(contenders, rounds=5)
     theirs = min(times.pop("peer"), times.pop("peer, one thread"))
     for name, ours in times.items():
-        yield Result(f"MeasDataLoader {name}, {label}", "PtyRAD, preloaded", ours, theirs, target)
+        yield Result(
+            f"MeasDataLoader {name}, {label}",
+            "PtyRAD, preloaded",
+            ours,
+            theirs,
+            target,
+            rival=Rival.PEER,
+        )
     path.unlink()
 
 

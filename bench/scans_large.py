@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 import framefeed as ff
-from bench.harness import Result, anonymous_bytes, drained, evict, main, race, same
+from bench.harness import Result, Rival, anonymous_bytes, drained, evict, main, race, same
 from bench.scans import torch_threads
 from framefeed.compat.ptyrad import MeasDataLoader
 
@@ -87,10 +87,18 @@ def cold(path):
     contenders = {name: drained(work, COLD_FRAMES) for name, work in contenders.items()}
     times = race(contenders | {"floor": partial(only_read, path, picks)}, 5, partial(evict, path))
     label = "Plain 64 KB frames, cold"
-    yield Result(label, "PtyRAD's memmap path", times["Loader"], times["peer"], 7)
-    yield Result(label, "floor: only reading the same bytes", times["Loader"], times["floor"])
+    yield Result(label, "PtyRAD's memmap path", times["Loader"], times["peer"], 7, rival=Rival.PEER)
+    yield Result(
+        label,
+        "floor: only reading the same bytes",
+        times["Loader"],
+        times["floor"],
+        rival=Rival.FLOOR,
+    )
     label = "MeasDataLoader, plain 64 KB frames, cold"
-    yield Result(label, "PtyRAD's memmap path", times["MeasDataLoader"], times["peer"], 5)
+    yield Result(
+        label, "PtyRAD's memmap path", times["MeasDataLoader"], times["peer"], 5, rival=Rival.PEER
+    )
 
 
 def megabytes_to_stream(path, frames):
