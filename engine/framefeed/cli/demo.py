@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 import framefeed as ff
-from framefeed.base.progress import progress_bar
 from framefeed.cli.opening import open_path, packing_all
 from framefeed.cli.output import amount, say, say_json
 from framefeed.cli.samples import write_molecules, write_scan
+from framefeed.loading.internal import engine_of, progress_bar
 
 _SECONDS, _EPOCHS = 2.0, 50  # Streaming stops at whichever comes first.
 _BATCH_FRAMES, _BATCH_BYTES = 32, 64 << 20
@@ -56,7 +56,7 @@ def _stream(
             frame_bytes = sum(tensor.nbytes for tensor in next(iter(loader)).values())
         with make(_batch_size(dataset, frame_bytes)) as loader:
             frames, nbytes = _rates(loader, _EPOCHS * len(dataset), advance)
-            settings, routes = loader._engine.settings, loader.stats.bytes_by_route
+            settings, routes = engine_of(loader).settings, loader.stats.bytes_by_route
     route = max(routes, key=routes.__getitem__, default="none")
     if not quiet:
         say(
