@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 import framefeed as ff
-from framefeed.base import threads as workers
 from framefeed.read.files import Files
 from tests.support import assert_near, assert_same, load, noise, saved, tensor_of, write_system
 
@@ -153,10 +152,11 @@ def test_scattered_frames_are_read_straight_into_their_batches(tmp_path, monkeyp
     assert sum(0 <= at - frames.data_ptr() < frames.nbytes for at in asked) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [2, 3, 16])
-def test_threads_share_a_chunk_without_gaps(target, tmp_path, monkeypatch, threads):
-    monkeypatch.setattr(workers, "_LEAST_SHARE_BYTES", 1)
-    array, order = noise((40, 9, 11)), np.arange(39, 0, -3)
+def test_threads_share_a_chunk_without_gaps(target, tmp_path, threads):
+    """A thread is woken only for some megabytes, so the frames are large."""
+    array, order = noise((40, 499, 401)), np.arange(39, 0, -3)
     dataset = ff.open_frames({"file": saved(tmp_path / "x.npy", array), "memory": array})
     dataset = dataset.transform("file", ff.Resample(2), ff.Pad((1, 1, 1, 1)), ff.Resample(1.5))
     batch = load(dataset, order, threads=threads, **target)
@@ -251,6 +251,7 @@ def _random_op(draw, x):
     return ff.Resample(scale), bilinear(floating, scale)
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_ops_apply_in_any_order(executor, data):
     for _ in range(4):
