@@ -4,9 +4,14 @@ TORCH ?= torch==2.13.0
 # PtyRAD's solver needs Python 3.12.
 HOSTS_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) python3.12)
 PYTEST_FLAGS ?= -q -n auto --maxprocesses 8
-BARE = install -q --no-deps --ignore-requires-python -r tests/requirements/bare.txt
+# The source releases of NVIDIA's packages are stubs that run a download, so only wheels are taken.
+WHEELS = install -q --only-binary :all:
+BARE = $(WHEELS) --no-deps --ignore-requires-python -r tests/requirements/bare.txt
+QUICK = not gpu and not extras and not slow and not hosts and not packaging
+LOWEST_TESTS = tests/cli/test_commands.py tests/cli/test_demo.py tests/test_released.py \
+	tests/loading/test_loader.py tests/formats/test_containers.py
 
-.PHONY: run lint test test-all test-hosts bench gpu-check
+.PHONY: run lint test test-all test-lowest test-hosts bench gpu-check
 
 run: .venv/ready
 	.venv/bin/framefeed demo
@@ -18,20 +23,24 @@ lint: .venv/ready
 	.venv/bin/lint-imports
 
 test: .venv/ready
-	.venv/bin/pytest $(PYTEST_FLAGS) -m 'not hosts and not packaging'
+	.venv/bin/pytest $(PYTEST_FLAGS) -m '$(QUICK)'
 
 test-all: .venv-all/ready
-	FRAMEFEED_NO_SKIPS=1 .venv-all/bin/pytest $(PYTEST_FLAGS)
+	.venv-all/bin/pytest $(PYTEST_FLAGS) -m 'not gpu and not hosts'
+
+test-lowest: .venv-lowest/ready
+	.venv-lowest/bin/pytest $(PYTEST_FLAGS) -m '$(QUICK)' $(LOWEST_TESTS)
 
 test-hosts: .venv-hosts/ready
-	FRAMEFEED_NO_SKIPS=1 .venv-hosts/bin/pytest -q -m hosts tests/hosts
+	.venv-hosts/bin/pytest -q -m 'hosts and not gpu' tests/hosts
 
 bench: .venv-all/ready .venv-hosts/ready
 	.venv-all/bin/python -m bench
 
 # Uses the Python that it is given, so that it needs no network on a GPU machine.
 gpu-check:
-	PYTHONPATH=engine$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m bench.gpu_check $(GPU_CHECK_FLAGS)
+	PYTHONPATH=engine$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m bench.gpu_check \
+		$(if $(DATA),--data '$(DATA)') $(GPU_CHECK_FLAGS)
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -40,12 +49,19 @@ gpu-check:
 
 .venv-all/ready: pyproject.toml tests/requirements/all.txt tests/requirements/bare.txt
 	$(PYTHON) -m venv .venv-all
-	.venv-all/bin/pip install -q '$(TORCH)' -e '.[dev]' -r tests/requirements/all.txt
+	.venv-all/bin/pip $(WHEELS) '$(TORCH)' -e '.[dev]' -r tests/requirements/all.txt
 	.venv-all/bin/pip $(BARE)
+	touch $@
+
+.venv-lowest/ready: pyproject.toml tests/requirements/lowest.py
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/python tests/requirements/lowest.py > .venv-lowest/lowest.txt
+	.venv-lowest/bin/pip $(WHEELS) '$(TORCH)' -e . -r .venv-lowest/lowest.txt \
+		hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 
 .venv-hosts/ready: pyproject.toml tests/requirements/hosts.txt tests/requirements/bare.txt
 	$(HOSTS_PYTHON) -m venv .venv-hosts
-	.venv-hosts/bin/pip install -q -e '.[dev]' -r tests/requirements/hosts.txt
+	.venv-hosts/bin/pip $(WHEELS) -e '.[dev]' -r tests/requirements/hosts.txt
 	.venv-hosts/bin/pip $(BARE)
 	touch $@

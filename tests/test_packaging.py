@@ -1,6 +1,7 @@
 """What users install: a wheel, or a git URL."""
 
 import json
+import os
 import site
 import subprocess
 import sys
@@ -16,7 +17,8 @@ pytestmark = pytest.mark.packaging
 
 
 def output_of(*command, cwd=None):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -43,7 +45,7 @@ def test_a_wheel_has_the_kernels_and_runs_the_demo(tmp_path):
     output_of(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("framefeed-*.whl")
     shipped = {str(path.relative_to(ROOT / "engine")) for path in (ROOT / "engine").rglob("*.cu*")}
-    assert {"framefeed/py.typed", "framefeed/cuda/kernels/rows.cu"} | shipped <= set(
+    assert {"framefeed/py.typed", "framefeed/devices/cuda/kernels/rows.cu"} | shipped <= set(
         zipfile.ZipFile(wheel).namelist()
     )
     assert len(demo_from(wheel, tmp_path)) == 2

@@ -1,0 +1,11 @@
+"""Print the lowest declared version of each dependency, for `make test-lowest`."""
+
+import tomllib
+from pathlib import Path
+
+project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+for requirement in project["dependencies"]:
+    # torch's is gigabytes of CUDA libraries, so the Makefile chooses its version.
+    if not requirement.startswith("torch>="):
+        name, lowest = requirement.split(">=")
+        print(f"{name}=={lowest}")
