@@ -1,0 +1,191 @@
+"""Any mix of subsets, joins, ops, pickling, peeks, breaks, resumes and closes, against NumPy.
+
+It uses only released names, so it also runs on older releases.
+"""
+
+import pickle
+import tempfile
+import warnings
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, initialize, rule
+
+import framefeed as ff
+
+SHAPE, MOST_FRAMES = (4, 4), 60
+STORED = np.arange(7 * 16).reshape(7, *SHAPE) % 50
+TEMPLATE = np.arange(36, dtype=np.float32).reshape(6, 6)
+
+
+def _padded(frames):
+    padded = np.tile(TEMPLATE, (len(frames), 1, 1))
+    padded[:, 1:5, 1:5] = frames
+    return padded[:, :4, :4]
+
+
+# Each keeps the frames' shape, and is exact in float32.
+OPS = {
+    "scale": ([ff.Scale(-1, 3)], lambda x: 3 - x),
+    "gain": ([ff.Scale(np.eye(4), 1)], lambda x: x * np.eye(4) + 1),
+    "clip": ([ff.Clip(2, 40)], lambda x: x.clip(2, 40)),
+    "orient": ([ff.Orient(True, transpose=True)], lambda x: x[:, ::-1].swapaxes(1, 2)),
+    "pad": ([ff.Pad((1, 1, 1, 1), TEMPLATE), ff.Crop((0, 4, 0, 4))], _padded),
+}
+
+
+def _send(thing):
+    """As multiprocessing sends it to another process, with torch's own rules for tensors."""
+    return pickle.loads(ForkingPickler.dumps(thing))
+
+
+COPIERS = st.sampled_from(
+    [_send, *(lambda x, p=p: pickle.loads(pickle.dumps(x, p)) for p in range(6))]
+)
+
+
+class Data(NamedTuple):
+    dataset: ff.Dataset
+    frames: np.ndarray
+
+    def check(self):
+        assert len(self.dataset) == len(self.frames)
+        found = [
+            item["frames"].numpy() for item in self.dataset.__getitems__(range(len(self.frames)))
+        ]
+        np.testing.assert_array_equal(np.reshape(found, self.frames.shape), self.frames)
+
+
+class Reading:
+    """A loader, and where a program that follows the manual expects it to be."""
+
+    def __init__(self, data, options):
+        self.data, self.options, self.loader = data, options, self._made(data, options)
+        self.epoch = self.start = self.position = 0
+
+    @staticmethod
+    def _made(data, options):
+        return ff.Loader(data.dataset, device="cpu", **options)
+
+    def order(self):
+        """From a loader that nothing else has happened to, over a plain array."""
+        with self._made(Data(ff.open_frames(self.data.frames), None), self.options) as plain:
+            plain.set_epoch(self.epoch)
+            order = [batch["frame_index"].tolist() for batch in plain]
+        assert sorted(i for batch in order for i in batch) == list(range(len(self.data.frames)))
+        return order
+
+    def check(self, batch, indices):
+        assert batch["frame_index"].tolist() == indices
+        np.testing.assert_array_equal(batch["frames"].numpy(), self.data.frames[indices])
+
+    def take(self, steps, peek_at):
+        order, self.position = self.order(), self.start
+        for step, batch in enumerate(self.loader):
+            self.check(batch, order[self.position])
+            self.position += 1
+            if step == peek_at and self.start + 1 < len(order) and self.position < len(order):
+                self.check(next(iter(self.loader)), order[self.start])
+                steps = None  # What a break after a peek leaves is not promised.
+            if step + 1 == steps:
+                break
+        else:
+            assert self.position == len(order)
+        if self.position == len(order):
+            self.epoch, self.start, self.position = self.epoch + 1, 0, 0
+        assert self.loader.epoch == self.epoch
+
+    def resume(self):
+        state = self.loader.state_dict()
+        self.loader.close()
+        self.loader, self.start = self._made(self.data, self.options), self.position
+        self.loader.load_state_dict(state)
+
+
+class Program(RuleBasedStateMachine):
+    data, readings = Bundle("data"), Bundle("readings")
+
+    def __init__(self):
+        super().__init__()
+        self._folder, self._alive = tempfile.TemporaryDirectory(), []
+
+    def _kept(self, dataset, frames):
+        """Every dataset is read as it is made and again at the end, so that nothing spoils it."""
+        self._alive.append(Data(dataset, frames))
+        self._alive[-1].check()
+        return self._alive[-1]
+
+    @initialize(target=data, dtype=st.sampled_from(["<f4", ">f4", "<u2"]), on_disk=st.booleans())
+    def open(self, dtype, on_disk):
+        sources = np.split(STORED.astype(dtype), [3])
+        if on_disk:
+            np.save(path := Path(self._folder.name, "first.npy"), sources[0])
+            sources[0] = path
+        return self._kept(ff.open_frames(sources), STORED)
+
+    @rule(target=data, given=data, draw=st.data())
+    def subset(self, given, draw):
+        count = len(given.frames)
+        picks = st.lists(st.integers(-count, count - 1), min_size=1) if count else st.nothing()
+        chosen = draw.draw(st.slices(count) | picks)
+        return self._kept(given.dataset.subset(chosen), given.frames[chosen])
+
+    @rule(target=data, first=data, second=data)
+    def concat(self, first, second):
+        joined = ff.concat([first.dataset, second.dataset]).subset(slice(MOST_FRAMES))
+        return self._kept(joined, np.concatenate([first.frames, second.frames])[:MOST_FRAMES])
+
+    @rule(target=data, given=data, name=st.sampled_from(list(OPS)))
+    def transform(self, given, name):
+        ops, model = OPS[name]
+        return self._kept(given.dataset.transform("frames", *ops), model(given.frames))
+
+    @rule(target=data, given=data, copier=COPIERS)
+    def copy(self, given, copier):
+        return self._kept(copier(given.dataset), given.frames)
+
+    @rule(
+        target=readings,
+        given=data,
+        size=st.integers(1, 4),
+        shuffle=st.booleans(),
+        resident=st.booleans(),
+    )
+    def make_loader(self, given, size, shuffle, resident):
+        return Reading(given, {"batch_size": size, "shuffle": shuffle, "resident": resident})
+
+    @rule(
+        reading=readings, steps=st.none() | st.integers(1, 4), peek_at=st.none() | st.integers(0, 2)
+    )
+    def iterate(self, reading, steps, peek_at):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # About breaking early again and again.
+            reading.take(steps, peek_at)
+
+    @rule(reading=readings)
+    def resume(self, reading):
+        reading.resume()
+
+    @rule(reading=readings, copier=COPIERS)
+    def copy_loader(self, reading, copier):
+        reading.loader, reading.position = copier(reading.loader), reading.start
+
+    @rule(reading=consumes(readings))
+    def close(self, reading):
+        reading.loader.close()
+        with pytest.raises(RuntimeError, match="closed"):
+            next(iter(reading.loader))
+
+    def teardown(self):
+        for data in self._alive:
+            data.check()
+        self._folder.cleanup()
+
+
+Program.TestCase.settings = settings(max_examples=60, stateful_step_count=25)
+TestProgram = pytest.mark.slow(Program.TestCase)
