@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import framefeed as ff
-from tests.support import noise, saved
+from tests.support import noise, saved, write_system
 
 
 def assert_statistics(found, values):
@@ -44,6 +44,61 @@ def test_rows_are_averaged_where_their_number_varies():
     parts = [noise((3, 4, 2)), noise((2, 7, 2), seed=1)]
     rows = np.concatenate([part.reshape(-1, 2) for part in parts])
     assert_statistics(ff.statistics(ff.open_frames(parts), "frames"), rows)
+
+
+@pytest.mark.parametrize("atoms", [3, 5], ids=["stacked", "rows"])
+@pytest.mark.parametrize("joined", [False, True], ids=["opened", "concat"])
+def test_absent_labels_and_boxes_are_left_out(tmp_path, atoms, joined):
+    write_system(tmp_path / "a", [0] * atoms, (4,), periodic=False)
+    stored = write_system(tmp_path / "b", [0] * 3, (2, 4), energy=1, force=9)
+    parts = [ff.open_deepmd(tmp_path / name) for name in "ab"]
+    dataset = ff.concat(parts) if joined else ff.open_deepmd(tmp_path)
+    stored["force"] = stored["force"].reshape((-1, 3, 3) if atoms == 3 else (-1, 3))
+    for field in ("energy", "box", "force"):
+        assert_statistics(ff.statistics(dataset, field), stored[field])
+    assert_statistics(ff.statistics(dataset.subset([9, 0, 4]), "energy"), stored["energy"][[5, 0]])
+    with pytest.raises(ff.DataError, match="'energy' has no values"):
+        ff.statistics(dataset.subset([0, 1]), "energy")
+
+
+def test_virtual_atoms_are_left_out(tmp_path):
+    force = write_system(tmp_path / "a", [0] * 4, (3,), ["H"], force=12)["force"].reshape(3, 4, 3)
+    types = np.array([[0, -1, 0, -1], [0, 0, -1, -1], [0, 0, 0, -1]])
+    saved(tmp_path / "a/set.000/real_atom_types.npy", types)
+    saved(tmp_path / "a/set.000/force.npy", np.where(types[..., None] < 0, np.nan, force))
+    found = ff.statistics(ff.open_deepmd(tmp_path), "force")
+    for atom in range(3):
+        real = force[types[:, atom] == 0, atom].astype("f8")
+        np.testing.assert_allclose([found.mean[atom], found.std[atom]], [real.mean(0), real.std(0)])
+    assert found.mean[3].isnan().all()
+    assert (found.min, found.max) == (force[types == 0].min(), force[types == 0].max())
+
+    write_system(tmp_path / "b", [0] * 2, (3,), ["H"])
+    saved(tmp_path / "b/set.000/real_atom_types.npy", np.zeros((3, 2), int))
+    assert_statistics(ff.statistics(ff.open_deepmd(tmp_path), "force"), force[types == 0])
+
+
+def test_atoms_that_a_label_for_selected_types_lacks_are_left_out(tmp_path):
+    some = write_system(tmp_path / "a", [1, 0, 1], (4,), atom_dipole=3)["atom_dipole"]
+    every = write_system(tmp_path / "b", [0, 0], (2,), seed=1, atom_dipole=6)["atom_dipole"]
+    label = ff.Label("atom_dipole", 3, atomic=True, type_sel=[0], output_natoms_for_type_sel=True)
+    found = ff.statistics(ff.open_deepmd(tmp_path, fields=[label]), "atom_dipole")
+    assert_statistics(found, np.concatenate([some, every.reshape(-1, 3)]))
+
+
+def test_values_that_a_reader_lacks_are_left_out():
+    dataset = ff.from_reader([{"x": 1.0, "y": [1.0, 5]}, {"z": 0}, {"x": 4.0, "y": [2.0, 3]}])
+    for each in (dataset, dataset.subset([2, 1, 0])):
+        assert_statistics(ff.statistics(each, "x"), np.array([1, 4]))
+        assert_statistics(ff.statistics(each, "y"), np.array([[1, 5], [2, 3]]))
+
+
+def test_empty_frames_are_not_walked_through():
+    empty, rows = ff.synthetic(2**50, {"x": (0, 2)}), noise((3, 4, 2))
+    with pytest.raises(ff.DataError, match="no values"):
+        ff.statistics(empty, "x")
+    both = ff.concat([empty, ff.open_frames({"x": rows})])
+    assert_statistics(ff.statistics(both, "x"), rows.reshape(-1, 2))
 
 
 @pytest.mark.parametrize("frame", [0, 3])

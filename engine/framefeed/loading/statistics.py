@@ -10,10 +10,14 @@ import torch
 from framefeed.base.dtypes import NARROW_FLOATS, Array, Shape
 from framefeed.base.errors import DataError
 from framefeed.base.progress import progress_bar
-from framefeed.datasets.dataset import Dataset, contents
+from framefeed.datasets.dataset import Contents, Dataset, contents
+from framefeed.devices.executor import Batch
 from framefeed.jit.compiling import compiled
 from framefeed.loading.loader import Loader
+from framefeed.loading.presence import markers, without_empty_runs
 from framefeed.ops import Cast
+from framefeed.order.membership import Membership
+from framefeed.plan.column import Column
 
 _BATCH_ELEMENTS = 1 << 18
 _BUFFER_BYTES = 32 << 20  # Reading in order needs little ahead.
@@ -34,8 +38,8 @@ class Statistics:
 def statistics(dataset: Dataset, field: str, *, progress: bool | None = None) -> Statistics:
     """The mean frame, standard deviation, minimum and maximum of a field, after its ops.
 
-    Where the first axis varies, the mean and deviation are over all rows. By default a progress
-    bar is shown on terminals and in notebooks.
+    Absent labels and virtual atoms are left out. Where the first axis varies, the mean and
+    deviation are over all rows. By default a progress bar is shown on terminals and notebooks.
     """
     column = contents(dataset).column(field)
     rows = column.shape[:1] == (None,)
@@ -45,11 +49,30 @@ def statistics(dataset: Dataset, field: str, *, progress: bool | None = None) ->
             f"Field {field!r} has no mean frame, because its shape varies: {column.shape}."
         )
     moments = Moments(shape)
-    for values in host_batches(dataset, field, f"Statistics of {field}", progress):
-        moments.add(values)
+    marked = list(markers(contents(dataset), field))
+    columns = [column, *(c for c, _ in marked)] if marked else [without_empty_runs(column)]
+    for batch in _batches(columns, f"Statistics of {field}", progress):
+        values, present = _values(batch), _present(batch, [gap for _, gap in marked])
+        if present is None or present.all():
+            moments.add(values)
+        elif present.ndim == 1:
+            moments.add(values[present])
+        else:
+            moments.add(values, present)
     if not moments.count:
         raise DataError(f"Field {field!r} has no values, so it has no statistics.")
     return moments.result()
+
+
+def _present(batch: Batch, gaps: list[int]) -> Array | None:
+    """A mask over the values' first axis, or over their first two if stacked rows differ."""
+    present = None
+    for number, gap in enumerate(gaps, 1):
+        mask = batch[str(number)].numpy() != gap
+        if "0_ptr" in batch and f"{number}_ptr" not in batch:
+            mask = mask.repeat(batch["0_ptr"].diff().numpy())
+        present = mask if present is None else (present.T & mask.T).T
+    return present
 
 
 class Moments:
@@ -59,27 +82,35 @@ class Moments:
         self.count, self._shape = 0, shape
         self._low, self._high, self._complex = np.inf, -np.inf, False
 
-    def add(self, frames: Array) -> None:
-        if not frames.size:
+    def add(self, frames: Array, present: Array | None = None) -> None:
+        """`present` is a mask over the frames and their rows. By default all values count."""
+        if not frames.size or (present is not None and not present.any()):
             return
         values = np.ascontiguousarray(frames).reshape(-1, math.prod(self._shape))
         self._complex = values.dtype.kind == "c"
-        extremes = abs(values) if self._complex else values
+        counted = values if present is None else frames[present]
+        extremes = abs(counted) if self._complex else counted
         self._low = np.minimum(self._low, float(extremes.min()))
         self._high = np.maximum(self._high, float(extremes.max()))
         parts = values.view(values.real.dtype)
         if not self.count:
-            # Deviations from the first frame stay accurate where the mean dwarfs the spread.
-            self._centre = np.nan_to_num(parts[0].astype(np.float64), posinf=0, neginf=0)
-            self._sums, self._squares = np.zeros((2, len(self._centre)))
+            self._centre, self._sums, self._squares, self._counts = np.zeros((4, parts.shape[1]))
+        mask = None if present is None else present.repeat(parts.size // present.size, axis=1)
+        if len(fresh := np.flatnonzero(self._counts == 0)):
+            # Deviations from the first value stay accurate where the mean dwarfs the spread.
+            first = parts[0 if mask is None else mask.argmax(axis=0)[fresh], fresh]
+            self._centre[fresh] = np.nan_to_num(first.astype(np.float64), posinf=0, neginf=0)
+        if mask is not None:
+            parts = np.where(mask, parts, self._centre)
         _add_deviations(parts, self._centre, self._sums, self._squares)
+        self._counts += len(values) if mask is None else mask.sum(axis=0)
         self.count += len(values)
 
     def result(self) -> Statistics:
         with np.errstate(invalid="ignore", over="ignore"):
-            shift = self._sums / self.count
+            shift = self._sums / self._counts
             mean = self._centre + shift
-            variance = np.maximum(self._squares / self.count - shift**2, 0)
+            variance = np.maximum(self._squares / self._counts - shift**2, 0)
         if self._complex:
             mean, variance = mean.view(np.complex128), variance[::2] + variance[1::2]
         frames = (torch.from_numpy(x.reshape(self._shape)) for x in (mean, np.sqrt(variance)))
@@ -104,26 +135,34 @@ def host_batches(
     dataset: Dataset, field: str, label: str, progress: bool | None
 ) -> Iterator[Array]:
     """All of a field's frames, or rows where their number varies, in order."""
-    data = contents(dataset)
-    column = replace(data.column(field), axis="", shift_by=None)
-    if column.dtype in NARROW_FLOATS:
-        column = column.transformed(Cast(torch.float32), field)
-    largest = max((math.prod(shape) for shape in column.shapes if shape is not None), default=1)
-    alone = Dataset(replace(data, source={"values": column}))
-    collate = "pack" if len(column.shapes) > 1 else "stack"
-    size = max(4, _BATCH_ELEMENTS // max(largest, 1))
+    return map(_values, _batches([contents(dataset).column(field)], label, progress))
+
+
+def _values(batch: Batch) -> Array:
+    return batch["0"][batch.get("0_mask", slice(None))].numpy()
+
+
+def _batches(columns: list[Column], label: str, progress: bool | None) -> Iterator[Batch]:
+    """These columns under their numbers, packed if the first one's frames differ."""
+    named = {}
+    for number, column in enumerate(columns):
+        if column.dtype in NARROW_FLOATS:
+            column = column.transformed(Cast(torch.float32), label)
+        named[str(number)] = replace(column, axis="", shift_by=None)
+    length, shapes = len(columns[0]), columns[0].shapes
+    largest = max(math.prod(shape or ()) for shape in shapes)
     with (
         Loader(
-            alone,
-            size,
+            Dataset(Contents(named, (label,), Membership.from_lengths([length]))),
+            max(4, _BATCH_ELEMENTS // max(largest, 1)),
             rank=0,
             world_size=1,
             device="cpu",
-            collate=collate,
+            collate="pack" if len(shapes) > 1 else "stack",
             buffer_bytes=_BUFFER_BYTES,
         ) as loader,
-        progress_bar(label, len(dataset), progress) as advance,
+        progress_bar(label, length, progress) as advance,
     ):
         for batch in loader:
-            yield batch["values"][batch.get("values_mask", slice(None))].numpy()
+            yield batch
             advance(len(batch["frame_index"]))
