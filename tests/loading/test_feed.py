@@ -5,6 +5,7 @@ import io
 import pickle
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -223,7 +224,7 @@ def test_a_chunk_past_the_buffer_waits_until_it_is_asked_for(data):
         feed.prefetch_fused_batches([[0]])
         feed.prefetch_fused_batches([[1, 2]])
         list(feed.get_fused_batches())
-        feed._engine._running.pool.submit(int).result()
+        time.sleep(0.05)  # Time enough for a thread to load it, if one had been asked.
         assert feed.stats.frames == 1
         check(next(feed.get_fused_batches()), expected, [1, 2])
 
@@ -315,6 +316,7 @@ def test_a_used_feed_and_its_dataset_pickle(data):
             check(copy.load_batches([[25]])[0], expected, [25])
 
 
+@pytest.mark.slow
 def test_importing_loads_no_nvidia_package_and_starts_no_thread():
     run_python("""
         import sys, threading

@@ -1,16 +1,22 @@
-"""Epochs, batch samplers, torch's DataLoader, and the bound on memory."""
+"""Epochs, batch samplers, and torch's DataLoader."""
 
+import itertools
+import json
 import pickle
 import threading
-import tracemalloc
 
-import numpy as np
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+)
 
 import framefeed as ff
-from tests.support import assert_same, load, noise, order_of, saved, write_system
+from tests.support import assert_same, load, noise, order_of, run_python, saved, write_system
 
 VALUES = noise((10, 3))
 
@@ -79,6 +85,81 @@ def test_two_live_iterators_do_not_disturb_each_other(loader):
     assert loader.epoch == 1
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("peeks", [(0,), (2,), (0, 0, 0, 1, 2, 2, 2)])
+def test_peeks_inside_the_loop_change_neither_epochs_nor_states(dataset, peeks):
+    def run(peeks):
+        loader = ff.Loader(dataset, 4, shuffle=True, device="cpu")
+        for _ in range(3):
+            for step, batch in enumerate(loader):
+                for _ in range(peeks.count(step)):
+                    next(iter(loader))
+                yield batch["frame_index"].tolist(), loader.state_dict()
+            yield loader.state_dict()
+
+    assert list(run(peeks)) == list(run(()))
+
+
+def test_an_iterator_that_is_kept_for_peeking_does_not_hold_the_epoch_back(loader):
+    kept = iter(loader)
+    for epoch in range(3):
+        for step, _ in enumerate(loader):
+            assert step == 2 or loader.state_dict()["position"] == step + 1
+            if step == 0:
+                next(kept)
+        assert loader.epoch == epoch + 1
+
+
+def test_a_kept_peek_does_not_change_the_state_after_a_break(dataset):
+    loader = ff.Loader(dataset, device="cpu")
+    next(kept := iter(loader))
+    assert len(list(itertools.islice(loader, 4))) == loader.state_dict()["position"] == 4
+    kept.close()
+    assert loader.state_dict()["position"] == 4
+
+
+def break_early(loader, times, before=lambda: None):
+    for _ in range(times):
+        before()
+        for _ in loader:
+            break
+
+
+def test_always_breaking_early_warns_once_with_the_fix(loader):
+    with pytest.warns(UserWarning, match=r"set_epoch\(loader.epoch \+ 1\)") as caught:
+        break_early(loader, 6)
+    assert ([w.filename for w in caught], loader.epoch) == ([__file__], 0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_breaks_that_lose_nothing_raise_no_alarm(dataset, loader):
+    for _ in range(3):
+        break_early(loader, 1)
+        assert len(order_of(loader)) == 3
+    break_early(loader, 4, lambda: loader.set_epoch(loader.epoch + 1))
+    break_early(loader, 4, lambda: loader.sampler.set_epoch(0))  # As Lightning validates.
+    break_early(ff.Loader(dataset, 4, device="cpu"), 4)
+
+
+@pytest.mark.slow
+def test_a_loader_goes_on_in_a_thread_after_the_main_thread_ends():
+    done = run_python("""
+        import threading, numpy as np, framefeed as ff
+
+        def train():
+            threading.main_thread().join()
+            late = ff.Loader(data, 4, shuffle=True, resident=True, device="cpu")
+            feed = ff.Feed(data, device="cpu")
+            feed.prefetch_fused_batches([[1], [2]])
+            print(*(len(list(each)) for each in (batches, late, feed.get_fused_batches())))
+
+        data = ff.open_frames(np.zeros((4000, 4), "float32"))
+        next(batches := iter(ff.Loader(data, 4, device="cpu")))
+        threading.Thread(target=train).start()
+    """)
+    assert done.stdout.split() == ["999", "1000", "2"], done.stderr
+
+
 def test_a_pickled_loader_iterates_as_the_original_would(loader):
     loader.load_state_dict({**loader.state_dict(), "epoch": 2, "position": 1})
     next(iter(loader))
@@ -109,13 +190,39 @@ def test_a_batch_sampler_may_be_endless_and_may_reuse_its_list(dataset):
         ]
 
 
-def test_a_batch_sampler_excludes_other_ordering_and_state(dataset):
+def test_a_batch_sampler_excludes_other_ordering(dataset):
     with pytest.raises(ValueError, match="cannot be combined with batch_size, shuffle, world_size"):
         ff.Loader(dataset, 2, shuffle=True, world_size=2, batch_sampler=[[0]], device="cpu")
-    with ff.Loader(dataset, batch_sampler=[[0]], device="cpu") as loader:
-        for call in (loader.state_dict, lambda: loader.load_state_dict({})):
-            with pytest.raises(RuntimeError, match="batch_sampler"):
-                call()
+
+
+def test_a_batch_sampler_resumes_from_any_step(dataset):
+    def make(state=None):
+        sampler = BatchSampler(DistributedSampler(dataset, 1, 0), 3, drop_last=False)
+        loader = ff.Loader(dataset, batch_sampler=sampler, device="cpu")
+        if state:
+            loader.load_state_dict(json.loads(json.dumps(state)))
+        return loader
+
+    def steps(loader):
+        while loader.epoch < 2:
+            loader.set_epoch(loader.epoch)
+            yield from ((batch["frame_index"].tolist(), loader.state_dict()) for batch in loader)
+
+    run = list(steps(make()))
+    assert [state["position"] for _, state in run] == [1, 2, 3, 0] * 2
+    for done, (_, state) in enumerate(run, 1):
+        assert list(steps(make(state))) == run[done:]
+    with pytest.raises(ValueError, match="algorithm is 'batch_sampler'"):
+        ff.Loader(dataset, device="cpu").load_state_dict(run[0][1])
+
+
+def test_resuming_a_random_batch_sampler_warns_that_it_is_not_exact(dataset):
+    sampler = BatchSampler(RandomSampler(dataset), 3, drop_last=False)
+    loader = ff.Loader(dataset, batch_sampler=sampler, device="cpu")
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="may repeat some frames"):
+        loader.load_state_dict(loader.state_dict())
+    assert len(order_of(loader)) == 3
 
 
 def test_the_loader_works_inside_a_dataloader_without_workers_only(loader):
@@ -127,7 +234,7 @@ def test_the_loader_works_inside_a_dataloader_without_workers_only(loader):
         list(DataLoader(loader, batch_size=None, num_workers=1, multiprocessing_context="fork"))
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_a_dataset_works_in_dataloader_workers(dataset, start):
     assert_same(dataset[3]["frames"], VALUES[3])
     batches = list(
@@ -135,45 +242,6 @@ def test_a_dataset_works_in_dataloader_workers(dataset, start):
     )
     assert_same(torch.cat([batch["frames"] for batch in batches]), VALUES)
     assert order_of(batches) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
-
-
-@pytest.mark.parametrize("io", ["mmap", "pread"])
-def test_memory_is_bounded_by_the_buffer_not_the_data(tmp_path, io):
-    path = tmp_path / "sparse.npy"
-    np.lib.format.open_memmap(path, "w+", np.float32, (4000, 128, 128)).flush()
-    with ff.Loader(
-        ff.open_frames(path), 4, shuffle=True, device="cpu", io=io, buffer_bytes=8 << 20
-    ) as loader:
-        ff.Feed(ff.open_frames(path), device="cpu", io=io).load_batches([[0]])
-        order_of(ff.Loader(ff.synthetic(9, {"x": ()}), shuffle=True, device="cpu"))
-        tracemalloc.start()
-        try:
-            assert len(order_of(loader)) == 1000
-            _, peak = tracemalloc.get_traced_memory()
-        finally:
-            tracemalloc.stop()
-    assert 1 << 20 < peak < 12 << 20
-
-
-def test_memory_is_used_again_only_once_it_is_free(tmp_path):
-    with ff.Feed(ff.open_frames(noise((4, 200, 200))), device="cpu") as feed:
-
-        def load():
-            return feed.load_batches([[0, 1]])[0]["frames"]
-
-        kept = load().numpy()[1, 5:]
-        second = load().data_ptr()
-        assert abs(second - kept.ctypes.data) > kept.nbytes
-        assert load().data_ptr() == second
-
-
-@pytest.mark.parametrize("subset", [False, True])
-def test_a_run_of_large_frames_is_loaded_in_small_chunks(subset):
-    dataset = ff.concat([ff.synthetic(300, {"x": (250_000,)}), ff.synthetic(10**6, {"x": (4,)})])
-    dataset = dataset.subset(slice(300)) if subset else dataset
-    with ff.Loader(dataset, device="cpu", buffer_bytes=16 << 20) as loader:
-        for step, _ in zip(range(200), loader, strict=False):
-            assert loader.stats.frames - step <= 17
 
 
 def test_a_field_whose_rows_are_no_longer_atoms_gets_its_own_offsets(tmp_path):

@@ -1,19 +1,20 @@
 """resident=True: the stored bytes are read once, and stay on the device."""
 
+import tracemalloc
+from collections import Counter
+
 import h5py
 import numpy as np
 import pytest
 import torch
 
 import framefeed as ff
-from framefeed.loading import resident
 from tests.support import assert_same, load, noise, saved
 
 X = noise((20, 6, 5), "u2")
 
 
-def test_the_stored_type_is_kept_and_the_file_is_read_once(target, tmp_path, monkeypatch):
-    monkeypatch.setattr(resident, "_STEP_BYTES", 1500)
+def test_the_stored_type_is_kept_and_the_file_is_read_once(target, tmp_path):
     dataset = ff.open_frames(path := saved(tmp_path / "x.npy", X))
     with ff.Feed(
         dataset.transform("frames", ff.Cast(torch.float32)), resident=True, **target
@@ -46,6 +47,46 @@ def test_frames_of_unequal_length_are_packed(executor):
         ff.open_frames([X[:3], X[3:6, :2]]), [4, 1], resident=True, collate="pack", **executor
     )
     assert_same(batch["frames"], np.concatenate([X[4, :2], X[1]]))
+
+
+def test_data_that_takes_several_steps_to_read_arrives_whole(executor):
+    large = np.arange(40 << 18, dtype=np.int32).reshape(40, -1)
+    dataset = ff.open_frames({"x": [large[:, :3].copy(), large], "y": np.arange(80)})
+    batch = load(dataset, range(80), resident=True, collate="pack", **executor)
+    assert_same(batch["x"], np.concatenate([large[:, :3].ravel(), large.ravel()]))
+    assert batch["y"].tolist() == list(range(80))
+
+
+@pytest.mark.parametrize("picks", [range(20), [7, 3, 3, 19]])
+def test_a_reader_is_called_once_for_each_frame(executor, picks):
+    calls = Counter()
+
+    class Reader(list):
+        def __getitem__(self, index):
+            calls[index] += 1
+            return super().__getitem__(index)
+
+    samples = [{"a": np.full(1 + i % 3, i), "a_": np.float32(i), "c": X[i]} for i in range(20)]
+    dataset = ff.from_reader(Reader(samples)).subset(picks)
+    calls.clear()
+    batch = load(dataset, range(len(picks)), resident=True, collate="pack", **executor)
+    assert calls == Counter(set(picks))
+    assert_same(batch["a"], np.concatenate([samples[i]["a"] for i in picks]))
+    assert_same(batch["c"], np.concatenate(X[list(picks)]))
+
+
+@pytest.mark.parametrize("kind", [ff.Loader, ff.Feed])
+def test_closing_frees_the_resident_bytes(kind):
+    dataset = ff.open_frames(np.zeros((128, 1 << 16), np.uint8))
+    tracemalloc.start()
+    try:
+        owner = kind(dataset, resident=True, device="cpu")
+        _under_way = kind is ff.Loader and (batches := iter(owner), next(batches))
+        held, _ = tracemalloc.get_traced_memory()
+        owner.close()
+        assert held - tracemalloc.get_traced_memory()[0] > 7 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_epochs_equal_streamed_ones(executor, tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import framefeed as ff
 from tests.support import order_of, saved
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "states-v1.json"
+BUDGETS = FIXTURE.with_name("states-budget.json")
 CASES = {
     "plain": {"batch_size": 4},
     "shuffled": {"batch_size": 4, "shuffle": True, "seed": 7},
@@ -157,6 +159,37 @@ def test_states_of_version_one_continue_as_they_always_did(dataset, case):
     record = json.loads(FIXTURE.read_text())[case]
     resumed = loader_of(dataset, case, record["state"])
     assert [frames for frames, _ in steps(resumed, 3)] == record["batches"]
+
+
+def graphs():
+    """The data of the states in `BUDGETS`, whose first field is not its largest."""
+    return ff.from_reader(
+        [{"nodes": np.full(1 + i % 4, i), "edges": np.full(2 + i % 7, i)} for i in range(30)]
+    )
+
+
+@pytest.mark.filterwarnings("ignore:ff.Budget")
+@pytest.mark.parametrize("case", ["released", "released in order", "steady"])
+def test_a_budget_goes_on_with_the_field_and_order_of_its_state(case):
+    record, shuffle = json.loads(BUDGETS.read_text())[case], case != "released in order"
+    resumed = loader_of(graphs(), "budget", record["state"], shuffle=shuffle)
+    assert resumed.state_dict() == record["state"]
+    for loader in (pickle.loads(pickle.dumps(resumed)), resumed):
+        run = list(steps(loader, record["state"]["epoch"] + 3))
+        assert [frames for frames, _ in run] == record["batches"]
+    later = loader_of(graphs(), "budget", run[-4][1], shuffle=shuffle)
+    assert order_of(later) == record["batches"][-3:]
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_a_state_is_saved_and_loaded_without_the_files(tmp_path, resident):
+    dataset = ff.open_frames(path := saved(tmp_path / "x.npy", np.arange(40.0).reshape(10, 4)))
+    expected = loader_of(dataset, "plain").state_dict()
+    saving, loading = (loader_of(dataset, "plain", resident=resident) for _ in range(2))
+    path.unlink()
+    saving.close()
+    loading.load_state_dict(saving.state_dict())
+    assert loading.state_dict() == expected
 
 
 def test_a_state_of_version_one_on_many_frames_continues_as_it_always_did():

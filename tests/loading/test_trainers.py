@@ -7,8 +7,10 @@ import socket
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.data import BatchSampler, DistributedSampler
 
 import framefeed as ff
 from tests.support import ROOT, noise, order_of, saved
@@ -42,6 +44,7 @@ def torchrun(folder, run, ranks, fatal_step=0):
     return done.returncode, [json.loads(line) for step in zip(*logs, strict=True) for line in step]
 
 
+@pytest.mark.slow
 def test_ddp_killed_in_mid_epoch_resumes_on_one_rank_and_on_three(tmp_path, make_loader):
     whole = order_of(make_loader())
     code, before = torchrun(tmp_path, "first", 2, fatal_step=2)
@@ -52,11 +55,12 @@ def test_ddp_killed_in_mid_epoch_resumes_on_one_rank_and_on_three(tmp_path, make
 
 @pytest.fixture
 def fit(tmp_path):
-    lightning = pytest.importorskip("lightning.pytorch")
+    import lightning.pytorch as lightning
 
     class Model(lightning.LightningModule):
-        def __init__(self):
+        def __init__(self, counts_steps):
             super().__init__()
+            self.counts_steps = counts_steps
             self.layer, self.trained, self.validated = torch.nn.Linear(3, 1), [], []
 
         def training_step(self, batch, _):
@@ -67,15 +71,17 @@ def fit(tmp_path):
             self.validated += batch["frame_index"].tolist()
 
         def configure_optimizers(self):
+            if self.counts_steps:  # As a learning rate schedule does.
+                assert self.trainer.estimated_stepping_batches > 0
             return torch.optim.SGD(self.parameters(), 1e-6)
 
-    def fit(loader, validation=None, resume=None, **saving):
+    def fit(loader, validation=None, resume=None, counts_steps=False, epochs=3, **saving):
         checkpoints = lightning.callbacks.ModelCheckpoint(
             tmp_path / "saved", save_top_k=-1, **saving
         )
         trainer = lightning.Trainer(
             accelerator="cpu",
-            max_epochs=3,
+            max_epochs=epochs,
             logger=False,
             enable_progress_bar=False,
             enable_model_summary=False,
@@ -83,19 +89,74 @@ def fit(tmp_path):
             limit_val_batches=None if validation else 0,
         )
         path = resume and tmp_path / "saved" / resume
-        trainer.fit(model := Model(), loader, validation, ckpt_path=path)
+        trainer.fit(model := Model(counts_steps), loader, validation, ckpt_path=path)
         return model
 
     return fit
 
 
+@pytest.mark.extras
+@pytest.mark.parametrize("counts_steps", [False, True])
 @pytest.mark.parametrize("step", [4, 11, 15])
-def test_lightning_resumes_after_any_step(fit, make_loader, step):
+def test_lightning_resumes_after_any_step(fit, make_loader, step, counts_steps):
     whole = epochs_of(make_loader(), 3)
     assert fit(make_loader(), every_n_train_steps=step, filename="{step}").trained == whole
-    assert fit(make_loader(), resume=f"step={step}.ckpt").trained == whole[step:]
+    rest = fit(make_loader(), resume=f"step={step}.ckpt", counts_steps=counts_steps)
+    assert rest.trained == whole[step:]
 
 
+@pytest.mark.extras
+@pytest.mark.parametrize("step", [2, 5, 7])
+def test_lightning_saves_and_resumes_a_batch_sampler(fit, step):
+    def make():
+        dataset = ff.open_frames(noise((20, 3)))
+        sampler = BatchSampler(DistributedSampler(dataset, 1, 0), 4, drop_last=False)
+        return ff.Loader(dataset, batch_sampler=sampler, device="cpu")
+
+    whole = fit(make(), every_n_train_steps=step, filename="{step}").trained
+    assert len({str(batch) for batch in whole}) == 15
+    assert fit(make(), resume=f"step={step}.ckpt").trained == whole[step:]
+
+
+def clips(**options):
+    rows = np.random.default_rng(0).integers(1, 20, 40)
+    dataset = ff.concat(
+        ff.open_frames([noise((1, n, 3)) for n in half]) for half in rows.reshape(2, -1)
+    )
+    return ff.Loader(dataset, ff.Budget(40), shuffle=True, collate="pack", device="cpu", **options)
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("options", [{}, {"weights": [1, 3]}, {"rank": 1, "world_size": 3}])
+def test_lightning_trains_on_all_of_a_budgets_batches_and_always_validates(
+    fit, make_loader, options
+):
+    whole = epochs_of(clips(**options), 10)
+    saving = {"every_n_train_steps": 17, "filename": "{step}"}
+    model = fit(clips(**options), make_loader(shuffle=False), epochs=10, **saving)
+    assert (model.trained, len(model.validated)) == (whole, 8 + 42 * 10)
+    assert fit(clips(**options), resume="step=17.ckpt", epochs=10).trained == whole[17:]
+
+
+@pytest.mark.extras
+def test_lightning_is_warned_of_a_state_whose_epochs_differ_in_length(fit):
+    loader = clips()
+    loader.load_state_dict({**loader.state_dict(), "algorithm": "feistel-1"})
+    with pytest.warns(UserWarning, match="epochs differ in length"):
+        fit(loader, epochs=1)
+
+
+@pytest.mark.extras
+def test_lightning_is_warned_of_an_epoch_that_cannot_be_brought_to_length(fit):
+    growing = ff.open_frames([noise((60, 1, 3)), noise((10, 9, 3))])
+    dataset = ff.concat([growing, ff.open_frames(noise((2, 1, 3)))])
+    loader = ff.Loader(dataset, ff.Budget(9), weights=[1, 11], collate="pack", device="cpu")
+    with pytest.warns(UserWarning, match="epochs differ in length"):
+        fit(loader, epochs=11)
+
+
+@pytest.mark.extras
+@pytest.mark.filterwarnings("error:This loader starts epoch")
 def test_lightning_resumes_at_the_end_of_an_epoch_and_validates_on_every_frame(fit, make_loader):
     whole = epochs_of(make_loader(), 3)
     model = fit(make_loader(), make_loader(shuffle=False), filename="{epoch}")
@@ -105,8 +166,12 @@ def test_lightning_resumes_at_the_end_of_an_epoch_and_validates_on_every_frame(f
     )
 
 
-def test_accelerate_saves_and_restores_the_position(tmp_path, make_loader):
-    accelerate = pytest.importorskip("accelerate")
+@pytest.mark.extras
+@pytest.mark.parametrize("budget", [False, True])
+def test_accelerate_saves_and_restores_the_position(tmp_path, make_loader, budget):
+    import accelerate
+
+    make_loader = clips if budget else make_loader
 
     def prepared():
         accelerator = accelerate.Accelerator(cpu=True)

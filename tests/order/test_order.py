@@ -213,14 +213,76 @@ def test_a_budget_is_filled_but_never_passed(collate):
     batches = epoch_of(ragged(lengths), ff.Budget(64), **options)
     assert sorted(flat(batches)) == list(range(200))
     assert all(cost(batch) <= 64 for batch in batches)
-    assert all(
-        cost([*batch, following[0]]) > 64 for batch, following in itertools.pairwise(batches)
-    )
+    # Only the few batches that were split to keep the epochs' length have room for another frame.
+    roomy = [cost([*batch, after[0]]) <= 64 for batch, after in itertools.pairwise(batches)]
+    assert sum(roomy) < len(batches) / 5
+    in_order = epoch_of(ragged(lengths), ff.Budget(64), collate=collate)
+    assert all(cost([*batch, after[0]]) > 64 for batch, after in itertools.pairwise(in_order))
     shares = [
         epoch_of(ragged(lengths), ff.Budget(64), rank=r, world_size=3, **options) for r in range(3)
     ]
     assert len({len(share) for share in shares}) == 1
     assert flat(zip(*shares, strict=True))[: len(batches)] == batches
+
+
+@pytest.mark.parametrize("collate", ["pad", "pack"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shuffle": True},
+        {"shuffle": ff.Blocks(4, 2)},
+        {"shuffle": True, "weights": [1, 1]},
+        {"shuffle": True, "weights": [1, 5]},
+    ],
+)
+def test_a_budgets_shuffled_epochs_have_one_length_and_lose_no_frame(collate, options):
+    lengths = np.random.default_rng(1).integers(1, 20, 60)
+    dataset = ff.concat([ragged(lengths[:30]), ragged(lengths[30:])])
+    with ff.Loader(dataset, ff.Budget(40), collate=collate, device="cpu", **options) as loader:
+        length, epochs = len(loader), [order_of(loader) for _ in range(40)]
+    assert len({str(batches) for batches in epochs}) == 40
+    for batches in epochs:
+        assert (len(batches), len(flat(batches))) == (length, 60)
+        assert options.get("weights") == [1, 5] or sorted(flat(batches)) == list(range(60))
+        for sizes in (lengths[batch] for batch in batches):
+            assert (sizes.sum() if collate == "pack" else len(sizes) * sizes.max()) <= 40
+    assert epoch_of(dataset, ff.Budget(40), collate=collate, epoch=33, **options) == epochs[33]
+
+
+@pytest.mark.parametrize("budget", [3, 7])
+def test_a_budget_of_very_many_batches_has_one_length_too(budget):
+    dataset = ff.concat([ff.synthetic(15_000, {"x": (rows,)}) for rows in (2, 3)])
+    with ff.Loader(
+        dataset, ff.Budget(budget), shuffle=True, collate="pack", device="cpu"
+    ) as loader:
+        length = len(loader)
+        loader.set_epoch(5)
+        batches = order_of(loader)
+    assert (len(batches), sorted(flat(batches))) == (length, list(range(30_000)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "chosen"),
+    [
+        ({"energy": [1] * 4, "cell": [3] * 4, "positions": [5] * 4}, "positions"),
+        ({"spectrum": [99] * 4, "positions": [5] * 4}, "positions"),
+        ({"nodes": [1, 2, 1, 2], "edges": [4, 5, 4, 5], "image": [9] * 4}, "edges"),
+    ],
+)
+def test_an_unnamed_budget_measures_the_largest_field_that_fits_and_says_so(rows, chosen):
+    for keys in itertools.permutations(rows):
+        dataset = ff.from_reader([{key: np.zeros(rows[key][i]) for key in keys} for i in range(4)])
+        with pytest.warns(UserWarning, match=f"measures '{chosen}'") as caught:
+            assert epoch_of(dataset, ff.Budget(10), collate="pack") == [[0, 1], [2, 3]]
+        assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_budget_is_silent_where_the_field_is_clear(systems):
+    samples = [{"z": np.zeros(n), "r": np.zeros((n, 3)), "cell": np.eye(3)} for n in (4, 5, 6)]
+    assert epoch_of(ff.from_reader(samples), ff.Budget(9), collate="pack") == [[0, 1], [2]]
+    assert len(epoch_of(ff.from_reader(samples), ff.Budget(9, "cell"), collate="pack")) == 1
+    assert len(epoch_of(systems, ff.Budget(99), collate="pack")) == 1
 
 
 def test_a_budget_of_atoms_stacks_systems_of_one_size(systems):

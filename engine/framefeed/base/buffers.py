@@ -8,9 +8,11 @@ import weakref
 import numpy as np
 
 from framefeed.base.dtypes import Array, address_of
+from framefeed.base.machine import available_bytes
 
 _ALIGNMENT = 64
 _LEAST_POOLED_BYTES = 1 << 16  # The C allocator reuses smaller blocks itself.
+_LEAST_CHECKED_BYTES = 1 << 28  # Asking the system takes longer than filling a small block.
 
 
 class _Block:
@@ -54,6 +56,16 @@ class Pool:
             lease: Array = np.frombuffer(block.memory, dtype, count)
             block.lease = weakref.ref(lease)
         return lease, block.address
+
+
+def require_memory(nbytes: float, what: str) -> None:
+    """Refuse what cannot fit. The system would grant it, and kill the process once it was used."""
+    if nbytes > _LEAST_CHECKED_BYTES and nbytes > (free := available_bytes()):
+        raise MemoryError(f"{what} needs {amount(nbytes)}, but only {amount(free)} is free.")
+
+
+def amount(nbytes: float) -> str:
+    return f"{nbytes:,.0f} bytes ({nbytes / 2**30:,.1f} GiB)"
 
 
 def roomy(nbytes: int) -> int:

@@ -9,16 +9,17 @@ class DataError(ValueError):
     """Bad data. The message names the file, what was expected and what was found."""
 
 
-def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
-    """Return the argument `name` as an int, refusing other types and values under `minimum`."""
+def whole_number(name: str, value: Any, minimum: int | None = None, most: int = 2**62 - 1) -> int:
+    """Return the argument `name` as an int, refusing other types. With a `minimum`, it has to lie
+    between that and `most`."""
     try:
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be a whole number, not {value!r}.") from None
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}.")
-    if minimum is not None and number >= 1 << 62:
-        raise ValueError(f"{name} is too large: {number}.")
+    if minimum is not None and number > most:
+        raise ValueError(f"{name} is too large: {number}. The limit is {most:,}.")
     return number
 
 

@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from framefeed.base.buffers import require_memory
 from framefeed.base.dtypes import Array, Ints
 
 
 def frame_numbers(indices: Any, length: int) -> Ints:
     """A new 1-D array from a list, range, array or tensor of indices. Negative ones wrap."""
+    if isinstance(indices, range) and indices:
+        _require_within(min(indices[0], indices[-1]), max(indices[0], indices[-1]), length)
     array = as_array(indices)
     if array.ndim != 1:
         raise TypeError(
@@ -22,14 +25,18 @@ def frame_numbers(indices: Any, length: int) -> Ints:
         raise TypeError(f"Frame indices must be whole numbers, not {array.dtype}: {indices!r:.80}.")
     if array.dtype == np.int64 and np.maximum.reduce(array.view(np.uint64)) < length:
         return array.copy()  # The usual case, in one pass: unsigned, a negative index is huge.
-    low, high = int(array.min()), int(array.max())
-    if low < -length or high >= length:
-        bad = high if high >= length else low
-        raise IndexError(f"Index {bad} is out of range for a dataset of {length:,} frames.")
+    low = int(array.min())
+    _require_within(low, int(array.max()), length)
     numbers = array.astype(np.int64)
     if low < 0:
         numbers[numbers < 0] += length
     return numbers
+
+
+def _require_within(low: int, high: int, length: int) -> None:
+    if low < -length or high >= length:
+        bad = high if high >= length else low
+        raise IndexError(f"Index {bad} is out of range for a dataset of {length:,} frames.")
 
 
 def batch_frames(indices: Any, length: int) -> Ints:
@@ -56,6 +63,8 @@ def as_array(indices: Any) -> Array:
     if isinstance(indices, torch.Tensor):
         return indices.numpy(force=True)
     if isinstance(indices, range):
+        # Its users copy it at least once.
+        require_memory(16 * len(indices), f"Listing the indices of {indices}")
         return np.arange(indices.start, indices.stop, indices.step)
     if isinstance(indices, list | tuple) and indices and isinstance(indices[0], torch.Tensor):
         return torch.stack(list(indices)).numpy(force=True)

@@ -18,10 +18,16 @@ class Workers:
         self._pool, self._size = pool, size
         self._errands: set[Future[Any]] = set()
 
-    def submit(self, work: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
-        """Start work in the background. Until it ends, it has an equal claim on the helpers."""
+    def submit(self, work: Callable[..., _Result], *arguments: Any) -> Future[_Result] | None:
+        """Start work in the background. Until it ends, it has an equal claim on the helpers.
+
+        Gives None where no thread can start, as after the main thread has ended.
+        """
         assert self._pool is not None
-        future = self._pool.submit(work, *arguments)
+        try:
+            future = self._pool.submit(work, *arguments)
+        except RuntimeError:
+            return None
         self._errands.add(future)
         future.add_done_callback(self._errands.discard)
         return future

@@ -3,11 +3,14 @@
 import copy
 import hashlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from framefeed.base.buffers import require_memory
 from framefeed.base.dtypes import Array
 from framefeed.base.errors import whole_number
 from framefeed.base.indices import as_array
@@ -15,15 +18,15 @@ from framefeed.base.threads import ALONE
 from framefeed.datasets.dataset import Contents
 from framefeed.devices.cpu.executor import CpuExecutor
 from framefeed.loading.resident import stored_bytes
-from framefeed.loading.schedule import Ordering, size_runs
-from framefeed.order import ALGORITHM
+from framefeed.loading.schedule import Schedule
+from framefeed.order import ALGORITHM, STEADY_ALGORITHM
 from framefeed.order.budget import Budget
-from framefeed.order.epoch import Order
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
 from framefeed.plan.spec import BatchSpec
 
 VERSION = 1
+_MOST_EARLY_BYTES = 1 << 28  # Of a frame, stored and delivered.
 _DIGEST_STEP = 1 << 18  # A slice's frames are a range, which must not become one table.
 
 
@@ -37,36 +40,51 @@ def _digest(*arrays: Array | range) -> str:
     return digest.hexdigest()
 
 
-def _fingerprint(data: Contents) -> str:
+class Fingerprint:
     """Of the parts' lengths, the frames that a subset picks, and the stored bytes of two frames of
     the first field. Paths, file times and ops are left out."""
-    arrays = [*data.membership, *(data.origin or ())[:1]]
-    if len(data):
-        spec = BatchSpec({"bytes": stored_bytes(next(iter(data.columns.values())))}, "pack")
-        plan = Plan(spec, Request.of([np.array([len(data) // 2, len(data) - 1])]))
-        chunk = CpuExecutor(spec, "native", "pread", keep=0).load(plan, ALONE)
-        arrays.append(next(chunk.batches)["bytes"].numpy())
-    return _digest(*arrays)
+
+    def __init__(self, data: Contents, frame_bytes: float) -> None:
+        self._data = data
+        self._sample: list[Array] | None = None
+        # The frames are read now, because a job that saves its state may have lost its files. An
+        # error is left for the first batch or state to raise.
+        if frame_bytes <= _MOST_EARLY_BYTES:
+            with suppress(Exception):
+                self._sample = _two_frames(data)
+
+    @cached_property
+    def digest(self) -> str:
+        data, sample, self._sample = self._data, self._sample, None
+        return _digest(*data.membership, *(data.origin or ())[:1], *(sample or _two_frames(data)))
 
 
-def _budget(budget: Budget, data: Contents, order: Order) -> dict[str, Any]:
+def _two_frames(data: Contents) -> list[Array]:
+    if not len(data):
+        return []
+    spec = BatchSpec({"bytes": stored_bytes(next(iter(data.columns.values())))}, "pack")
+    plan = Plan(spec, Request.of([np.array([len(data) // 2, len(data) - 1])]))
+    require_memory(plan.output_bytes, "Reading two frames for the loader's state")
+    chunk = CpuExecutor(spec, "native", "pread", keep=0).load(plan, ALONE)
+    return [next(chunk.batches)["bytes"].numpy()]
+
+
+def _budget(budget: Budget, schedule: Schedule) -> dict[str, Any]:
     """Batches are cut by the frames' sizes, which ops can change."""
-    sizes = size_runs(data, budget.field or data.sized_field())
-    return {**asdict(budget), "padded": order.padded, "sizes": _digest(*sizes)}
+    return {**asdict(budget), "padded": schedule.order.padded, "sizes": _digest(*schedule.sizes)}
 
 
-def identity(ordering: Ordering, data: Contents, order: Order) -> dict[str, Any]:
+def identity(schedule: Schedule, fingerprint: str) -> dict[str, Any]:
     """What has to be the same for a position to mean the same batch."""
+    ordering, order = schedule.ordering, schedule.order
     batch_size, shuffle, weights = ordering.batch_size, ordering.shuffle, ordering.weights
     if weights is not None and len(weights) > 16:
         weights = _digest(np.array(weights))  # type: ignore[assignment]
     return {
-        "algorithm": ALGORITHM,
-        "frames": len(data),
-        "dataset": _fingerprint(data),
-        "batch_size": batch_size
-        if isinstance(batch_size, int)
-        else _budget(batch_size, data, order),
+        "algorithm": STEADY_ALGORITHM if order.steady else ALGORITHM,
+        "frames": len(schedule.data),
+        "dataset": fingerprint,
+        "batch_size": batch_size if isinstance(batch_size, int) else _budget(batch_size, schedule),
         "shuffle": shuffle if isinstance(shuffle, bool) else asdict(shuffle),
         "seed": ordering.seed,
         "drop_last": ordering.drop_last,
@@ -77,6 +95,10 @@ def identity(ordering: Ordering, data: Contents, order: Order) -> dict[str, Any]
 
 def save(known: Mapping[str, Any], epoch: int, position: int) -> dict[str, Any]:
     return {"version": VERSION, "epoch": epoch, "position": position, **copy.deepcopy(dict(known))}
+
+
+def agrees(state: Any, known: Mapping[str, Any]) -> bool:
+    return isinstance(state, Mapping) and all(state.get(key) == known[key] for key in known)
 
 
 def restore(state: Any, known: Mapping[str, Any]) -> tuple[int, int]:

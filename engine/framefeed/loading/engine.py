@@ -10,10 +10,13 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from framefeed.base.buffers import amount, require_memory
+from framefeed.base.errors import whole_number
 from framefeed.base.threads import Workers, temporary_workers
 from framefeed.devices.cpu.executor import CpuExecutor
 from framefeed.devices.cuda.executor import CudaExecutor
 from framefeed.devices.executor import Batch, Executor
+from framefeed.loading.footprint import MOST_BYTES, PLAN_BYTES, Footprint, require_countable
 from framefeed.loading.options import Options, Settings, settle
 from framefeed.loading.resident import make_resident
 from framefeed.order.request import Request
@@ -21,8 +24,10 @@ from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
 from framefeed.plan.spec import BatchSpec
 from framefeed.read.gds import POSIX
+from framefeed.read.stores import File
 
 CHUNKS_AHEAD = 3
+_MOST_THREADS = 4096
 _CHUNK_SECONDS = 0.25  # Closing and exiting wait for the chunks that are being loaded.
 
 
@@ -61,7 +66,7 @@ class _Tally:
     def __init__(self) -> None:
         self.frames, self.waited, self.gds = 0, 0.0, POSIX
         self.quickest = self.timely_frames = math.inf
-        self.frame_bytes = 0.0
+        self.most_bytes = 0
         self.routes: Counter[str] = Counter()
         self.lock = threading.Lock()
 
@@ -75,6 +80,10 @@ def _load(
     stream: Any,
 ) -> Iterator[Batch]:
     began, plan = time.perf_counter(), Plan(spec, request())
+    # A GPU's allocator refuses by itself. The memory of earlier chunks is used again.
+    if plan.output_bytes > tally.most_bytes and isinstance(executor, CpuExecutor):
+        require_memory(plan.output_bytes, f"Loading {len(plan.request.frames):,} frames at once")
+        tally.most_bytes = plan.output_bytes
     batches, routes = executor.load(plan, workers, stream)
     with tally.lock:
         tally.frames += len(plan.request.frames)
@@ -83,7 +92,6 @@ def _load(
         # Where even the smallest chunk is slow, smaller ones would only pay that cost more often.
         allowed = max(_CHUNK_SECONDS, 4 * tally.quickest)
         tally.timely_frames = len(plan.request.frames) * allowed / max(seconds, 1e-9)
-        tally.frame_bytes = (plan.output_bytes + sum(routes.values())) / len(plan.request.frames)
         for route, nbytes in routes.items():
             tally.routes[route] += nbytes
         if executor.gds != POSIX:
@@ -96,7 +104,12 @@ class Engine:
 
     def __init__(self, columns: Mapping[str, Column], options: Options) -> None:
         self.settings = settings = settle(options)
-        self.spec = BatchSpec(columns, options.collate)
+        whole_number("threads", settings.threads, 1, _MOST_THREADS)
+        require_countable(columns)
+        self.spec = spec = BatchSpec(columns, options.collate)
+        """Of the dataset as it is stored, so that it holds on to no resident memory."""
+        self.footprint = Footprint(spec)
+        self.reads_extents = not options.resident and any(isinstance(s, File) for s in spec.sources)
         self._tally = _Tally()
         if options.resident:
             with temporary_workers(settings.threads) as workers:
@@ -110,8 +123,8 @@ class Engine:
                     columns, lambda spec: _executor(spec, reading), workers, str(settings.device)
                 )
             self._tally.routes.update(routes)
-            self.spec = BatchSpec(columns, options.collate)
-        self._running: _Running | None = _Running(self.spec, settings)
+            spec = BatchSpec(columns, options.collate)
+        self._running: _Running | None = _Running(spec, settings)
 
     def _current(self) -> _Running:
         running = self._running
@@ -125,11 +138,18 @@ class Engine:
                 )
             # The parent's threads are not here, and may have left locks taken.
             self._tally = _Tally()
-            running = self._running = _Running(self.spec, self.settings)
+            running = self._running = _Running(running.spec, self.settings)
         return running
 
     def require_open(self) -> None:
         self._current()
+
+    def require_plannable(self, frames: int) -> None:
+        """Refuse to load this many frames at once if even their plan is out of reach."""
+        what = f"Loading {frames:,} frames at once"
+        require_memory(frames * PLAN_BYTES * len(self.spec.columns), what)
+        if (nbytes := frames * self.footprint.largest) >= MOST_BYTES:
+            raise MemoryError(f"{what} needs up to {amount(nbytes)}, but the limit is 2**62 bytes.")
 
     def load(self, request: Callable[[], Request], stream: Any = None) -> Iterator[Batch]:
         """Load a chunk now, with every thread's help."""
@@ -142,7 +162,7 @@ class Engine:
             self._waited_since(began)
 
     def submit(self, request: Callable[[], Request], stream: Any = None) -> "Pending":
-        """Start loading a chunk in the background."""
+        """Start loading a chunk in the background, if a thread can."""
         running = self._current()
         work = running.spec, running.executor, self._tally, request, running.workers, stream
         return Pending(self, request, stream, running.workers.submit(_load, *work))
@@ -150,11 +170,6 @@ class Engine:
     def _waited_since(self, began: float) -> None:
         with self._tally.lock:
             self._tally.waited += time.perf_counter() - began
-
-    @property
-    def frame_bytes(self) -> float:
-        """What a frame takes: on average, or in the latest chunk if its frames were larger."""
-        return max(self.spec.frame_bytes, self._tally.frame_bytes)
 
     @property
     def timely_frames(self) -> float:

@@ -48,7 +48,7 @@ class Feed:
     def __setstate__(self, state: tuple[Dataset, Options]) -> None:
         self._dataset, self._options = state
         self._engine = Engine(contents(self._dataset).columns, self._options)
-        self._queue: deque[tuple[Pending, int]] = deque()
+        self._queue: deque[tuple[Pending, float]] = deque()
         self._locks: dict[int, threading.Lock] = {}
 
     @property
@@ -81,14 +81,18 @@ class Feed:
         Batches are complete on return. They may be used on the current CUDA stream and on `stream`.
         """
         request = request_of(index_lists, len(self))
-        return [] if request is None else list(self._engine.load(lambda: request, stream))
+        if request is None:
+            return []
+        self._engine.require_plannable(len(request.frames))
+        return list(self._engine.load(lambda: request, stream))
 
     def prefetch_fused_batches(self, index_lists: Iterable[Any], stream: Any = None) -> None:
         """Start loading these batches in the background, as one chunk. Two chunks may be queued."""
         request = request_of(index_lists, len(self))
         if request is None:
             raise ValueError("prefetch_fused_batches needs at least one list of indices.")
-        nbytes = len(request.frames) * self._engine.spec.frame_bytes
+        self._engine.require_plannable(len(request.frames))
+        nbytes = self._engine.footprint.at_most(request, self._engine.settings.buffer_bytes / 2)
         with self._lock:
             if len(self._queue) >= _QUEUE_DEPTH:
                 raise RuntimeError(

@@ -1,52 +1,34 @@
 """Loader: the torch iterable."""
 
 import itertools
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
 from typing import Any, Self
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import (
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 
-from framefeed.base.errors import whole_number
 from framefeed.base.indices import batch_frames
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.devices.executor import Batch
-from framefeed.loading import checkpoint
-from framefeed.loading.engine import Engine, Pending, Stats
+from framefeed.loading import checkpoint, lightning
+from framefeed.loading.engine import Engine, Stats
 from framefeed.loading.options import Options
-from framefeed.loading.pacing import Pace, Requests
-from framefeed.loading.schedule import Ordering, checked, order_of
+from framefeed.loading.pacing import Cut, Pace, prefetched
+from framefeed.loading.place import Place
+from framefeed.loading.schedule import Ordering, Schedule, checked, with_measured_field
 from framefeed.order.budget import Budget
-from framefeed.order.epoch import Epoch
 from framefeed.order.ranks import Shard, find_rank
 from framefeed.order.request import Request
 from framefeed.order.shuffle import Blocks
 from framefeed.plan.spec import Collate
-
-
-class _Place:
-    """Where a loader is. Trainers reach it as `loader.sampler`, to set the epoch."""
-
-    def __init__(self, batch_sampler: Any) -> None:
-        self._batch_sampler = batch_sampler
-        self._move(0, 0)
-
-    def _move(self, epoch: int, position: int) -> None:
-        self.epoch = epoch
-        self._start = position  # Where a new iterator begins.
-        self._position = position  # The batches of this epoch that all ranks have been handed.
-        self._mover: object = None  # The iterator that may advance this place.
-
-    def set_epoch(self, epoch: int) -> None:
-        epoch = whole_number("epoch", epoch, 0)
-        if epoch != self.epoch:
-            self._move(epoch, 0)
-        for owner in (self._batch_sampler, getattr(self._batch_sampler, "sampler", None)):
-            if owner is not None and hasattr(owner, "set_epoch"):
-                owner.set_epoch(epoch)
 
 
 class Loader(IterableDataset[Batch]):
@@ -89,25 +71,32 @@ class Loader(IterableDataset[Batch]):
                 f"{', '.join(clashes)}."
             )
         options = Options(device, backend, io, collate, resident, threads, buffer_bytes)
-        self._set_up(dataset, ordering, options, batch_sampler)
+        self._set_up(dataset, options, batch_sampler)
+        data, spec = contents(dataset), self._engine.spec
+        self._schedule = Schedule(with_measured_field(ordering, data, spec), data, spec)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        given = self._dataset, self._ordering, self._options, self._batch_sampler
-        return *given, self.epoch, self._place._start
+        given = self._dataset, self._options, self._batch_sampler
+        return *given, self._ordering, self.epoch, self._place.start
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        *given, epoch, start = state
+        *given, ordering, epoch, start = state
         self._set_up(*given)
-        self._place._move(epoch, start)
+        self._schedule = Schedule(ordering, contents(self._dataset), self._engine.spec)
+        self._place.move(epoch, start)
 
-    def _set_up(self, dataset: Dataset, ordering: Ordering, options: Options, sampler: Any) -> None:
-        self._dataset, self._ordering, self._options = dataset, ordering, options
-        self._batch_sampler = sampler
-        data = contents(self._dataset)
-        self._engine = Engine(data.columns, self._options)
-        self._order = order_of(self._ordering, data, self._engine.spec)
-        self._place = _Place(self._batch_sampler)
-        self._latest = Epoch(self._order, self.epoch)
+    def _set_up(self, dataset: Dataset, options: Options, batch_sampler: Any) -> None:
+        self._dataset, self._options, self._batch_sampler = dataset, options, batch_sampler
+        self._engine = Engine(contents(dataset).columns, options)
+        self._fingerprint = checkpoint.Fingerprint(
+            contents(dataset), self._engine.footprint.largest
+        )
+        self._place = Place(batch_sampler)
+        self._has_warned = False
+
+    @property
+    def _ordering(self) -> Ordering:
+        return self._schedule.ordering
 
     def __repr__(self) -> str:
         settings = self._engine.settings
@@ -141,11 +130,6 @@ class Loader(IterableDataset[Batch]):
         """Go to the start of `epoch`. Naming the current epoch changes nothing."""
         self._place.set_epoch(epoch)
 
-    def _epoch(self, number: int) -> Epoch:
-        if self._latest.number != number:
-            self._latest = Epoch(self._order, number)
-        return self._latest
-
     def _shard(self) -> Shard:
         # Asked each time, because trainers often start torch.distributed after the loader is made.
         ordering = self._ordering
@@ -157,7 +141,7 @@ class Loader(IterableDataset[Batch]):
         """This rank's batches in a whole epoch."""
         if self._batch_sampler is not None:
             return len(self._batch_sampler)
-        return self._shard().steps(len(self._epoch(self.epoch)), 0)
+        return self._shard().steps(len(self._schedule[self.epoch]), 0)
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator, so nothing happens until the first `next`.
@@ -168,90 +152,77 @@ class Loader(IterableDataset[Batch]):
                 "dataset."
             )
         self._engine.require_open()
-        place, number, start = self._place, self.epoch, self._place._start
-        place._mover = me = object()
-        place._position = start
+        if self._place.is_stuck and self._ordering.shuffle and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"This loader starts epoch {self.epoch} for the third time, with the same shuffled "
+                "batches, because no loop has reached the epoch's end. For a new order after a "
+                "break, call loader.set_epoch(loader.epoch + 1).",
+                stacklevel=2,
+            )
         if self._batch_sampler is None:
-            steps, stride, requests, pace = self._ordered(start)
+            shard = self._shard()
+            cuts, stride = self._ordered(shard, self._place.start), shard.world_size
         else:
-            steps, stride, requests, pace = self._sampled()
-        with closing(self._prefetched(requests, pace)) as chunks:
-            for step, batch in enumerate(itertools.chain.from_iterable(chunks), 1):
-                # A batch counts when it is handed over: trainers stop without asking for another.
-                if place._mover is me:
-                    place._position += stride
-                    if step == steps:
-                        place._move(number + 1, 0)
-                yield batch
-        if place._mover is me:
-            place._move(number + 1, 0)
+            cuts, stride = self._sampled(self._place.start), 1
+        with closing(prefetched(self._engine, cuts)) as steps:
+            yield from self._place.walk(steps, stride)
 
-    def _ordered(self, start: int) -> tuple[int, int, Requests, Pace]:
-        """The steps to take, how far each moves the position, their chunks, and how many to load
-        ahead."""
-        epoch, shard, shuffle = self._epoch(self.epoch), self._shard(), self._ordering.shuffle
-        batches, size = len(epoch), self._ordering.batch_size
-        frames = len(self._dataset) / max(batches, 1) if isinstance(size, Budget) else size
+    def _ordered(self, shard: Shard, start: int) -> Iterator[Cut]:
+        epoch, shuffle = self._schedule[self.epoch], self._ordering.shuffle
+        if self._schedule.is_uneven(self.epoch):
+            lightning.warn_of_uneven_epoch()
+        batches, size, length = len(epoch), self._ordering.batch_size, len(self._dataset)
+        frames = length / max(batches, 1) if isinstance(size, Budget) else min(size, length)
         window = shuffle.size * shuffle.window if isinstance(shuffle, Blocks) else 0
         pace = Pace(self._engine, frames, window / max(frames, 1) / shard.world_size)
-        steps = shard.steps(batches, start)
 
         def request(first: int, stop: int) -> Request:
             return epoch.request(shard.batches(batches, start, first, stop))
 
-        return (
-            steps,
-            shard.world_size,
-            pace.ordered(request, start // shard.world_size, steps),
-            pace,
-        )
+        return pace.ordered(request, start // shard.world_size, shard.steps(batches, start))
 
-    def _sampled(self) -> tuple[int, int, Requests, Pace]:
+    def _sampled(self, start: int) -> Iterator[Cut]:
+        lists = itertools.islice(self._batch_sampler, start, None)
         # Each list is copied as it comes, because a sampler may reuse it.
-        batches = (batch_frames(indices, len(self._dataset)) for indices in self._batch_sampler)
+        batches = (batch_frames(indices, len(self._dataset)) for indices in lists)
         first = list(itertools.islice(batches, 1))
-        pace = Pace(self._engine, sum(map(len, first)))
-        # The end is found by running out: some samplers have no length, or only a rough one.
-        return -1, 1, pace.sampled(itertools.chain(first, batches)), pace
+        return Pace(self._engine, sum(map(len, first))).sampled(itertools.chain(first, batches))
 
-    def _prefetched(self, requests: Requests, pace: Pace) -> Generator[Iterator[Batch], None, None]:
-        queue: deque[Pending] = deque()
-        try:
-            queue.extend(map(self._engine.submit, itertools.islice(requests, pace.ahead())))
-            while queue:
-                batches = queue.popleft().result()
-                more = itertools.islice(requests, max(pace.ahead() - len(queue), 0))
-                queue.extend(map(self._engine.submit, more))
-                yield batches
-                del batches
-        finally:
-            for pending in queue:
-                pending.cancel()
-
-    @cached_property
-    def _identity(self) -> dict[str, Any]:
-        if self._batch_sampler is not None:
-            raise RuntimeError(
-                "With a batch_sampler the order is the sampler's, so the loader has no state. Save "
-                "and restore the sampler instead."
-            )
-        return checkpoint.identity(self._ordering, contents(self._dataset), self._order)
+    def _identity(self, schedule: Schedule) -> dict[str, Any]:
+        known = checkpoint.identity(schedule, self._fingerprint.digest)
+        return known if self._batch_sampler is None else {**known, "algorithm": "batch_sampler"}
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is: small, JSON-safe, and the same on all ranks."""
-        return checkpoint.save(self._identity, self.epoch, self._place._position)
+        return checkpoint.save(self._identity(self._schedule), self.epoch, self._place.position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on with the batch after the last one handed over, on any number of ranks."""
-        epoch, position = checkpoint.restore(state, self._identity)
-        batches = len(self._epoch(epoch))
-        if position > batches:
-            raise ValueError(
-                f"The state's position is {position}, but its epoch has {batches} batches."
+        """Go on with the batch after the last one handed over, on any number of ranks.
+
+        A `batch_sampler` is run from its start, and the batches that were done are passed over.
+        """
+        schedules = itertools.chain([self._schedule], self._schedule.alternatives())
+        agreeing = (s for s in schedules if checkpoint.agrees(state, self._identity(s)))
+        schedule = next(agreeing, self._schedule)
+        epoch, position = checkpoint.restore(state, self._identity(schedule))
+        if self._batch_sampler is None:
+            batches = len(schedule[epoch])
+            if position > batches:
+                raise ValueError(
+                    f"The state's position is {position}, but its epoch has {batches} batches."
+                )
+            if position and not self._shard()._replace(rank=0).steps(batches, position):
+                epoch, position = epoch + 1, 0
+        elif position and _shuffles_anew(self._batch_sampler):
+            warnings.warn(
+                f"The batch_sampler's first {position} batches are passed over, but it draws from "
+                "torch's random state, so this epoch may repeat some frames and miss others. "
+                "DistributedSampler and the loader's own shuffle resume exactly.",
+                stacklevel=2,
             )
-        if position and not self._shard()._replace(rank=0).steps(batches, position):
-            epoch, position = epoch + 1, 0
-        self._place._move(epoch, position)
+        self._schedule = schedule
+        self._place.move(epoch, position)
 
     def close(self) -> None:
         """Stop the threads and release files and buffers. Batches already taken stay valid."""
@@ -262,3 +233,8 @@ class Loader(IterableDataset[Batch]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _shuffles_anew(batch_sampler: Any) -> bool:
+    random = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+    return isinstance(getattr(batch_sampler, "sampler", None), random)

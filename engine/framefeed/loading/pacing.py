@@ -1,22 +1,32 @@
 """Cutting an epoch into chunks. This decides speed and memory, and never the order."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cache, partial
-from typing import TypeAlias
+from typing import NamedTuple
+
+import numpy as np
 
 from framefeed.base.dtypes import Ints
-from framefeed.loading.engine import CHUNKS_AHEAD, Engine
+from framefeed.devices.executor import Batch
+from framefeed.loading.engine import CHUNKS_AHEAD, Engine, Pending
+from framefeed.loading.footprint import LEEWAY
 from framefeed.order.request import Request
-from framefeed.read.stores import File
-
-Requests: TypeAlias = Iterator[Callable[[], Request]]
-"""For each chunk, a function that a background thread calls to get its frames."""
 
 _CHUNK_BYTES = 48 << 20  # Large enough to hide the Python that each chunk costs.
 _MOST_BATCHES = 512
 _GROWTH = 2  # Chunks start at one batch, and grow no faster than they can be hidden.
 _SLAB_FRAMES = 1 << 14
+
+
+class Cut(NamedTuple):
+    """A chunk that is yet to be loaded."""
+
+    request: Callable[[], Request]
+    """A background thread calls it to get the frames."""
+    batches: int
+    nbytes: float
 
 
 class Pace:
@@ -27,31 +37,26 @@ class Pace:
 
     def __init__(self, engine: Engine, batch_frames: float, window_steps: float = 0) -> None:
         self._engine, self._batch_frames = engine, max(batch_frames, 1)
-        self._buffer = engine.settings.buffer_bytes
-        fits = 1 < window_steps <= self._buffer / 2 / self._batch_bytes()
-        by_extent = any(isinstance(source, File) for source in engine.spec.sources)
-        self._window = window_steps if fits and by_extent else 1
-
-    def _batch_bytes(self) -> float:
-        return self._batch_frames * self._engine.frame_bytes
-
-    def _most_batches(self) -> float:
-        room = min(self._buffer / (CHUNKS_AHEAD + 1), _CHUNK_BYTES)
-        return max(min(room // self._batch_bytes(), _MOST_BATCHES), self._window)
-
-    def ahead(self) -> int:
-        """How many chunks may be loaded ahead of the one being consumed."""
-        chunks = int(self._buffer / (self._most_batches() * self._batch_bytes()))
-        return min(max(chunks - 1, 1), CHUNKS_AHEAD)
+        self._batch_bytes = self._batch_frames * engine.spec.frame_bytes
+        buffer = engine.settings.buffer_bytes
+        fits = 1 < window_steps <= buffer / 2 / self._batch_bytes
+        self._window = window_steps if fits and engine.reads_extents else 1
+        room = min(buffer / (CHUNKS_AHEAD + 1), _CHUNK_BYTES)
+        self._most_batches = max(min(room // self._batch_bytes, _MOST_BATCHES), self._window)
+        self._most_bytes = LEEWAY * max(room, self._window * self._batch_bytes)
 
     def _after(self, batches: float) -> float:
         """The batches for the chunk after one of this many."""
         in_time = self._engine.timely_frames / self._batch_frames
-        return max(1, min(_GROWTH * batches, self._most_batches(), in_time))
+        return max(1, min(_GROWTH * batches, self._most_batches, in_time))
 
-    def ordered(self, request: Callable[[int, int], Request], done: int, steps: int) -> Requests:
+    def ordered(
+        self, request: Callable[[int, int], Request], done: int, steps: int
+    ) -> Iterator[Cut]:
         """Chunks of `steps` batches that follow `done` others. `request` takes a range of steps."""
         first, slab_first, slab_stop = 0, 0, 0
+        if steps:
+            self._engine.require_plannable(int(self._batch_frames))
         size: float = 1
         while first < steps:
             windows = math.floor((done + first) / self._window + 1e-9) + max(
@@ -63,10 +68,14 @@ class Pace:
                 many = first + min(int(_SLAB_FRAMES / self._batch_frames), 4 * first)
                 slab_first, slab_stop = first, min(max(stop, many), steps)
                 slab = cache(partial(request, slab_first, slab_stop))
-            yield partial(_cut, slab, first - slab_first, stop - slab_first)
+            chunk = partial(_part, slab, first - slab_first, stop - slab_first)
+            if self._engine.footprint.is_even:
+                yield Cut(chunk, stop - first, (stop - first) * self._batch_bytes)
+            else:
+                yield from self._fitted(chunk())
             first, size = stop, self._after(stop - first)
 
-    def sampled(self, batches: Iterable[Ints]) -> Requests:
+    def sampled(self, batches: Iterable[Ints]) -> Iterator[Cut]:
         """Chunks of batches that someone else has chosen."""
         chunk, frames = [], 0
         size: float = 1
@@ -74,12 +83,51 @@ class Pace:
             chunk.append(batch)
             frames += len(batch)
             if frames >= size * self._batch_frames or len(chunk) >= _MOST_BATCHES:
-                yield partial(Request.of, chunk)
+                yield from self._fitted(Request.of(chunk))
                 chunk, frames, size = [], 0, self._after(size)
         if chunk:
-            yield partial(Request.of, chunk)
+            yield from self._fitted(Request.of(chunk))
+
+    def _fitted(self, request: Request) -> Iterator[Cut]:
+        """A chunk that was sized for mean frames, in pieces if its own are larger."""
+        self._engine.require_plannable(len(request.frames))
+        ends = np.append(0, self._engine.footprint.of_batches(request).cumsum())
+        first = 0
+        while first < len(ends) - 1:
+            fitting = int(ends.searchsorted(ends[first] + self._most_bytes, side="right")) - 1
+            stop = max(fitting, first + 1)
+            piece = partial(_part, lambda: request, first, stop)
+            yield Cut(piece, stop - first, ends[stop] - ends[first])
+            first = stop
 
 
-def _cut(slab: Callable[[], Request], first: int, stop: int) -> Request:
-    frames, bounds = slab()
+def _part(whole: Callable[[], Request], first: int, stop: int) -> Request:
+    frames, bounds = whole()
     return Request(frames[bounds[first] : bounds[stop]], bounds[first : stop + 1] - bounds[first])
+
+
+def prefetched(engine: Engine, cuts: Iterator[Cut]) -> Generator[tuple[Batch, bool], None, None]:
+    """Each batch, and whether it is the last. Chunks are loaded ahead as the buffer allows."""
+    queue: deque[tuple[Pending, Cut]] = deque()
+    coming = next(cuts, None)
+
+    def load_ahead(in_use: float) -> None:
+        nonlocal coming
+        room = engine.settings.buffer_bytes - in_use - sum(cut.nbytes for _, cut in queue)
+        while coming and len(queue) < CHUNKS_AHEAD and (not queue or coming.nbytes <= room):
+            queue.append((engine.submit(coming.request), coming))
+            room, coming = room - coming.nbytes, next(cuts, None)
+
+    try:
+        load_ahead(0)
+        while queue:
+            pending, cut = queue.popleft()
+            batches = pending.result()
+            load_ahead(cut.nbytes)
+            last = 0 if queue else cut.batches
+            for number, batch in enumerate(batches, 1):
+                yield batch, number == last
+            del batches
+    finally:
+        for pending, _ in queue:
+            pending.cancel()

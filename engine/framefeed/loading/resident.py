@@ -1,17 +1,21 @@
 """Load the stored bytes of a dataset onto the device once, so that batches are gathered there."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from framefeed.base.buffers import amount
 from framefeed.base.dtypes import Element, Ints
 from framefeed.base.indices import as_array
 from framefeed.base.threads import Workers
 from framefeed.devices.executor import Executor
 from framefeed.jit.records import ALIGNMENT, CONSTANTS
+from framefeed.loading.footprint import PLAN_BYTES
 from framefeed.ops.stages import Rows
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
@@ -51,6 +55,8 @@ class _Needed(NamedTuple):
     """The column's index, into these frames."""
     ends: Ints
     """The bytes before each run, then the total."""
+    nbytes: float
+    """That total again, in a form that cannot have overflowed."""
 
 
 def _needed(column: Column) -> _Needed:
@@ -66,7 +72,8 @@ def _needed(column: Column) -> _Needed:
         starts = np.searchsorted(frames, column.starts)
     stored = stored_bytes(replace(column, index=frames))
     ends = np.concatenate([[0], np.cumsum(np.diff(starts) * stored.runs["nbytes"])])
-    return _Needed(stored, starts, index, ends)
+    nbytes = np.diff(starts).astype(float) @ stored.runs["nbytes"]
+    return _Needed(stored, starts, index, ends, nbytes)
 
 
 def make_resident(
@@ -78,30 +85,49 @@ def make_resident(
     """Columns whose bytes are on the device; the bytes read by route; and what that showed of
     GDS."""
     needed = {name: _needed(column) for name, column in columns.items()}
-    needed = {name: need for name, need in needed.items() if need.ends[-1]}
+    needed = {name: need for name, need in needed.items() if need.nbytes}
     routes: Counter[str] = Counter()
-    resident, gds, total = dict(columns), POSIX, sum(int(need.ends[-1]) for need in needed.values())
-    for number, (name, need) in enumerate(needed.items()):
-        spec = BatchSpec({"bytes": need.stored}, "pack")
-        executor = executor_for(spec)
-        try:
-            if number == 0 and total > (free := executor.free_bytes()):
+    resident, gds = dict(columns), POSIX
+    unreserved = sum(need.nbytes for need in needed.values())
+    for group in _read_together(needed):
+        # Fields are numbered, so that no name can clash with those that packing adds.
+        spec = BatchSpec({str(i): need.stored for i, need in enumerate(group.values())}, "pack")
+        with closing(executor_for(spec)) as executor:
+            if unreserved and unreserved > (free := executor.free_bytes()):
                 raise MemoryError(
-                    f"resident=True needs {_amount(total)} on {device}, but only {_amount(free)} "
-                    "is free. Stream the data with resident=False, or take a subset."
+                    f"resident=True needs {amount(unreserved)} on {device}, but only "
+                    f"{amount(free)} is free. Stream the data with resident=False, or take a "
+                    "subset."
                 )
-            owner, address = executor.reserve(int(need.ends[-1]) + ALIGNMENT)
-            address += -address % ALIGNMENT
-            at, count, step = address, len(need.stored), max(1, _STEP_BYTES // spec.frame_bytes)
-            for first in range(0, count, step):
-                plan = Plan(spec, Request.of([np.arange(first, min(first + step, count))]))
-                routes.update(executor.fill(plan, np.array([[at]]), workers))
-                at += int(plan.before[0, -1])
-        finally:
-            executor.close()
-        resident[name] = _moved(columns[name], need, owner, address)
+            targets, unreserved = np.empty((len(group), 1), np.int64), 0
+            for target, (name, need) in zip(targets, group.items(), strict=True):
+                owner, address = executor.reserve(int(need.ends[-1]) + ALIGNMENT)
+                target[0] = address = address + -address % ALIGNMENT
+                resident[name] = _moved(columns[name], need, owner, address)
+            for first, stop in pairwise(_steps(list(group.values()))):
+                plan = Plan(spec, Request.of([np.arange(first, stop)]))
+                routes.update(executor.fill(plan, targets, workers))
+                targets = targets + plan.before[:, -1:]
         gds = executor.gds if gds == POSIX else gds
     return resident, routes, gds
+
+
+def _read_together(needed: Mapping[str, _Needed]) -> Iterable[dict[str, _Needed]]:
+    """Fields that need the same frames, since a reader gives all of a frame's fields at once."""
+    groups: dict[object, dict[str, _Needed]] = {}
+    for name, need in needed.items():
+        index = need.stored.index
+        frames = len(need.stored) if index is None else as_array(index).tobytes()
+        groups.setdefault(frames, {})[name] = need
+    return groups.values()
+
+
+def _steps(group: Sequence[_Needed]) -> list[int]:
+    """The frames at which to cut the reading, so that each step takes about `_STEP_BYTES`."""
+    frames = np.unique(np.concatenate([need.starts for need in group]))
+    before = sum(np.interp(frames, need.starts, need.ends) + PLAN_BYTES * frames for need in group)
+    cuts = np.interp(np.arange(0, np.max(before), _STEP_BYTES), before, frames)
+    return [*np.unique(cuts.astype(np.int64)).tolist(), int(frames[-1])]
 
 
 def _moved(column: Column, need: _Needed, owner: object, address: int) -> Column:
@@ -115,7 +141,3 @@ def _moved(column: Column, need: _Needed, owner: object, address: int) -> Column
         for old, name in zip(column.sources, sources, strict=True)
     )
     return replace(column, starts=need.starts, runs=runs, sources=placed, index=need.picks)
-
-
-def _amount(nbytes: int) -> str:
-    return f"{nbytes:,} bytes ({nbytes / 2**30:,.1f} GiB)"

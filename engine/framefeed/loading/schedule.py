@@ -1,7 +1,9 @@
 """From a Loader's ordering options and its dataset to an Order."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +11,17 @@ import numpy as np
 from framefeed.base.dtypes import Array
 from framefeed.base.errors import whole_number
 from framefeed.base.indices import as_array
-from framefeed.datasets.dataset import Contents, is_atomistic
+from framefeed.datasets.dataset import ATOM, Contents, is_atomistic
 from framefeed.jit.records import PACK, STACK
 from framefeed.order.budget import Budget
-from framefeed.order.epoch import Order, Pools
+from framefeed.order.epoch import Epoch, Order, Pools
 from framefeed.order.membership import Membership, crossed
 from framefeed.order.shuffle import Blocks
+from framefeed.order.steady import Epochs
 from framefeed.plan.column import Column
 from framefeed.plan.spec import BatchSpec
+
+_MOST_BUDGET_FRAMES = 1 << 32  # Each epoch begins with a pass over the frames' sizes.
 
 
 class Ordering(NamedTuple):
@@ -30,6 +35,10 @@ class Ordering(NamedTuple):
     rank: int | None = None
     world_size: int | None = None
     even: bool = True
+    measured: str | None = None
+    """The field that a budget measures, or None where each frame counts as one."""
+    steady: bool = True
+    """False in a run whose saved state has epochs of unequal length."""
 
 
 def checked(ordering: Ordering, data: Contents) -> Ordering:
@@ -76,21 +85,84 @@ def _checked_weights(weights: Array, data: Contents) -> Array:
     return weights
 
 
-def order_of(ordering: Ordering, data: Contents, spec: BatchSpec) -> Order:
-    budget, field = ordering.batch_size, None
-    if isinstance(budget, Budget):
-        field = budget.field or data.sized_field()
-        _require_fit(budget, data, field, ordering.weights)
-    weights = None if ordering.weights is None else np.array(ordering.weights)
-    return Order(
-        Pools.of(_stackable(data, spec), data.membership, weights),
-        ordering.batch_size,
-        ordering.shuffle,
-        ordering.seed,
-        ordering.drop_last,
-        partial(data.sizes, field=field),
-        padded=field is not None and spec.modes[field] != PACK,
-    )
+def with_measured_field(ordering: Ordering, data: Contents, spec: BatchSpec) -> Ordering:
+    """Settle what a budget measures: of the fields that may be meant, the largest that fits."""
+    budget = ordering.batch_size
+    if not isinstance(budget, Budget):
+        return ordering
+    whole_number("The number of frames under a Budget", len(data), 0, _MOST_BUDGET_FRAMES)
+    sizes = {field: _size_runs(data, field) for field in _candidates(budget, data)}
+    misfits = {f: _misfit(budget, data, f, sizes[f], ordering.weights) for f in sizes}
+
+    def precedence(field: str | None) -> tuple[bool, int, bool, str | None]:
+        rows = int(np.diff(sizes[field].starts) @ sizes[field].ids)
+        return misfits[field] is not None, -rows, not _is_padded(spec, field), field
+
+    chosen, *others = sorted(sizes, key=precedence)
+    if misfits[chosen]:
+        raise ValueError(misfits[chosen])
+    if differing := [f for f in others if not all(map(np.array_equal, sizes[f], sizes[chosen]))]:
+        warnings.warn(
+            f"ff.Budget({budget.n}) measures {chosen!r}, but the frames have other sizes in "
+            f"{', '.join(map(repr, differing))}. Name the field to be sure: "
+            f"ff.Budget({budget.n}, {chosen!r}).",
+            stacklevel=3,
+        )
+    return ordering._replace(measured=chosen)
+
+
+def _candidates(budget: Budget, data: Contents) -> Sequence[str | None]:
+    """The named field, else atoms, else those whose first axis varies, else those with an axis."""
+    if budget.field:
+        return [budget.field]
+    columns = {name: column for name, column in data.columns.items() if column.shape}
+    atoms = [name for name, column in columns.items() if column.axis == ATOM]
+    varying = [name for name, column in columns.items() if column.shape[0] is None]
+    return atoms[:1] or varying or list(columns) or [None]
+
+
+def _is_padded(spec: BatchSpec, field: str | None) -> bool:
+    return field is not None and spec.modes[field] != PACK
+
+
+class Schedule:
+    """The epochs that an ordering gives a dataset, by number."""
+
+    def __init__(self, ordering: Ordering, data: Contents, spec: BatchSpec) -> None:
+        self.ordering, self.data, self._spec = ordering, data, spec
+        groups = _stackable(data, spec)
+        self.sizes = _size_runs(data, ordering.measured)
+        weights = None if ordering.weights is None else np.array(ordering.weights)
+        # An epoch's length can vary only if the order does, among frames of different sizes.
+        reordered = len(self.sizes.ids) > 1 and (ordering.shuffle or weights is not None)
+        self._varies = reordered and crossed([groups, self.sizes]).ids.max() > groups.ids.max()
+        self.order = Order(
+            Pools.of(groups, data.membership, weights),
+            ordering.batch_size,
+            ordering.shuffle,
+            ordering.seed,
+            ordering.drop_last,
+            partial(data.sizes, field=ordering.measured),
+            padded=_is_padded(spec, ordering.measured),
+            steady=ordering.steady and bool(self._varies),
+        )
+        self._epochs = Epochs(self.order)
+
+    def __getitem__(self, number: int) -> Epoch:
+        return self._epochs[number]
+
+    def is_uneven(self, number: int) -> bool:
+        """Whether this epoch may have another length than the others."""
+        if self.order.steady:
+            return len(self[number]) > self._epochs.length
+        return bool(self._varies)
+
+    def alternatives(self) -> Iterator["Schedule"]:
+        """What the same options may have meant to the loader that saved a state."""
+        if isinstance(budget := self.ordering.batch_size, Budget):
+            for field, steady in product(_candidates(budget, self.data), (True, False)):
+                ordering = self.ordering._replace(measured=field, steady=steady)
+                yield Schedule(ordering, self.data, self._spec)
 
 
 def _by_shape(column: Column) -> Membership:
@@ -110,7 +182,7 @@ def _stackable(data: Contents, spec: BatchSpec) -> Membership:
     return crossed(groups)
 
 
-def size_runs(data: Contents, field: str | None) -> Membership:
+def _size_runs(data: Contents, field: str | None) -> Membership:
     """The frames' sizes in `field`, as the longest runs of equal size."""
     starts = np.array([0, len(data)]) if field is None else _by_shape(data.column(field)).starts
     starts = np.unique(starts)
@@ -118,15 +190,20 @@ def size_runs(data: Contents, field: str | None) -> Membership:
     return Membership(starts[firsts], sizes)
 
 
-def _require_fit(
-    budget: Budget, data: Contents, field: str | None, weights: Sequence[float] | None
-) -> None:
-    sizes = size_runs(data, field)
+def _misfit(
+    budget: Budget,
+    data: Contents,
+    field: str | None,
+    sizes: Membership,
+    weights: Sequence[float] | None,
+) -> str | None:
+    """The complaint, if a frame that can be drawn is over the budget."""
     frames = np.union1d(sizes.starts, data.membership.starts)[:-1]
     if weights is not None:
         frames = frames[np.array(weights)[data.membership.of(frames)] > 0]
     for frame in frames[sizes.of(frames) > budget.n][:1]:
-        raise ValueError(
+        return (
             f"Frame {frame} ({data.part_names[data.membership.of(frame)]}) has size "
             f"{sizes.of(frame)} in {field!r}, which is over the budget of {budget.n}."
         )
+    return None

@@ -65,17 +65,21 @@ class Order:
     sizes: Callable[[Ints], Ints]
     """The size of each frame, for a budget."""
     padded: bool
+    steady: bool
+    """Whether a budget's epochs have to be brought to one length."""
 
 
 class Epoch:
-    def __init__(self, order: Order, number: int) -> None:
+    def __init__(self, order: Order, number: int, attempt: int = 0) -> None:
+        """Each further `attempt` is another shuffle of the same epoch."""
         self._order, self._pools, self.number = order, order.pools, number
+        self._name = f"{number}/{attempt}" if attempt else number
         self._draws = _ends(self._draws_by_pool())
         self._streams = self._draws[self._pools.first_of_group]
         """Where each group's draws begin among all of them."""
 
     def _key(self, purpose: str) -> Array:
-        return key_of(purpose, self._order.seed, self.number)
+        return key_of(purpose, self._order.seed, self._name)
 
     def _draws_by_pool(self) -> Ints:
         pools = self._pools
@@ -111,6 +115,16 @@ class Epoch:
             starts.append(draws[opens])
         edges = np.concatenate([*starts, [total]])
         return np.searchsorted(edges, self._streams), edges
+
+    def split_into(self, batches: int) -> None:
+        """Halve the budget's batches that have the most frames, until there are this many."""
+        edges = self._cuts[1]
+        assert edges is not None
+        while (missing := min(batches, edges[-1]) - len(self)) > 0:
+            counts = np.diff(edges)
+            fullest = np.argsort(-counts, kind="stable")[:missing]
+            edges = np.union1d(edges, edges[fullest] + counts[fullest] // 2)
+            self._cuts = np.searchsorted(edges, self._streams), edges
 
     def __len__(self) -> int:
         return int(self._cuts[0][-1])
