@@ -4,7 +4,7 @@ import copy
 import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
@@ -62,8 +62,15 @@ class Fingerprint:
 def _two_frames(data: Contents) -> list[Array]:
     if not len(data):
         return []
-    spec = BatchSpec({"bytes": stored_bytes(next(iter(data.columns.values())))}, "pack")
-    plan = Plan(spec, Request.of([np.array([len(data) // 2, len(data) - 1])]))
+    column = stored_bytes(next(iter(data.columns.values())))
+    # A column of just these two, so that the cost does not grow with the number of files.
+    frames = np.array([len(data) // 2, len(data) - 1])
+    runs = column.runs[column.run_of(frames)]
+    sources = None, *(column.sources[source] for source in runs["source"])
+    runs["source"], runs["offset"] = (1, 2), column.offsets(frames)
+    pair = replace(column, starts=np.arange(3), runs=runs, sources=sources, index=None)
+    spec = BatchSpec({"bytes": pair}, "pack")
+    plan = Plan(spec, Request.of([np.arange(2)]))
     require_memory(plan.output_bytes, "Reading two frames for the loader's state")
     chunk = CpuExecutor(spec, "native", "pread", keep=0).load(plan, ALONE)
     return [next(chunk.batches)["bytes"].numpy()]
