@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import resource
 import subprocess
 import sys
 
@@ -130,6 +131,24 @@ def test_growing_sources_that_take_turns_must_keep_up(tmp_path):
         ff.open_frames(address)
 
 
+@pytest.mark.parametrize("frames_last", [False, True])
+def test_more_sources_than_descriptors_give_values_or_name_the_limit(tmp_path, frames_last):
+    values = noise((300, 4, 5), "u2") + 1
+    sources = [(part(tmp_path / f"{n}.h5", x), "data") for n, x in enumerate(np.split(values, 100))]
+    dataset = ff.open_frames(virtual(tmp_path / "scan.h5", sources), frames_last=frames_last)
+    dataset[0]
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 60, limits[1]))
+    try:
+        if frames_last:  # Each frame then takes a row from every file.
+            with pytest.raises(ff.DataError, match="scan.h5#/data needs more files.*ulimit -n"):
+                load(dataset)
+        else:
+            assert_same(load(dataset)["frames"], values)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
 def test_a_virtual_dataset_that_includes_itself_is_refused(tmp_path):
     with pytest.raises(ff.DataError, match="scan.h5#.*includes itself"):
         ff.open_frames(virtual(tmp_path / "scan.h5", [(".", "data")]))
@@ -152,6 +171,7 @@ def test_a_source_is_not_looked_for_where_hdf5_would_not(tmp_path):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_the_filters_of_sources_are_loaded_in_every_process(tmp_path):
     import hdf5plugin
 

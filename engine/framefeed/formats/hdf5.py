@@ -1,17 +1,14 @@
 """HDF5 datasets: contiguous ones by extent, the others through h5py."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from framefeed.base.dtypes import INTEGERS, Array, Shape
+from framefeed.base.dtypes import INTEGERS, Shape
 from framefeed.base.errors import DataError
 from framefeed.formats.arrays import MAX_AXES, StoredArray, choose_member, require_shape
+from framefeed.formats.hdf5_array import Hdf5Array
 from framefeed.formats.hdf5_files import node_at, require_filters
 from framefeed.formats.hdf5_files import reading as reading
 from framefeed.formats.hdf5_parts import Parts, external_storage
@@ -135,41 +132,3 @@ def _matlab_empty(dataset: Any, name: str, file: File) -> StoredArray:
     kind = np.asarray(dataset.attrs.get("MATLAB_class", ""), "U").item()
     dtype = kind if kind in INTEGERS else _MATLAB_TYPES.get(kind, "float64")
     return StoredArray(name, shape, np.dtype(dtype), file)
-
-
-@dataclass(frozen=True, eq=False)
-class Hdf5Array:
-    """A dataset that only h5py can read. Its file is open only inside `opened`."""
-
-    file: File
-    address: str
-    shape: Shape
-    dtype: np.dtype[Any]
-    chunks: Shape | None
-    parts: Parts
-
-    @contextmanager
-    def opened(self) -> Iterator[Callable[[Any], Array]]:
-        """A function that reads a slice, or a tuple of slices."""
-        import h5py
-
-        require_filters(self.parts.filters, f"{self.file.name}#{self.address}")
-        try:
-            with reading(self.file.name) as handle:
-                opened = h5py.h5d.open(handle.id, os.fsencode(self.address), self.parts.access())
-                yield partial(self._read, h5py.Dataset(opened, readonly=True))
-        finally:
-            self.confirm()
-
-    def _read(self, dataset: Any, key: Any) -> Array:
-        key, rank = key if isinstance(key, tuple) else (key,), dataset.ndim
-        values = np.asarray(dataset[key[:rank]]).view(self.dtype)
-        return values[(*[slice(None)] * rank, *key[rank:], ...)]  # The axes of an element.
-
-    def confirm(self) -> None:
-        for file in self.parts.files:
-            file.confirm()
-
-    def __getitem__(self, key: Any) -> Any:
-        with self.opened() as read:
-            return read(key)

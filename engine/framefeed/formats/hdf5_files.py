@@ -28,7 +28,7 @@ def reading(path: str) -> Iterator[Any]:
             ) from None
         if not isinstance(error, OSError) or error.filename:
             raise
-        locked = "Another program has this HDF5 file locked for writing. Wait until it closes it"
+        locked = "This HDF5 file, or a part of it, is locked by its writer. Wait until that ends"
         reason = locked if error.errno == errno.EAGAIN else error.strerror
         raise OSError(error.errno, reason, path) from None
 

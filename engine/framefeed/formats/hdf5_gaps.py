@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from framefeed.formats.arrays import StoredArray
-from framefeed.formats.hdf5 import Hdf5Array
+from framefeed.formats.hdf5_array import Hdf5Array
 from framefeed.formats.hdf5_files import reading
 
 
@@ -56,11 +56,19 @@ def _unmapped(dataset: Any) -> str | None:
         if kind == h5py.h5s.SEL_ALL:
             return None
         if kind == h5py.h5s.SEL_HYPERSLABS:
-            low, high = space.get_select_bounds()
-            spans.append((low[0], high[0] + 1))
+            spans.append(_span(space))
     covered = 0
     for start, stop in sorted(spans):
         if start > covered:
             return f"indices {covered:,} to {start - 1:,} of axis 0 were never written or mapped"
         covered = max(covered, stop)
     return None
+
+
+def _span(space: Any) -> tuple[int, int]:
+    """From a selection's first index on axis 0 to past its last. h5py bounds no unlimited one."""
+    if space.is_regular_hyperslab():
+        start, stride, count, block = (axes[0] for axes in space.get_regular_hyperslab())
+        return start, start + stride * (count - 1) + block
+    low, high = space.get_select_bounds()
+    return low[0], high[0] + 1

@@ -11,6 +11,7 @@ _OTHER_FILES = {
     b"\xfd7zXZ": "xz-compressed; unpack it first",
     b"II*\0": "a TIFF image; pass the array that tifffile opens",
     b"MM\0*": "a TIFF image; pass the array that tifffile opens",
+    b"MQ1,": "a Merlin detector file, which this opener does not read",
     b"MATLAB 5": "a MATLAB file older than 7.3; save it with -v7.3, or use scipy.io.loadmat",
     b"version https://git-lfs": "a Git LFS pointer; fetch the file with git lfs pull",
 }
@@ -24,7 +25,7 @@ def diagnosis(name: str, lead: bytes) -> str:
     if name.lower().endswith((".xyz", ".extxyz")):
         return "it is an atomistic text format, which this opener does not read"
     if _is_text(lead):
-        return f"it is text, starting with {lead[:16]!r}. Parse it (np.loadtxt), then use np.save"
+        return f"it is text, starting with {lead[:16]!r}. If it is a table, pass np.loadtxt(path)"
     # Folders and DeePMD sets, whose files have this suffix, take no ff.Raw.
     advice = "" if name.endswith(".npy") else ". For a binary file with no header, use ff.Raw"
     return f"it starts with {lead[:8]!r}{advice}"

@@ -1,0 +1,93 @@
+"""Reading the HDF5 datasets that have no extents, through h5py."""
+
+import os
+import resource
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from framefeed.base.dtypes import Array, Shape
+from framefeed.base.errors import DataError
+from framefeed.formats.hdf5_files import reading, require_filters
+from framefeed.formats.hdf5_parts import Parts
+from framefeed.read.stores import File
+
+_LEAST_SPARE_DESCRIPTORS = 16  # Other threads may have closed this many since HDF5 ran out.
+
+
+@dataclass(frozen=True, eq=False)
+class Hdf5Array:
+    """A dataset that only h5py can read. Its file is open only inside `opened`."""
+
+    file: File
+    address: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    chunks: Shape | None
+    parts: Parts
+
+    @contextmanager
+    def opened(self) -> Iterator[Callable[[Any], Array]]:
+        """A function that reads a slice, or a tuple of slices."""
+        require_filters(self.parts.filters, f"{self.file.name}#{self.address}")
+        try:
+            if self.parts.sources and len(self.parts.files) > _spare_descriptors() // 2:
+                yield self._read_by_frames
+            else:
+                with self._dataset() as dataset:
+                    yield partial(self._read, dataset)
+        finally:
+            self.confirm()
+
+    def confirm(self) -> None:
+        for file in self.parts.files:
+            file.confirm()
+
+    def __getitem__(self, key: Any) -> Any:
+        with self.opened() as read:
+            return read(key)
+
+    @contextmanager
+    def _dataset(self) -> Iterator[Any]:
+        import h5py
+
+        with reading(self.file.name) as handle:
+            opened = h5py.h5d.open(handle.id, os.fsencode(self.address), self.parts.access())
+            yield h5py.Dataset(opened, readonly=True)
+
+    def _read(self, dataset: Any, key: Any) -> Array:
+        key, rank = key if isinstance(key, tuple) else (key,), dataset.ndim
+        values = np.asarray(dataset[key[:rank]]).view(self.dtype)
+        return values[(*[slice(None)] * rank, *key[rank:], ...)]  # The axes of an element.
+
+    def _read_by_frames(self, key: Any) -> Array:
+        """HDF5 keeps each virtual source open until the dataset is closed, and reads those that it
+        then cannot open as fill values. So close it whenever it has taken half the descriptors."""
+        *before, last = (key if isinstance(key, tuple) else (key,)) or (slice(None),)
+        waiting, frames = deque(range(self.shape[len(before)])[last]), []
+        while waiting:
+            spare = at_first = _spare_descriptors()
+            with self._dataset() as dataset:
+                while waiting and spare >= at_first // 2:
+                    index = waiting.popleft()
+                    frames.append(self._read(dataset, (*before, slice(index, index + 1))))
+                    if (spare := _spare_descriptors()) < min(
+                        _LEAST_SPARE_DESCRIPTORS, at_first // 4 + 1
+                    ):
+                        raise DataError(
+                            f"A frame of {self.file.name}#{self.address} needs more files than "
+                            "this process may have open. Raise that limit with ulimit -n."
+                        )
+        return np.concatenate(frames, len(before))
+
+
+def _spare_descriptors() -> int:
+    try:
+        return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/dev/fd"))
+    except OSError:  # Listing takes one too.
+        return 0
