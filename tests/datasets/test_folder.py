@@ -8,15 +8,15 @@ import pytest
 import torch
 
 import framefeed as ff
-from framefeed.formats import headers
 from tests.datasets.samples import assert_collated, clips, packed, padded, write_folder
 from tests.support import assert_same, load, noise, saved
 
 
-@pytest.fixture(autouse=True, params=["as few files", "as many files"])
-def header_scan(request, monkeypatch):
-    if request.param == "as many files":
-        monkeypatch.setattr(headers, "_FEW", 0)
+@pytest.fixture(params=[0, 300], ids=["few files", "many files"])
+def crowd(request, tmp_path):
+    """Samples with no values, sorted last. Among this many, headers are read in bulk."""
+    for number in range(request.param):
+        (tmp_path / f"z{number}").mkdir()
 
 
 def test_equal_samples_stack_and_keep_their_types(tmp_path, target):
@@ -47,25 +47,25 @@ def test_samples_are_in_code_point_order_without_hidden_or_stray_entries(tmp_pat
 
 
 @pytest.mark.parametrize("resident", [False, True])
-def test_types_and_byte_orders_that_differ_are_promoted(tmp_path, executor, resident):
+def test_types_and_byte_orders_that_differ_are_promoted(tmp_path, crowd, executor, resident):
     arrays = [
         noise((i + 1, 2), dtype, seed=i) for i, dtype in enumerate(["<f4", ">f4", "u1", ">f4"])
     ]
     dataset = ff.open_folder(write_folder(tmp_path, [{"x": array} for array in arrays]))
-    batch = load(dataset, collate="pack", resident=resident, **executor)
+    batch = load(dataset, range(4), collate="pack", resident=resident, **executor)
     assert_same(batch["x"], np.concatenate(arrays))
 
 
 @pytest.mark.parametrize("tail", [(3,), (3, 2)])
-def test_fortran_order_gives_the_same_values(tmp_path, target, tail):
+def test_fortran_order_gives_the_same_values(tmp_path, crowd, target, tail):
     arrays = [noise((length, *tail), seed=i) for i, length in enumerate([4, 2, 4, 4, 1])]
     stored = [{"x": a if i == 2 else np.asfortranarray(a)} for i, a in enumerate(arrays)]
     dataset = pickle.loads(pickle.dumps(ff.open_folder(write_folder(tmp_path, stored))))
-    assert_same(load(dataset, collate="pad", **target)["x"], padded(arrays)[0])
+    assert_same(load(dataset, range(5), collate="pad", **target)["x"], padded(arrays)[0])
 
 
 @pytest.mark.parametrize("length", [80, 128, 320])
-def test_headers_of_any_length_are_read(tmp_path, length):
+def test_headers_of_any_length_are_read(tmp_path, crowd, length):
     arrays = [noise((rows,), seed=i) for i, rows in enumerate([2, 30, 2, 30])]
     for number, array in enumerate(arrays):
         text = f"{{'descr': '<f4', 'fortran_order': False, 'shape': {array.shape}}}"
@@ -79,7 +79,7 @@ def test_headers_of_any_length_are_read(tmp_path, length):
 
 @pytest.mark.parametrize("resident", [False, True])
 @pytest.mark.parametrize("mode", ["pad", "pack"])
-def test_a_missing_value_has_length_zero_or_a_false_mask(tmp_path, executor, mode, resident):
+def test_a_missing_value_has_length_zero_or_a_false_mask(tmp_path, crowd, executor, mode, resident):
     samples = clips([2, 4, 3])
     videos = [np.empty((0, 4), "float32"), samples[1]["video"], samples[2]["video"]]
     del samples[0]["video"], samples[2]["score"]
@@ -96,7 +96,7 @@ def test_a_missing_value_has_length_zero_or_a_false_mask(tmp_path, executor, mod
 
 
 @pytest.mark.parametrize("indices", [[0, 1], [1, 0], [1]])
-def test_a_missing_value_is_named_under_stack(tmp_path, indices):
+def test_a_missing_value_is_named_under_stack(tmp_path, crowd, indices):
     samples = clips([2, 2])
     del samples[1]["video"]
     dataset = ff.open_folder(write_folder(tmp_path, samples))
@@ -109,31 +109,28 @@ def test_a_misspelt_key_suggests_the_right_one(tmp_path):
         ff.open_folder(write_folder(tmp_path, clips()), keys=["score", "vidoe"])
 
 
-def test_opening_touches_no_file_and_fields_need_only_headers(tmp_path, monkeypatch):
-    write_folder(tmp_path, [{"x": noise((1 << 16,))}] * 20)
-    asked = []
+def bytes_read():
+    with open("/proc/self/io") as counters:
+        return int(counters.readline().split()[1])
 
-    def read_leads(paths, nbytes, workers, original=headers.read_leads):
-        asked.extend([nbytes] * len(paths))
-        return original(paths, nbytes, workers)
 
-    monkeypatch.setattr(headers, "read_leads", read_leads)
-    monkeypatch.setattr(headers, "open_npy", None)
-    monkeypatch.setattr(headers, "_STEP", 8)
-    monkeypatch.setattr(headers, "_FEW", 0)
+def test_opening_touches_no_file_and_fields_need_only_headers(tmp_path):
+    write_folder(tmp_path, [{"x": noise((1 << 12,))}] * 300)
+    assert ff.open_folder(tmp_path).fields  # Whatever has to be imported or loaded.
+    start = bytes_read()
     dataset = ff.open_folder(tmp_path)
-    assert (len(dataset), len(dataset.names), asked) == (20, 20, [])
-    assert dataset.fields["x"].shape == (1 << 16,)
-    assert asked == [128] * 20
+    assert (len(dataset), len(dataset.names)) == (300, 300) and bytes_read() - start < 1000
+    assert dataset.fields["x"].shape == (1 << 12,)
+    assert 300 * 128 <= bytes_read() - start < 300 * 128 + 4000
 
 
-def test_a_relative_root_survives_a_change_of_directory(tmp_path, monkeypatch):
+def test_a_relative_root_survives_a_change_of_directory(tmp_path, crowd, monkeypatch):
     samples = clips([2, 2])
-    write_folder(tmp_path / "clips", samples)
-    monkeypatch.chdir(tmp_path)
-    dataset = ff.open_folder("clips")
+    write_folder(tmp_path, samples)
+    monkeypatch.chdir(tmp_path.parent)
+    dataset = ff.open_folder(tmp_path.name)
     monkeypatch.chdir("/")
-    assert_collated(load(dataset), samples, "stack")
+    assert_collated(load(dataset, [0, 1]), samples, "stack")
 
 
 @pytest.mark.parametrize(
@@ -147,14 +144,14 @@ def test_a_relative_root_survives_a_change_of_directory(tmp_path, monkeypatch):
         (lambda path: np.save(path, "a caption"), "holds strings.*name the other values in keys"),
     ],
 )
-def test_a_bad_file_is_named_and_can_be_left_out(tmp_path, damage, message):
+def test_a_bad_file_is_named_and_can_be_left_out(tmp_path, crowd, damage, message):
     damage(write_folder(tmp_path, clips([2, 2, 2])) / "s001/video.npy")
     with pytest.raises(ff.DataError, match=f"s001/video.npy {message}"):
         load(ff.open_folder(tmp_path))
-    assert load(ff.open_folder(tmp_path, keys="score"))["score"].shape == (3,)
+    assert load(ff.open_folder(tmp_path, keys="score"), range(3))["score"].shape == (3,)
 
 
-def test_a_broken_link_or_a_lost_sample_is_not_a_missing_value(tmp_path):
+def test_a_broken_link_or_a_lost_sample_is_not_a_missing_value(tmp_path, crowd):
     write_folder(tmp_path, clips([2, 2]))
     (tmp_path / "s001/video.npy").unlink()
     (tmp_path / "s001/video.npy").symlink_to("gone.npy")
@@ -166,12 +163,12 @@ def test_a_broken_link_or_a_lost_sample_is_not_a_missing_value(tmp_path):
         load(dataset, collate="pad")
 
 
-def test_a_file_that_changes_after_the_scan_is_refused(tmp_path, executor):
+def test_a_file_that_changes_after_the_scan_is_refused(tmp_path, crowd, executor):
     dataset = ff.open_folder(write_folder(tmp_path, clips([2, 2])))
     assert dataset.fields["video"].shape == (2, 4)
     np.save(tmp_path / "s001/video.npy", noise((9, 4)))
     with pytest.raises(ff.DataError, match="s001/video.npy went from"):
-        load(dataset, **executor)
+        load(dataset, [0, 1], **executor)
 
 
 def test_what_is_not_a_feature_folder_is_refused(tmp_path):
@@ -208,7 +205,7 @@ def test_stored_dtype_names_the_void_files_or_those_of_a_key(tmp_path):
         ff.open_folder(tmp_path, stored_dtype={"token": "bfloat16"})
 
 
-def test_an_appended_array_is_not_dropped_in_silence(tmp_path):
+def test_an_appended_array_is_not_dropped_in_silence(tmp_path, crowd):
     saved(tmp_path / "a/x.npy", np.arange(3))
     path = saved(tmp_path / "b/x.npy", np.arange(3))
     path.write_bytes(path.read_bytes() * 2)

@@ -1,5 +1,6 @@
 """Every container and axis layout gives NumPy's frames."""
 
+import itertools
 import os
 import pickle
 import re
@@ -15,7 +16,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import framefeed as ff
-from framefeed.formats import cache, decoders, npz
 from tests.formats.files import Plain, as_frames, frames_of, written
 from tests.support import assert_same, load, noise, run_python, saved
 
@@ -60,15 +60,9 @@ CONTAINERS = {
 }
 
 
-@pytest.fixture
-def tiny_cache(monkeypatch):
-    """Sizes at which small arrays take the paths of large ones."""
-    cache.kept.cache_clear()
-    monkeypatch.setattr(cache.kept.cache, "_Cache__maxsize", 2000)
-    monkeypatch.setattr(cache, "BLOCK_BYTES", 300)
-    monkeypatch.setattr(decoders, "_READ_BYTES", 16)
-    monkeypatch.setattr(npz, "_BLOCK_BYTES", 50)
-    monkeypatch.setattr(npz, "_MOST_BOOKMARKS", 4)
+def large(shape):
+    """Values that compress quickly, and differ along every axis."""
+    return np.resize(np.arange(65521, dtype="u2"), shape)
 
 
 def test_every_container_on_every_target(target, tmp_path):
@@ -91,12 +85,8 @@ def test_every_container_on_every_target(target, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*slow to read")
-@pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize("container", CONTAINERS)
-def test_any_axes_may_count_frames(request, tmp_path_factory, container, large):
-    if large:
-        request.getfixturevalue("tiny_cache")
-
+def test_any_axes_may_count_frames(tmp_path_factory, container):
     @settings(max_examples=20)
     @given(st.lists(st.integers(1, 5), min_size=1, max_size=5), st.booleans(), st.data())
     def check(shape, frames_last, data):
@@ -110,6 +100,19 @@ def test_any_axes_may_count_frames(request, tmp_path_factory, container, large):
         assert_same(load(dataset)["frames"], expected)
 
     check()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*slow to read")
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_any_axes_may_count_the_frames_of_an_array_too_large_to_cache(tmp_path, container):
+    array = large((3, 20, 30, 19_000))
+    source = CONTAINERS[container](tmp_path, array)
+    for frame_ndim, frames_last in itertools.product([1, 2, 3], [False, True]):
+        expected = as_frames(array, frame_ndim, frames_last)
+        picks = [len(expected) - 1, 0, 1, len(expected) // 2, 0]
+        dataset = ff.open_frames(source, frame_ndim=frame_ndim, frames_last=frames_last)
+        assert_same(load(dataset, picks)["frames"], expected[picks])
 
 
 @pytest.mark.parametrize("frame_ndim", [2, 3])
@@ -203,12 +206,10 @@ def test_an_ambiguous_container_lists_its_arrays(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*slow to read")
-@pytest.mark.parametrize("large", [False, True])
-def test_damage_in_a_deflated_member_is_found(request, tmp_path, large):
-    if large:
-        request.getfixturevalue("tiny_cache")
+@pytest.mark.parametrize("padding", [0, pytest.param(400_000, marks=pytest.mark.slow)])
+def test_damage_in_a_deflated_member_is_found(tmp_path, padding):
     array = np.frombuffer(np.random.default_rng(0).bytes(12_000), "u2").reshape(60, 100)
-    np.savez_compressed(path := tmp_path / "x.npz", scan=array)
+    np.savez_compressed(path := tmp_path / "x.npz", scan=np.pad(array, [(0, padding), (0, 0)]))
     content = bytearray(path.read_bytes())
     content[9000] ^= 1
     dataset = ff.open_frames(written(path, content))
@@ -289,6 +290,7 @@ def test_a_missing_filter_names_the_package(tmp_path, monkeypatch):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_an_installed_filter_is_loaded_without_being_asked(tmp_path):
     import hdf5plugin
 
@@ -315,14 +317,17 @@ def test_decoded_files_that_change_are_noticed_even_when_cached(tmp_path, contai
 
 
 @pytest.mark.filterwarnings("ignore:.*slow to read")
+@pytest.mark.extras
 @pytest.mark.parametrize("frames_last", [False, True])
-def test_zarr_and_h5py_objects(tmp_path, tiny_cache, frames_last):
-    zarr = pytest.importorskip("zarr")
-    store = zarr.create_array(tmp_path / "x.zarr", data=SCAN, chunks=(2, 2, 3, 3))
-    with h5py.File(hdf5(tmp_path / "x.h5", SCAN)) as file:
+def test_zarr_and_h5py_objects(tmp_path, frames_last):
+    import zarr
+
+    scan = large((3, 4, 600, 500))  # Too large to be read in one piece.
+    store = zarr.create_array(tmp_path / "x.zarr", data=scan, chunks=(2, 2, 300, 300))
+    with h5py.File(hdf5(tmp_path / "x.h5", scan)) as file:
         for source in store, file["data"]:
             frames = frames_of(source, PICKS, frame_ndim=2, frames_last=frames_last)
-            assert_same(frames, as_frames(SCAN, 2, frames_last)[PICKS])
+            assert_same(frames, as_frames(scan, 2, frames_last)[PICKS])
 
 
 def test_an_array_like_that_breaks_its_word_is_an_error():
@@ -332,18 +337,19 @@ def test_an_array_like_that_breaks_its_word_is_an_error():
         frames_of(source)
 
 
-def test_a_chunk_is_decoded_once_while_the_cache_holds_it(tiny_cache):
+def test_a_chunk_is_decoded_once_while_the_cache_holds_it():
     class Chunked(Plain):
-        chunks, reads = (4, 6, 5), 0
+        chunks, reads = (4, 1200, 1000), 0
 
         def __getitem__(self, key):
             self.reads += 1
             return super().__getitem__(key)
 
-    source = Chunked(np.tile(FRAMES, (10, 1, 1)))
+    frames = large(120)[:, None, None]  # 275 MiB once broadcast, so the first chunk is evicted.
+    source = Chunked(np.broadcast_to(frames, (120, 1200, 1000)))
     dataset = ff.open_frames(source)
     for frame in range(len(dataset)):
-        assert_same(dataset[frame]["frames"], FRAMES[frame % 12])
+        assert (dataset[frame]["frames"].numpy() == frame).all()
     assert source.reads == 30
     dataset[0]
     assert source.reads == 31
@@ -355,18 +361,16 @@ def test_a_chunk_is_decoded_once_while_the_cache_holds_it(tiny_cache):
         ("Fortran npy", False, "is in Fortran order.*np.ascontiguousarray"),
         ("npy", True, "frames on the last axes.*frames first"),
         ("HDF5", True, "frames on the last axes.*frames first"),
-        ("deflated", False, "compressed as one stream.*unzip"),
-        ("gzip HDF5", False, "chunks of 32 frames.*ff.Blocks"),
+        pytest.param("deflated", False, "compressed as one stream.*unzip", marks=pytest.mark.slow),
+        pytest.param("gzip HDF5", False, "chunks of 32 frames.*ff.Blocks", marks=pytest.mark.slow),
         ("Fortran npy", True, None),
         ("npy", False, None),
         ("HDF5", False, None),
     ],
 )
-def test_slow_layouts_warn_once_and_name_the_remedy(
-    tmp_path, monkeypatch, container, frames_last, message
-):
-    monkeypatch.setattr(cache, "CACHE_BYTES", 1 << 19)
-    array = noise((64, 128, 64), "u2")
+def test_slow_layouts_warn_once_and_name_the_remedy(tmp_path, container, frames_last, message):
+    compressed = container in ("deflated", "gzip HDF5")  # These warn from 256 MiB.
+    array = large((64, 33_000 if compressed else 128, 64))
     source = CONTAINERS[container](tmp_path, array)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

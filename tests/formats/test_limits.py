@@ -166,6 +166,7 @@ UNDER_A_CAP = """
 """
 
 
+@pytest.mark.slow
 def test_past_the_limits_the_refusal_needs_little_memory(tmp_path):
     long_header = b"\x93NUMPY\2\0\xff\xff\xff\xff"
     cases = {

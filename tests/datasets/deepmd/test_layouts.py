@@ -162,6 +162,7 @@ def test_the_index_does_not_grow_with_frames(tmp_path):
     assert peaks[2] < peaks[1] + 100_000
 
 
+@pytest.mark.slow
 def test_more_files_than_descriptors(tmp_path):
     write_system(tmp_path / "s", [1, 0], (2,) * 150, energy=1)
     script = """
