@@ -1,5 +1,6 @@
 """HDF5 gives the values that were written, or names the part that is missing."""
 
+import json
 import os
 import pickle
 import resource
@@ -9,8 +10,10 @@ import sys
 import h5py
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import framefeed as ff
+from framefeed.cli.main import app
 from tests.formats.files import as_frames, frames_of
 from tests.support import assert_same, load, noise, run_python
 
@@ -289,3 +292,41 @@ def test_what_is_not_numbers_is_called_by_its_name(tmp_path):
     for kind in "strings", "rows", "references", "records", "raw bytes":
         with pytest.raises(ff.DataError, match=f"scan.h5#/{kind} holds {kind}"):
             ff.open(f"{path}#{kind}")
+
+
+def errors_of(address):
+    result = CliRunner().invoke(app, ["check", "--json", str(address)])
+    errors = json.loads(result.stdout)["errors"]
+    assert result.exit_code == bool(errors)
+    return "\n".join(errors)
+
+
+def test_check_fails_on_a_missing_or_short_part(tmp_path):
+    _, second = halves(tmp_path)
+    sound = nested(tmp_path), series(tmp_path / "series.h5", "part%b.h5", "data")
+    external = part(tmp_path / "raw.h5", FRAMES, external=str(tmp_path / "pixels.bin"))
+    assert not any(map(errors_of, (*sound, external)))
+    with h5py.File(master := tmp_path / "master.h5", "w") as file:
+        file.update({f"data{n}": h5py.ExternalLink(f"part{n}.h5", "/data") for n in (0, 1)})
+    second.unlink()
+    os.truncate(tmp_path / "pixels.bin", 100)
+    assert "part1.h5" in errors_of(sound[0]) and "part1.h5" in errors_of(master)
+    assert "pixels.bin" in errors_of(external)
+
+
+def test_check_reports_what_was_never_written(tmp_path):
+    with h5py.File(path := tmp_path / "part.h5", "w") as file:
+        file.create_dataset("whole", data=FRAMES, chunks=(4, 3, 5))
+        file.create_dataset("plain", HALF, "u2")
+        cut = file.create_dataset("cut", HALF, "u2", chunks=(1, 2, 5))
+        cut[0], cut[1, :2] = 1, 1
+        layout = h5py.VirtualLayout(FRAMES.shape, "u2")
+        layout[:2] = h5py.VirtualSource(file["whole"])[:2]
+        layout[5] = h5py.VirtualSource(file["whole"])[5]
+        file.create_virtual_dataset("holes", layout)
+    assert not errors_of(f"{path}#whole")
+    assert "part.h5#/plain: its values were never written" in errors_of(f"{path}#plain")
+    assert "part.h5#/holes: indices 2 to 4 of axis 0" in errors_of(f"{path}#holes")
+    for address in f"{path}#cut", virtual(tmp_path / "scan.h5", [("part.h5", "cut")]):
+        expected = "part.h5#/cut: 3 of 6 blocks were never written, the first at index 1"
+        assert expected in errors_of(address)

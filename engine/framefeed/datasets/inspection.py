@@ -17,6 +17,8 @@ from framefeed.datasets.deepmd.systems import MIXED_TYPES, find_systems
 from framefeed.datasets.detect import layout_of
 from framefeed.datasets.frames import open_frames
 from framefeed.formats.address import expand
+from framefeed.formats.arrays import StoredArray
+from framefeed.formats.hdf5_gaps import never_written
 from framefeed.formats.npy import open_npy
 from framefeed.jit.records import CONSTANTS
 from framefeed.ops.stages import Random
@@ -33,12 +35,16 @@ def files_of(dataset: Dataset) -> list[File]:
     files: dict[File, None] = {}
     for column in contents(dataset).columns.values():
         for source in column.sources:
-            holder: object = source
-            for step in ("whole", "array", "holder", "file"):
-                holder = getattr(holder, step, holder)
-            if isinstance(holder, File):
-                files[holder] = None
+            holder = getattr(_array_behind(source), "holder", source)
+            if isinstance(file := getattr(holder, "file", holder), File):
+                files[file] = None
     return list(files)
+
+
+def _array_behind(source: object) -> StoredArray | None:
+    """The array that a decoder reads."""
+    array = getattr(getattr(source, "whole", source), "array", None)
+    return array if isinstance(array, StoredArray) else None
 
 
 def storage_of(column: Column) -> dict[str, Any]:
@@ -72,6 +78,8 @@ def gaps_in(dataset: Dataset) -> Iterator[str]:
         if None in column.shapes and data.names is not None:
             for name in compress(data.names, ~column.present()):
                 yield f"{data.part_names[0]}/{name} has no {field}.npy, which other samples have."
+        for array in filter(None, map(_array_behind, column.sources)):
+            yield from never_written(array)
 
 
 def salvage(path: str, frame_ndim: int | None, whole: _Opener, errors: _Errors) -> list[Dataset]:

@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -85,8 +86,10 @@ def has_systems(path: str, member: str | None) -> bool:
         return any(True for _ in _directories(path, nested=True))
     if format_of(path) != "hdf5":
         return False
-    with hdf5.reading(path) as handle:
+    # Whichever opener is chosen reports a link that leads nowhere.
+    with suppress(FileNotFoundError), hdf5.reading(path) as handle:
         return any(True for _ in _groups(handle.get("/" + (member or "").strip("/")), nested=True))
+    return False
 
 
 def _directories(root: str, nested: bool) -> Iterator[tuple[str, set[str], list[str]]]:
