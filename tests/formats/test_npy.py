@@ -105,8 +105,11 @@ def test_types_that_numpy_lacks(tmp_path, descr, dtype, named):
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.extras
 def test_what_ml_dtypes_really_writes(tmp_path, name):
-    array = X.astype(getattr(pytest.importorskip("ml_dtypes"), name))
+    import ml_dtypes
+
+    array = X.astype(getattr(ml_dtypes, name))
     path = saved(tmp_path / "x.npy", array)
     for frames in frames_of(path, stored_dtype=name), frames_of(array), frames_of(array.copy("F")):
         assert_same(frames.float(), array.astype("f4"))

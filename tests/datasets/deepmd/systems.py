@@ -4,7 +4,6 @@ import dataclasses
 
 import h5py
 import numpy as np
-import pytest
 import torch
 
 import framefeed as ff
@@ -48,9 +47,9 @@ def to_hdf5(root, path, **options):
 
 
 def peer(path, labels, **options):
-    data = pytest.importorskip("deepmd.utils.data").DeepmdData(
-        str(path), shuffle_test=False, **options
-    )
+    from deepmd.utils.data import DeepmdData
+
+    data = DeepmdData(str(path), shuffle_test=False, **options)
     for label in labels:
         arguments = dataclasses.asdict(label)
         name, source = arguments.pop("name"), arguments.pop("reduce")

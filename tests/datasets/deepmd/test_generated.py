@@ -83,6 +83,7 @@ def write_generated(draw, path):
 
 @settings(max_examples=40)
 @given(st.data())
+@pytest.mark.extras
 def test_generated_systems_equal_the_set_reader(executor, data):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "system")
@@ -96,6 +97,7 @@ def test_generated_systems_equal_the_set_reader(executor, data):
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=7), st.permutations(NAMES), st.booleans())
+@pytest.mark.extras
 def test_generated_systems_equal_the_frame_reader(types, type_map, sort_atoms):
     labels = [ff.Label("force", 3, atomic=True), ff.Label("energy", 1), ff.Label("hessian", 1)]
     with tempfile.TemporaryDirectory() as folder:
@@ -106,7 +108,8 @@ def test_generated_systems_equal_the_frame_reader(types, type_map, sort_atoms):
 
 @pytest.fixture(scope="module")
 def molecules():
-    dpdata = pytest.importorskip("dpdata")
+    import dpdata
+
     systems = []
     for seed, types in enumerate([[1, 0, 1], [2, 1, 0], [1, 1, 2, 0, 1]]):
         shapes = {"coords": (len(types), 3), "forces": (len(types), 3), "cells": (3, 3)}
@@ -130,6 +133,7 @@ def molecules():
         ("hdf5/mixed", {"atom_numb_pad": 4}),
     ],
 )
+@pytest.mark.extras
 def test_what_dpdata_writes_is_read_as_deepmd_reads_it(
     molecules, executor, tmp_path, kind, options
 ):

@@ -37,6 +37,7 @@ def test_no_system_is_left_out(real_data):
 
 
 @pytest.mark.parametrize("pattern", SYSTEMS)
+@pytest.mark.extras
 def test_every_frame_is_deepmds(real_data, executor, pattern):
     labels = [*BASIC, *SYSTEMS[pattern]]
     for path in (real_data / "deepmd").glob(pattern):
@@ -50,6 +51,7 @@ def test_every_frame_is_deepmds(real_data, executor, pattern):
 
 # Only the set reader accepts the flattened aparam.npy in `fparam`.
 @pytest.mark.parametrize("pattern", [pattern for pattern in SYSTEMS if pattern != "fparam"])
+@pytest.mark.extras
 def test_shapes_and_translated_types_are_those_of_the_frame_reader(real_data, pattern):
     path = max((real_data / "deepmd").glob(pattern))
     names = ff.open_deepmd(path, fields=[]).type_map
@@ -60,6 +62,7 @@ def test_shapes_and_translated_types_are_those_of_the_frame_reader(real_data, pa
 @pytest.mark.parametrize(
     ("system", "key"), [("water/data_1", "force"), ("type-sel", "atom_dipole")]
 )
+@pytest.mark.extras
 def test_a_loader_feeds_a_training_step(real_data, target, system, key):
     path, labels = real_data / "deepmd" / system, [*BASIC, *SYSTEMS["type-sel"]]
     data = peer(path, labels)
