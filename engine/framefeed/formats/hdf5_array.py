@@ -69,7 +69,7 @@ class Hdf5Array:
         """HDF5 keeps each virtual source open until the dataset is closed, and reads those that it
         then cannot open as fill values. So close it whenever it has taken half the descriptors."""
         *before, last = (key if isinstance(key, tuple) else (key,)) or (slice(None),)
-        waiting, frames = deque(range(self.shape[len(before)])[last]), []
+        waiting, frames = deque(range(*last.indices(self.shape[len(before)]))), []
         while waiting:
             spare = at_first = _spare_descriptors()
             with self._dataset() as dataset:
