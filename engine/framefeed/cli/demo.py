@@ -49,12 +49,12 @@ def _stream(
         raise ff.DataError(f"{title} has no frames.")
     if not quiet:
         say(title)
-    options = {"device": device, "backend": backend, "collate": packing_all(dataset)}
-    make = partial(ff.Loader, dataset, shuffle=True, rank=0, world_size=1, **options)
+    options: dict[str, Any] = {"device": device, "backend": backend, "rank": 0, "world_size": 1}
+    make = partial(ff.Loader, dataset, shuffle=True, collate=packing_all(dataset), **options)
     with progress_bar("Compiling and streaming", 100, shown=not quiet) as advance:
-        with make(1, seed=1) as loader:  # Kernels are compiled outside the timing.
+        with make(batch_size=1, seed=1) as loader:  # Kernels are compiled outside the timing.
             frame_bytes = sum(tensor.nbytes for tensor in next(iter(loader)).values())
-        with make(_batch_size(dataset, frame_bytes)) as loader:
+        with make(batch_size=_batch_size(dataset, frame_bytes)) as loader:
             frames, nbytes = _rates(loader, _EPOCHS * len(dataset), advance)
             settings, routes = engine_of(loader).settings, loader.stats.bytes_by_route
     route = max(routes, key=routes.__getitem__, default="none")
