@@ -219,6 +219,11 @@ def device_class(gpu):
             held = [t for t in (target, source) if t.untyped_storage().data_ptr() not in gpu.blocks]
             gpu.current().enqueue(lambda _=held: ctypes.memmove(to, start, nbytes))
 
+        def copy_bytes(self, target, source, nbytes, stream):
+            enter("copy")
+            assert stream is gpu.current()
+            stream.enqueue(lambda: ctypes.memmove(target, source, nbytes))
+
         def load(self, variant):
             enter("load")
             return variant, kernels.build(variant)

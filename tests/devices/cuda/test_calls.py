@@ -137,7 +137,7 @@ def test_the_driver_has_the_functions_and_constants_that_are_used():
     from cuda.bindings import cufile, driver
 
     names = re.findall(r'_driver\(\s*"(cu[A-Za-z]+)', inspect.getsource(hardware))
-    assert len(set(names)) == 6
+    assert len(set(names)) == 7
     assert all(callable(getattr(driver, name)) for name in names)
     assert driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED == RELAXED
     assert driver.CUstream_flags.CU_STREAM_NON_BLOCKING == NON_BLOCKING

@@ -87,7 +87,7 @@ class Stream:
 
 
 class Device:
-    """One GPU. `empty`, `pinned`, `copy`, `load`, `launch` and `wait` belong inside `using`."""
+    """One GPU. What allocates, copies, loads, launches or waits belongs inside `using`."""
 
     def __init__(self, index: int) -> None:
         require("cupy")
@@ -140,6 +140,11 @@ class Device:
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """Queue a copy between pinned and device memory."""
         target.copy_(source, non_blocking=True)
+
+    def copy_bytes(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
+        """As `copy`, by address and keeping the GIL. The caller keeps both buffers alive."""
+        addresses = c_void_p(target), c_void_p(source)
+        _driver("cuMemcpyAsync", *addresses, c_size_t(nbytes), c_void_p(stream.handle))
 
     def load(self, variant: Variant) -> Any:
         return _kernel(variant, self.index, self.architecture)

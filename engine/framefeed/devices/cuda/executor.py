@@ -13,13 +13,13 @@ from framefeed.base.dtypes import Array, Ints, to_numpy
 from framefeed.base.threads import ALONE, Workers
 from framefeed.devices.cuda import device as hardware
 from framefeed.devices.cuda import known
+from framefeed.devices.cuda.control import send_jobs
 from framefeed.devices.cuda.first_use import cause_of_failure
 from framefeed.devices.cuda.lane import Lane
 from framefeed.devices.cuda.launch import launch_of
 from framefeed.devices.cuda.routing import Routing
 from framefeed.devices.cuda.slabs import carve
 from framefeed.devices.executor import Batch, Chunk
-from framefeed.jit.records import ALIGNMENT, JOB, Records
 from framefeed.ops.stages import Types, Variant
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Output, Plan
@@ -131,19 +131,19 @@ class CudaExecutor:
         fields = len(plan.before)
         jobs, readers = plan.jobs(targets[:fields], self._constants, scratch)
         jobs["source"][readers] = fetched.addresses
-        control, address, jobs = _send_jobs(lane, jobs, made, targets[fields:])
-        first_job = [*plan.first_job.tolist(), len(jobs)]
-        for number, stage in enumerate(self._stages):
-            first, last = first_job[number : number + 2]
-            if last > first and (largest := int(jobs["room"][first:last].max())):
-                at = address + ALIGNMENT + first * JOB.itemsize
-                launch = launch_of(stage, self._params[number], at, last - first, largest, address)
-                self._device.launch(self._kernels[number], launch, lane.stream)
+        sent = send_jobs(lane, jobs, plan.first_job, made, targets[fields:])
+        launches = zip(self._stages, self._kernels, self._params, sent.stages, strict=True)
+        for stage, kernel, params, (first, count, largest) in launches:
+            if largest:
+                launch = launch_of(
+                    stage, params, sent.job_address(first), count, largest, sent.address
+                )
+                self._device.launch(kernel, launch, lane.stream)
         if self._may_refuse:
             lane.download("control", 8)
             self._device.wait(lane.stream)
-            if refused := int(control[0]):
-                raise plan.bad_value((refused - address - ALIGNMENT) // JOB.itemsize)
+            if (refused := sent.refused_job()) is not None:
+                raise plan.bad_value(refused)
         return fetched.routes
 
     def _fetch(self, lane: Lane, plan: Plan, workers: Workers) -> Fetched:
@@ -210,31 +210,3 @@ def require_right(variant: Variant, index: int) -> None:
             f'The kernel {variant} does not work on cuda:{index} ({cause}). Use device="cpu", and '
             "report this with the output of `framefeed doctor`."
         )
-
-
-def _send_jobs(
-    lane: Lane, jobs: Records, made: Sequence[Output], targets: Ints
-) -> tuple[Ints, int, Records]:
-    """Upload the error word, the jobs and what planning `made`, adding jobs that deliver the last.
-
-    Returns the pinned block, its address on the device, and all the jobs.
-    """
-    contents = [output.values for output in made if output.values is not None]
-    count = len(jobs) + targets.size
-    start = ALIGNMENT + count * JOB.itemsize
-    nbytes = start + sum((values.nbytes + ALIGNMENT - 1) & -ALIGNMENT for values in contents)
-    block, _ = lane.pinned("control", nbytes)
-    address = lane.on_device("control", nbytes)
-    control = block.view(np.int64)
-    control[0] = 0
-    table = block[ALIGNMENT:start].view(JOB)
-    table[: len(jobs)], table[len(jobs) :] = jobs, 0
-    copies = table[len(jobs) :].reshape(targets.shape)
-    for output, values, copy, target in zip(made, contents, copies, targets, strict=True):
-        block[start : start + values.nbytes] = values.view(np.uint8)
-        edges = output.before * values.itemsize
-        copy["source"], copy["target"] = address + start + edges[:-1], target
-        copy["count"] = copy["room"] = np.diff(edges)
-        start += (values.nbytes + ALIGNMENT - 1) & -ALIGNMENT
-    lane.upload("control", nbytes)
-    return control, address, table

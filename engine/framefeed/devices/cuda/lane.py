@@ -28,7 +28,7 @@ class Lane:
         self._device, self._registers = device, routing.state.used
         self.stream = device.new_stream()
         self.direct = DirectReader(files, routing.open, partial(device.using, self.stream))
-        self._pinned: dict[str, tuple[torch.Tensor, Array]] = {}
+        self._pinned: dict[str, tuple[Array, int]] = {}
         self._on_device: dict[str, torch.Tensor] = {}
         self._transport: Transport | None = None
         self._landing: torch.Tensor | None = None
@@ -38,12 +38,12 @@ class Lane:
 
     def pinned(self, purpose: str, nbytes: int) -> tuple[Array, int]:
         """Host memory for `upload`, and its address."""
-        if purpose not in self._pinned or len(self._pinned[purpose][1]) < nbytes:
+        if purpose not in self._pinned or len(self._pinned[purpose][0]) < nbytes:
             self._pinned.pop(purpose, None)
             buffer = self._device.pinned(roomy(nbytes))
-            self._pinned[purpose] = buffer, buffer.numpy()
-        buffer, array = self._pinned[purpose]
-        return array[:nbytes], buffer.data_ptr()
+            self._pinned[purpose] = buffer.numpy(), buffer.data_ptr()
+        array, address = self._pinned[purpose]
+        return array[:nbytes], address
 
     def on_device(self, purpose: str, nbytes: int) -> int:
         """The address of device memory for this lane's stream."""
@@ -54,13 +54,14 @@ class Lane:
 
     def upload(self, purpose: str, nbytes: int) -> int:
         """Queue a copy of the pinned buffer to the device, and return its address there."""
-        address = self.on_device(purpose, nbytes)
-        self._device.copy(self._on_device[purpose][:nbytes], self._pinned[purpose][0][:nbytes])
-        return address
+        target = self.on_device(purpose, nbytes)
+        self._device.copy_bytes(target, self._pinned[purpose][1], nbytes, self.stream)
+        return target
 
     def download(self, purpose: str, nbytes: int) -> None:
         """Queue a copy of the first bytes of the device buffer back to the pinned one."""
-        self._device.copy(self._pinned[purpose][0][:nbytes], self._on_device[purpose][:nbytes])
+        source = self.on_device(purpose, nbytes)
+        self._device.copy_bytes(self._pinned[purpose][1], source, nbytes, self.stream)
 
     def upload_with_dali(self, pinned: Array) -> int:
         """As `upload`, for bytes from `pinned`."""

@@ -66,12 +66,17 @@ class Routing:
 
     def _served_by_gds(self, sources: list[int]) -> tuple[list[int], gds.CuFileState]:
         mounted = mounts.mounts() if sources else {}
-        kinds = {i: mounts.file_system(self._files.by_id[i].name, mounted) for i in sources}
+
+        def kind(source: int) -> str:
+            return mounts.file_system(self._files.by_id[source].name, mounted)
+
         # Starting cuFile is slow, and takes device memory.
-        state = cufile_state() if gds.CAPABLE & set(kinds.values()) else gds.CuFileState()
+        capable = any(kind(source) in gds.CAPABLE for source in sources)
+        state = cufile_state() if capable else gds.CuFileState()
         if state.error:
             self._give_up(f"cuFile did not start: {state.error}")
-        return [source for source, kind in kinds.items() if state.serves(kind)], state
+        set_up = state.module or state.peer_to_peer
+        return [source for source in sources if set_up and state.serves(kind(source))], state
 
     def choose(self, extents: Records, fields: int) -> Ints:
         """The positions of the extents to read directly. Each field is decided as a whole."""

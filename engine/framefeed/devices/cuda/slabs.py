@@ -42,8 +42,7 @@ def carve(output: Output, empty: Callable[[Shape, torch.dtype], torch.Tensor]) -
             tensors.append(slabs[-1])
         else:
             slabs.append(empty((layout.nbytes // dtype.itemsize,), dtype))
-            views = compress(_unflatten_dense_tensors(slabs[-1], layout.models), layout.is_batch)  # type: ignore[no-untyped-call]
-            tensors += map(_independent, views, layout.shapes)
+            tensors += _views(slabs[-1], layout)
         addresses += map(slabs[-1].data_ptr().__add__, layout.offsets)
     if output.values is not None:
         for slab in slabs:
@@ -70,12 +69,16 @@ class _Layout:
         self.models: list[torch.Tensor] = []
         """The shapes of the batches and of the gaps between them, in order."""
         self.is_batch: list[bool] = []
+        self.empty: list[int] = []
+        """The batches that have no elements."""
         self.nbytes = 0
 
     def add(self, shape: Shape, nbytes: int, itemsize: int) -> None:
         if gap := -self.nbytes % ALIGNMENT:
             self.models.append(_model((gap // itemsize,)))
             self.is_batch.append(False)
+        if not nbytes:
+            self.empty.append(len(self.shapes))
         self.shapes.append(shape)
         self.offsets.append(self.nbytes + gap)
         self.models.append(_model(shape))
@@ -100,12 +103,17 @@ def _model(shape: Shape) -> torch.Tensor:
     return torch.from_numpy(np.ndarray(shape, np.uint8, bytearray(1), strides=(0,) * len(shape)))
 
 
-def _independent(view: torch.Tensor, shape: Shape) -> torch.Tensor:
-    """The view with a version of its own, so that editing it breaks no other's `backward()`."""
-    tensor = view.data if 0 not in shape else view.view(shape).data  # Older torch flattens these.
-    alone = _Alone(tensor)
-    tensor.__dict__ = {"__reduce_ex__": alone.reduce, "__deepcopy__": alone.copy}
-    return tensor
+def _views(slab: torch.Tensor, layout: _Layout) -> list[torch.Tensor]:
+    # Made out of autograd's sight, each has a version of its own, so that editing one batch does
+    # not break `backward()` through another.
+    with torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
+        parts = _unflatten_dense_tensors(slab, layout.models)  # type: ignore[no-untyped-call]
+        views: list[torch.Tensor] = list(compress(parts, layout.is_batch))
+        for batch in layout.empty:  # Older torch flattens these.
+            views[batch] = views[batch].view(layout.shapes[batch])
+    for view in views:
+        view.__dict__ = {"__reduce_ex__": (alone := _Alone(view)), "__deepcopy__": alone}
+    return views
 
 
 class _Alone(weakref.ref[torch.Tensor]):
@@ -113,12 +121,9 @@ class _Alone(weakref.ref[torch.Tensor]):
 
     __slots__ = ()
 
-    def copy(self, memo: object = None) -> torch.Tensor:
-        tensor = self()
-        assert tensor is not None
-        twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        vars(twin).update((k, v) for k, v in vars(tensor).items() if not k.startswith("__"))
-        return twin
-
-    def reduce(self, protocol: int) -> Any:
-        return self.copy().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+    def __call__(self, protocol_or_memo: object) -> Any:  # type: ignore[override]
+        view = super().__call__()
+        assert view is not None
+        twin = view.detach().clone().requires_grad_(view.requires_grad)
+        vars(twin).update(item for item in vars(view).items() if item[1] is not self)
+        return twin.__reduce_ex__(protocol_or_memo) if isinstance(protocol_or_memo, int) else twin  # type: ignore[no-untyped-call]
