@@ -6,6 +6,6 @@ WORKDIR /opt/framefeed
 COPY . .
 RUN python docker/install.py
 
-# kvikio's default of one thread keeps one read in flight, too few for NVMe.
+# For direct reads without GDS: kvikio's default of one thread keeps one read in flight.
 ENV KVIKIO_NTHREADS=8
 CMD ["framefeed", "doctor"]
