@@ -17,6 +17,7 @@ def report_of(capsys, path, code=0):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_it_works_with_no_nvidia_package(tmp_path):
     script = """
         import sys

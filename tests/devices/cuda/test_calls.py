@@ -144,6 +144,7 @@ def test_the_driver_has_the_functions_and_constants_that_are_used():
     assert cufile.DriverStatusFlags.NVME_SUPPORTED == gds.NVME
 
 
+@pytest.mark.slow
 def test_cupy_takes_the_module_and_launch_arguments_as_far_as_the_driver():
     """A wrong name or type would fail sooner, and with another error."""
     script = """

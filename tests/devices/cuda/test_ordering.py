@@ -225,7 +225,8 @@ def test_a_slow_consumer_on_another_stream_reads_its_own_batches(simulated, tmp_
 def test_an_early_exit_leaves_nothing_running(simulated, tmp_path, io):
     simulated.kvikio.posix = False
     with loader_of(tmp_path, io=io) as loader:
-        for stop in (1, 2, 5):
+        for epoch, stop in enumerate((1, 2, 5)):
+            loader.set_epoch(epoch)
             for batch in itertools.islice(loader, stop):
                 assert_same(batch["frames"], FRAMES[batch["frame_index"].numpy()])
     kvikio = simulated.kvikio

@@ -106,7 +106,7 @@ def _model(shape: Shape) -> torch.Tensor:
 def _views(slab: torch.Tensor, layout: _Layout) -> list[torch.Tensor]:
     # Made out of autograd's sight, each has a version of its own, so that editing one batch does
     # not break `backward()` through another.
-    with torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
+    with torch._C._AutoDispatchBelowADInplaceOrView():
         parts = _unflatten_dense_tensors(slab, layout.models)  # type: ignore[no-untyped-call]
         views: list[torch.Tensor] = list(compress(parts, layout.is_batch))
         for batch in layout.empty:  # Older torch flattens these.
