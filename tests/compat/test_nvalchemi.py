@@ -219,15 +219,18 @@ def test_in_memory_transforms_each_chunk_once_and_closes_the_reader():
     assert sizes == [4, 3]
 
 
-def test_in_memory_shares_the_batchs_tensors_but_for_its_wide_neighbour_list():
+@pytest.mark.parametrize("shared", [True, False])
+def test_in_memory_keeps_only_those_of_the_batchs_tensors_that_cannot_move(shared):
     whole = data.Batch.from_raw_dicts(graphs())
+    if shared:
+        whole["positions"].share_memory_()
     ours = compat.InMemoryDataset(whole)
     positions, neighbours = (
         weakref.ref(whole[k].untyped_storage()) for k in ("positions", "neighbor_list")
     )
     del whole
     gc.collect()
-    assert (positions() is None, neighbours() is None) == (False, True)
+    assert (positions() is None, neighbours() is None) == (not shared, True)
     assert_same(ours[2][0].neighbor_list, graphs()[2]["neighbor_list"])
 
 

@@ -1,4 +1,4 @@
-"""NVIDIA's packages, which are imported only when something needs them."""
+"""Optional packages, which are imported only when something needs them."""
 
 import importlib
 import importlib.util
@@ -9,10 +9,15 @@ _PACKAGES = {
     "kvikio": ("kvikio", "kvikio-cu12", "kvikio-cu13"),
     "cupy": ("CuPy", "cupy-cuda12x", "cupy-cuda13x"),
 }
+_EXTRAS = dict.fromkeys(["imagecodecs", "mrcfile", "tifffile"], "formats")
 
 
-def _package(module: str) -> tuple[str, str, str]:
-    return next(names for root, names in _PACKAGES.items() if module.startswith(root))
+def _package(module: str) -> tuple[str, str]:
+    """What a module's package is called, and how to install it."""
+    if module in _EXTRAS:
+        return module, f"pip install {module}, or framefeed's extra [{_EXTRAS[module]}]"
+    name, for_12, for_13 = next(v for root, v in _PACKAGES.items() if module.startswith(root))
+    return name, f"pip install {for_12} (CUDA 12) or {for_13} (CUDA 13)"
 
 
 def installed(module: str) -> bool:
@@ -23,8 +28,7 @@ def installed(module: str) -> bool:
 
 
 def install_hint(module: str) -> str:
-    _, for_12, for_13 = _package(module)
-    return f"pip install {for_12} (CUDA 12) or {for_13} (CUDA 13)"
+    return _package(module)[1]
 
 
 def require(module: str) -> Any:

@@ -62,6 +62,12 @@ class StoredArray(NamedTuple):
     """The element type, where the container names one that NumPy lacks."""
     gap: int = 0
     """Bytes that follow each entry of the first axis."""
+    frame_ndim: int | None = None
+    """The axes of one frame, where the format knows them. The user's option overrules it."""
+    frames_last: bool = False
+    """Whether the format says that the last axes count the frames."""
+    scan_shape: Shape | None = None
+    """The scan's axes, where metadata or a side file gives them."""
 
     @property
     def size(self) -> int:

@@ -28,7 +28,7 @@ _STEP_GRAPHS = 1024
 class InMemoryDataset(Graphs):
     """Takes the arguments of nvalchemi's `InMemoryDataset`, and gives equal batches.
 
-    The tensors of a CPU batch are shared, not copied, so they must not be edited afterwards. Other
+    The batch's tensors are copied, unless they are in shared memory. Other
     `options` are `ff.Feed`'s: `resident=True` keeps the graphs on the GPU.
     """
 

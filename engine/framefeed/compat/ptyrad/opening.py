@@ -62,7 +62,7 @@ def _source(meas_params: Mapping[str, Any], expected: Shape) -> Any:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
     suffix = os.path.splitext(path)[1].lower()
     if suffix == ".npy":
-        return path
+        return f"{path}#0"  # As np.load, which ignores arrays that were appended.
     if suffix == ".raw":
         gap = meas_params.get("gap")
         return Raw(
