@@ -144,3 +144,10 @@ def test_repr_shows_the_ops():
     assert repr(plain).endswith("frames: float32 (3, 3)")
     assert repr(scaled).endswith("after Cast(dtype=torch.float64), Scale(gain=2, offset=0.0)")
     assert repr(ff.concat([plain, scaled])).endswith("after ops that differ by part")
+
+
+def test_generated_frames_keep_their_values_when_reversed_picked_and_resident():
+    made = ff.synthetic(9, {"frames": 3})
+    joined = ff.concat([made.subset(slice(None, None, -2)), ff.open_frames(VALUES)])
+    expected = torch.cat([load(made, [2, 6])["frames"], torch.from_numpy(VALUES[:1])])
+    assert_same(load(joined.subset([3, 1, 5]), resident=True)["frames"], expected)

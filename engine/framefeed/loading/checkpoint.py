@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -13,7 +13,6 @@ import numpy as np
 from framefeed.base.buffers import require_memory
 from framefeed.base.dtypes import Array
 from framefeed.base.errors import whole_number
-from framefeed.base.indices import as_array
 from framefeed.base.threads import ALONE
 from framefeed.datasets.dataset import Contents
 from framefeed.devices.cpu.executor import CpuExecutor
@@ -23,21 +22,28 @@ from framefeed.order import ALGORITHM, STEADY_ALGORITHM
 from framefeed.order.budget import Budget
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
+from framefeed.plan.column import Column
 from framefeed.plan.spec import BatchSpec
 
 VERSION = 1
 _MOST_EARLY_BYTES = 1 << 28  # Of a frame, stored and delivered.
-_DIGEST_STEP = 1 << 18  # A slice's frames are a range, which must not become one table.
+_DIGEST_STEP = 1 << 18
 
 
-def _digest(*arrays: Array | range) -> str:
+def _digest(*arrays: Array | Iterator[Array]) -> str:
+    """An array may be given in pieces."""
     digest = hashlib.blake2b(digest_size=8)
     for array in arrays:
-        for first in range(0, len(array), _DIGEST_STEP):
-            piece = as_array(array[first : first + _DIGEST_STEP])
+        for piece in array if isinstance(array, Iterator) else [array]:
             digest.update(piece.astype(piece.dtype.newbyteorder("<")).tobytes())
         digest.update(b"|")
     return digest.hexdigest()
+
+
+def _numbers(column: Column) -> Iterator[Array]:
+    """What a subset picks, in pieces, because a slice has no table."""
+    for first in range(0, len(column), _DIGEST_STEP):
+        yield column.offsets(np.arange(first, min(first + _DIGEST_STEP, len(column))))
 
 
 class Fingerprint:
@@ -56,7 +62,8 @@ class Fingerprint:
     @cached_property
     def digest(self) -> str:
         data, sample, self._sample = self._data, self._sample, None
-        return _digest(*data.membership, *(data.origin or ())[:1], *(sample or _two_frames(data)))
+        picked = [_numbers(data.numbering.column)] if data.numbering else []
+        return _digest(*data.membership, *picked, *(sample or _two_frames(data)))
 
 
 def _two_frames(data: Contents) -> list[Array]:

@@ -45,7 +45,7 @@ class GatheringFeed(Feed):
     def prefetch_fused_batches(self, index_lists: Iterable[Any], stream: Any = None) -> None:
         engine, index_lists = self._engine, list(index_lists)
         if engine.settings.device.type == "cpu" and (request := request_of(index_lists, len(self))):
-            small = len(request.frames) * engine.spec.frame_bytes <= _MOST_BYTES
+            small = engine.footprint.at_most(request, _MOST_BYTES) <= _MOST_BYTES
             with self._lock:
                 if small and len(self._queue) < 2:
                     waiting = _Waiting(engine, request)

@@ -62,10 +62,10 @@ class _Needed(NamedTuple):
 def _needed(column: Column) -> _Needed:
     frames, index, starts = None, None, column.starts
     if column.index is not None:
-        used = as_array(column.index)
+        used = column.index
         frames = np.unique(used)
         # Generated frames are made from their numbers, so none of their run may be left out.
-        for run in np.flatnonzero((column.runs["nbytes"] == 0) & (column.runs["stride"] > 0)):
+        for run in np.flatnonzero((column.runs["nbytes"] == 0) & (column.runs["stride"] != 0)):
             if column.runs["nbytes"].any():
                 frames = np.union1d(frames, np.arange(*column.starts[run : run + 2]))
         index = np.searchsorted(frames, used)
