@@ -1,6 +1,5 @@
 """Members of an npz archive: stored ones by extent, deflated ones by decoding."""
 
-import struct
 import zipfile
 import zlib
 from functools import partial
@@ -9,15 +8,13 @@ from typing import Any, BinaryIO, NamedTuple
 import cachetools.func
 import numpy as np
 
-from framefeed.base.dtypes import Array
+from framefeed.base.dtypes import Array, Shape
 from framefeed.base.errors import DataError
-from framefeed.formats import cache
-from framefeed.formats.arrays import StoredArray, blames_content, choose_member
+from framefeed.formats import cache, zips
+from framefeed.formats.arrays import StoredArray, choose_member
 from framefeed.formats.npy import described, read_header
 from framefeed.read.stores import File
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-_MEMBER_SIGNATURE = b"PK\x03\x04"
 _TAIL_BYTES = 4096
 _BLOCK_BYTES = 1 << 20
 _INPUT_BYTES = 1 << 14
@@ -26,41 +23,39 @@ _MOST_EXPANSION = 1040  # No deflate stream grows more than this.
 
 
 def recognises(path: str, lead: bytes) -> bool:
-    return lead[:4] in (_MEMBER_SIGNATURE, b"PK\x05\x06")
+    return zips.is_zip(lead)
 
 
 def arrays(path: str, member: str | None) -> list[StoredArray]:
     """One member, or the only one."""
     file = File.at(path)
-    try:
-        with file.open() as stream:
-            stream.seek(max(file.size - _TAIL_BYTES, 0))
-            entries = _directory(file, stream.read(_TAIL_BYTES))
-            member = choose_member(path, member and member.strip("/").removesuffix(".npy"), entries)
-            name, entry = f"{path}#{member}", entries[member]
-            if entry.flag_bits & 1 or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
-                raise DataError(
-                    f"{name} is encrypted, or compressed by a method other than deflate. "
-                    "Unpack the archive."
-                )
-            stream.seek(entry.header_offset)
-            signature, *extras = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
-            if signature != _MEMBER_SIGNATURE:
-                raise zipfile.BadZipFile(f"{entry.filename} is not where the directory says")
-            start = stream.seek(entry.header_offset + _LOCAL_HEADER.size + sum(extras))
-            with zipfile.ZipExtFile(stream, "r", entry) as content:
-                if entry.compress_type == zipfile.ZIP_STORED:
-                    size = min(entry.file_size, entry.compress_size, file.size - start)
-                    return [described(read_header(content, name, size), name, file, start)]
-                header = read_header(
-                    content, name, min(entry.file_size, file.size * _MOST_EXPANSION)
-                )
-    except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError,
-            NotImplementedError, OverflowError) as error:  # fmt: skip
-        if not blames_content(error):
-            raise
-        raise DataError(f"{path} is a truncated or damaged npz archive ({error}).") from None
-    return [described(header, name, Deflated(file, name, start, entry.file_size, entry.CRC), 0)]
+    with zips.damage_reported(path, "npz"), file.open() as stream:
+        entries = _entries(file, stream)
+        member = choose_member(path, member and member.strip("/").removesuffix(".npy"), entries)
+        return [_array(file, stream, entries[member], f"{path}#{member}")]
+
+
+def members(path: str) -> dict[str, Shape]:
+    file = File.at(path)
+    with zips.damage_reported(path, "npz"), file.open() as stream:
+        entries = _entries(file, stream).items()
+        return {key: _array(file, stream, entry, f"{path}#{key}").shape for key, entry in entries}
+
+
+def _array(file: File, stream: BinaryIO, entry: zipfile.ZipInfo, name: str) -> StoredArray:
+    zips.require_readable(entry, name)
+    start = zips.seek_content(stream, entry.header_offset, entry.filename)
+    with zipfile.ZipExtFile(stream, "r", entry) as content:
+        if entry.compress_type == zipfile.ZIP_STORED:
+            size = min(entry.file_size, entry.compress_size, file.size - start)
+            return described(read_header(content, name, size), name, file, start)
+        header = read_header(content, name, min(entry.file_size, file.size * _MOST_EXPANSION))
+    return described(header, name, Deflated(file, name, start, entry.file_size, entry.CRC), 0)
+
+
+def _entries(file: File, stream: BinaryIO) -> dict[str, zipfile.ZipInfo]:
+    stream.seek(max(file.size - _TAIL_BYTES, 0))
+    return _directory(file, stream.read(_TAIL_BYTES))
 
 
 @cachetools.func.lru_cache(maxsize=16)

@@ -1,7 +1,9 @@
 """The formats that framefeed knows, and which of them a path has."""
 
-from typing import Protocol
+import os
+from typing import Protocol, runtime_checkable
 
+from framefeed.base.dtypes import Shape
 from framefeed.formats import hdf5, npy, npz
 from framefeed.formats.arrays import StoredArray
 from framefeed.read.stores import File
@@ -19,11 +21,40 @@ class Format(Protocol):
         """The arrays whose frames, end to end, the address `path#member` stands for."""
 
 
+@runtime_checkable
+class FolderFormat(Protocol):
+    """A format that may also be a directory."""
+
+    def recognises_folder(self, path: str) -> bool: ...
+
+
+@runtime_checkable
+class Container(Protocol):
+    """A format whose files may hold several arrays."""
+
+    def members(self, path: str) -> dict[str, Shape]:
+        """The shape of each array, by what follows the `#` in its address."""
+
+
 FORMATS: dict[str, Format] = {"npy": npy, "npz": npz, "hdf5": hdf5}
 
 
-def format_of(path: str) -> str:
-    """The first format that recognises the file. What none does counts as a bad .npy file."""
+def recognised(path: str) -> str | None:
+    """The first format that recognises the file or directory, if any does."""
+    if os.path.isdir(path):
+        folders = ((name, f) for name, f in FORMATS.items() if isinstance(f, FolderFormat))
+        return next((name for name, known in folders if known.recognises_folder(path)), None)
     with File.at(path).open() as stream:
         lead = stream.read(_LEAD_BYTES)
-    return next((name for name, known in FORMATS.items() if known.recognises(path, lead)), "npy")
+    return next((name for name, known in FORMATS.items() if known.recognises(path, lead)), None)
+
+
+def format_of(path: str) -> str:
+    """The format that opens a path. What none recognises counts as a bad .npy file."""
+    return recognised(path) or "npy"
+
+
+def members_of(path: str) -> dict[str, Shape]:
+    """The shape of each array in a container, by its `#` selector. Other formats have none."""
+    known = FORMATS[format_of(path)]
+    return known.members(path) if isinstance(known, Container) else {}
