@@ -10,6 +10,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Shape
 from framefeed.base.errors import DataError
+from framefeed.formats.blocks import BlockArray
 from framefeed.read.sources import Memory
 from framefeed.read.stores import File
 
@@ -54,7 +55,7 @@ class StoredArray(NamedTuple):
     name: str
     shape: Shape
     dtype: np.dtype[Any]
-    holder: File | Memory | Strided | ByteStore | ArrayLike
+    holder: File | Memory | Strided | ByteStore | BlockArray | ArrayLike
     offset: int = 0
     fortran: bool = False
     """Whether the plain bytes are in column-major order, and that makes a difference."""
