@@ -60,3 +60,13 @@ def test_what_is_unclear_is_refused_with_a_way_out(tmp_path):
         write_folder(tmp_path / "splits" / name, clips([1]))
     with pytest.raises(ff.DataError, match="matches 2 .* ff.concat"):
         ff.open(tmp_path / "splits/*")
+
+
+def test_options_go_to_the_opener_that_is_chosen(tmp_path):
+    assert len(ff.open(saved(tmp_path / "scan.npy", noise((2, 3, 4, 4))), frame_ndim=2)) == 6
+    folder = write_folder(tmp_path / "clips", clips([1, 2]))
+    assert list(ff.open(folder, keys=["score"]).fields) == ["score"]
+    write_system(tmp_path / "water", [0, 1], type_map=["O", "H"])
+    assert ff.open(tmp_path / "water", type_map=["H", "O"]).type_map == ["H", "O"]
+    with pytest.raises(TypeError, match="water holds DeePMD .* no option 'frame_ndim'.* type_map"):
+        ff.open(tmp_path / "water", frame_ndim=2)

@@ -48,6 +48,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
             if len(named) == len(members)
             else None,
             numbering=_numbering(members),
+            scan_shape=members[0].scan_shape if len(members) == 1 else None,
         )
     )
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framefeed.base.dtypes import Element, Ints
+from framefeed.base.dtypes import Element, Ints, Shape
 from framefeed.base.errors import did_you_mean
 from framefeed.ops.stages import Rows
 from framefeed.order.membership import Membership
@@ -46,6 +46,8 @@ class Contents:
     names: tuple[str, ...] | None = None
     numbering: Numbering | None = None
     """None unless a subset has been taken."""
+    scan_shape: Shape | None = None
+    """The axes that counted the frames before any subset, if there were several."""
 
     def __post_init__(self) -> None:
         if not callable(self.source):

@@ -86,6 +86,16 @@ class Dataset:
         return tuple(map(Part, names, np.minimum(first, last).tolist(), last.tolist()))
 
     @property
+    def scan_shape(self) -> tuple[int, ...] | None:
+        """The axes that count the frames, in C order, from the array or what its files record.
+
+        It is `(len(self),)` if these are silent or do not fit, and None after a `subset`.
+        """
+        if self._contents.numbering is not None:
+            return None
+        return self._contents.scan_shape or (len(self),)
+
+    @property
     def type_map(self) -> list[str] | None:
         """The name of each atom type, for DeePMD data that has names."""
         return None if self._contents.type_map is None else list(self._contents.type_map)

@@ -1,7 +1,10 @@
 """`ff.open`: tell the layout from the path."""
 
+import inspect
 import os
+from collections.abc import Callable
 from itertools import islice
+from typing import Any
 
 from framefeed.base.errors import DataError
 from framefeed.datasets.dataset import Dataset
@@ -12,6 +15,11 @@ from framefeed.datasets.frames import open_frames
 from framefeed.formats.address import expand
 
 _SAMPLES_TO_TRY = 32
+_OPENERS: dict[str, tuple[Callable[..., Dataset], str]] = {
+    "frames": (open_frames, "frames"),
+    "deepmd": (open_deepmd, "DeePMD systems"),
+    "folder": (open_folder, "a feature folder"),
+}
 
 
 def layout_of(address: str | os.PathLike[str]) -> str:
@@ -45,11 +53,19 @@ def layout_of(address: str | os.PathLike[str]) -> str:
     )
 
 
-def open(path: str | os.PathLike[str]) -> Dataset:
-    """Open array files, DeePMD systems or a feature folder, with default options."""
-    match layout_of(path):
-        case "deepmd":
-            return open_deepmd(path)
-        case "folder":
-            return open_folder(expand(path)[0][0])
-    return open_frames(path)
+def open(path: str | os.PathLike[str], **options: Any) -> Dataset:
+    """Open array or detector files, DeePMD systems or a feature folder.
+
+    `options` go to the opener that the path calls for: `open_frames`, `open_deepmd` or
+    `open_folder`.
+    """
+    layout = layout_of(path)
+    opener, holds = _OPENERS[layout]
+    known = list(inspect.signature(opener).parameters)[1:]
+    for option in options:
+        if option not in known:
+            raise TypeError(
+                f"{os.fspath(path)} holds {holds}, and ff.{opener.__name__} has no option "
+                f"{option!r}. Its options are {', '.join(known)}."
+            )
+    return opener(expand(path)[0][0] if layout == "folder" else path, **options)

@@ -9,6 +9,7 @@ import numpy as np
 
 from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Shape, stored_element
 from framefeed.base.errors import DataError, did_you_mean, whole_number
+from framefeed.base.warn import warn
 from framefeed.datasets.runs import conversion, frame_runs, warn_if_slow
 from framefeed.formats.address import stored_arrays
 from framefeed.formats.arrays import StoredArray, require_frame, require_length
@@ -20,11 +21,19 @@ class OpenField(NamedTuple):
     names: list[str]
     """Of its arrays."""
     lengths: list[int]
+    scan_shape: Shape | None
+    """None unless several axes are known to count the frames."""
 
     @property
     def label(self) -> str:
         more = f" and {len(self.names) - 1:,} more" if len(self.names) > 1 else ""
         return self.names[0] + more
+
+
+class _Axes(NamedTuple):
+    counts: Shape
+    frame: Shape
+    frames_last: bool
 
 
 def open_fields(
@@ -39,6 +48,8 @@ def open_fields(
 
     Given the number of `frames`, a lone array may count them along several leading axes.
     """
+    # A bare False is the default, so only one in a dict overrules a file.
+    frames_last = frames_last or None
     options = {"frame_ndim": frame_ndim, "frames_last": frames_last, "stored_dtype": stored_dtype}
     for option, value in options.items():
         for name in value if isinstance(value, Mapping) else ():
@@ -55,26 +66,21 @@ def open_fields(
         )
         arrays = stored_arrays(source, repr(name))
         if frames is not None and len(arrays) == 1:
-            shape = arrays[0].shape
-            fitting = (
-                n
-                for n in reversed(range(len(shape)))
-                if math.prod(shape[: len(shape) - n]) == frames
-            )
-            ndim = next(fitting, None)
+            ndim = _fitting_ndim(arrays[0], frames)
         elements = [stored_element(a.dtype, a.name, stored or a.known_as) for a in arrays]
         dtype = common_type(element.name for element in elements)
-        axes = [_split_axes(array, ndim, bool(last)) for array in arrays]
+        axes = [_split_axes(array, ndim, last) for array in arrays]
         _require_joinable(arrays, axes)
-        lengths = [math.prod(counts) for counts, _ in axes]
+        lengths = [math.prod(split.counts) for split in axes]
         require_length(f"Field {name!r}, from {arrays[0].name} on,", sum(lengths))
         runs = [
             run
-            for array, element, (counts, frame) in zip(arrays, elements, axes, strict=True)
-            for run in frame_runs(array, counts, frame, bool(last), conversion(element, dtype))
+            for array, element, split in zip(arrays, elements, axes, strict=True)
+            for run in frame_runs(array, *split, conversion(element, dtype))
         ]
         every_run += runs
-        fields[name] = OpenField(column_of(runs), [array.name for array in arrays], lengths)
+        names = [array.name for array in arrays]
+        fields[name] = OpenField(column_of(runs), names, lengths, _scan_shape(arrays, axes))
     warn_if_slow(every_run)
     return fields
 
@@ -88,9 +94,20 @@ def common_type(dtypes: Iterable[str]) -> str:
     return reduce(np.promote_types, map(np.dtype, widened)).name
 
 
-def _split_axes(array: StoredArray, frame_ndim: Any, frames_last: bool) -> tuple[Shape, Shape]:
-    """The axes that count frames, and the shape of a frame."""
+def _fitting_ndim(array: StoredArray, frames: int) -> int | None:
+    """The axes of a frame that leave this many frames: the format's, or else the most that do."""
+    if array.frame_ndim is not None and math.prod(_split_axes(array, None, None).counts) == frames:
+        return array.frame_ndim
+    rank = len(array.shape)
+    fitting = (n for n in reversed(range(rank)) if math.prod(array.shape[: rank - n]) == frames)
+    return next(fitting, None)
+
+
+def _split_axes(array: StoredArray, frame_ndim: Any, frames_last: Any) -> _Axes:
+    """The axes that count frames, and those of a frame. An option of None is left to the format."""
     shape = array.shape
+    frame_ndim = array.frame_ndim if frame_ndim is None else frame_ndim
+    frames_last = _format_puts_frames_last(array) if frames_last is None else bool(frames_last)
     if frame_ndim is None and not shape:
         raise DataError(
             f"{array.name} holds a single number, so no axis counts frames. With frame_ndim=0 it "
@@ -100,17 +117,40 @@ def _split_axes(array: StoredArray, frame_ndim: Any, frames_last: bool) -> tuple
     if ndim > len(shape):
         raise DataError(f"frame_ndim is {ndim}, but {array.name} has only the axes {shape}.")
     if array.gap and (frames_last or ndim != len(shape) - 1):
-        raise ValueError(f"{array.name}: with a gap, Raw's frame_shape alone says what a frame is.")
+        what = "Raw's frame_shape" if array.frame_ndim is None else "the file"
+        raise ValueError(f"{array.name}: with a gap, {what} alone says what a frame is.")
     split = ndim if frames_last else len(shape) - ndim
     counts, frame = (
         (shape[split:], shape[:split]) if frames_last else (shape[:split], shape[split:])
     )
     require_frame(array.name, frame, "If several axes count frames, set frame_ndim.")
-    return counts, frame
+    return _Axes(counts, frame, frames_last)
 
 
-def _require_joinable(arrays: Sequence[StoredArray], axes: Sequence[tuple[Shape, Shape]]) -> None:
-    filled = [(a, frame) for a, (counts, frame) in zip(arrays, axes, strict=True) if all(counts)]
+def _format_puts_frames_last(array: StoredArray) -> bool:
+    """An array with no `frame_ndim` was asked for as it is stored, so its format only advises."""
+    if array.frames_last and array.frame_ndim is None:
+        warn(
+            f"{array.name} has shape {array.shape} with its frames last, but is read frames first. "
+            "Pass frames_last=True, or name its group after the #."
+        )
+        return False
+    return array.frames_last
+
+
+def _scan_shape(arrays: Sequence[StoredArray], axes: Sequence[_Axes]) -> Shape | None:
+    """A lone array's counting axes, or else a shape that all the arrays give and together fill."""
+    if len(axes) == 1 and len(axes[0].counts) > 1:
+        return axes[0].counts
+    said, *others = {array.scan_shape for array in arrays}
+    if others or said is None or len(said) < 2 or min(said) < 1:
+        return None
+    fits = math.prod(said) == sum(math.prod(split.counts) for split in axes)
+    return tuple(map(int, said)) if fits else None
+
+
+def _require_joinable(arrays: Sequence[StoredArray], axes: Sequence[_Axes]) -> None:
+    filled = [(a, split.frame) for a, split in zip(arrays, axes, strict=True) if all(split.counts)]
     for array, frame in filled[1:]:
         first, model = filled[0]
         if frame[1:] != model[1:] or len(frame) != len(model):

@@ -25,6 +25,9 @@ def open_frames(
     Axis 0 counts frames, or the last axis with `frames_last`. If `frame_ndim` says how many axes
     one frame has, all the others count frames, in C order. `stored_dtype` names a type that was
     saved as void. Each option may be a dict by field.
+
+    A detector's file says for itself what a frame is, and the options overrule it. Since False is
+    the default of `frames_last`, it overrules a file only in a dict: `{"frames": False}`.
     """
     sources = source if isinstance(source, Mapping) else {"frames": source}
     if not sources:
@@ -41,4 +44,12 @@ def open_frames(
                 "frames, set frame_ndim."
             )
     columns = {name: field.column for name, field in fields.items()}
-    return Dataset(Contents(columns, tuple(first.names), Membership.from_lengths(first.lengths)))
+    scans = {field.scan_shape for field in fields.values()} - {None}
+    return Dataset(
+        Contents(
+            columns,
+            tuple(first.names),
+            Membership.from_lengths(first.lengths),
+            scan_shape=scans.pop() if len(scans) == 1 else None,
+        )
+    )
