@@ -1,23 +1,23 @@
 """The stand-in for `ptyrad.io.dataloader.MeasDataLoader`."""
 
 import math
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from framefeed.base.dtypes import Array, carrier, to_numpy
-from framefeed.base.errors import DataError
-from framefeed.base.indices import as_array, selection
+from framefeed import Cast, DataError, Dataset, Feed, Pad, Resample, open_frames
 from framefeed.compat.ptyrad.lookahead import Lookahead
-from framefeed.datasets.dataset import Dataset, contents
-from framefeed.datasets.frames import open_frames
-from framefeed.loading.feed import Feed
-from framefeed.loading.options import choose_device
-from framefeed.ops import Cast, Op, Pad, Resample
-from framefeed.read.sources import Memory
+from framefeed.loading.internal import (
+    Array,
+    as_array,
+    choose_device,
+    columns_of,
+    from_columns,
+    selection,
+    to_numpy,
+)
 
 FIELD = "frames"
 
@@ -29,20 +29,20 @@ class Scan:
 
     def __init__(self, dataset: Dataset, resident: bool | None = None) -> None:
         """`resident`, if given, overrules the loader's `preload_data`."""
-        data = contents(dataset)
-        field = next(iter(data.columns)) if len(data.columns) == 1 else FIELD
-        column = data.column(field)
+        field = next(iter(dataset.fields)) if len(dataset.fields) == 1 else FIELD
+        column = columns_of(dataset.transform(field))[field]  # This names an unknown field.
         match column.shape:
             case (int(height), int(width)):
                 self.shape = len(dataset), height, width
             case _:
                 raise DataError(
                     "Patterns have two axes of fixed length, but the frames of "
-                    f"{data.part_names[0]} have shape {column.shape}. Open a 4-D scan with "
+                    f"{dataset.parts[0].name} have shape {column.shape}. Open a 4-D scan with "
                     "frame_ndim=2."
                 )
-        self.dataset = Dataset(replace(data, source={FIELD: column}))
-        self.size, self.dtype = math.prod(self.shape), carrier(column.dtype)
+        self.dataset = from_columns({FIELD: column}, like=dataset)
+        self.size = math.prod(self.shape)
+        self.dtype = to_numpy(torch.empty(0, dtype=dataset.fields[field].dtype, device="cpu")).dtype
         self.resident = resident
 
     def __len__(self) -> int:
@@ -92,7 +92,7 @@ class MeasDataLoader:
         self.meas_scale_factors = meas_scale_factors
         self.meas_padded = self.meas_padded_idx = None
 
-        ops: list[Op] = [Cast(dtype)]
+        ops: list[Cast | Pad | Resample] = [Cast(dtype)]
         if meas_padded is not None:
             self.meas_padded = torch.asarray(meas_padded, device="cpu", copy=True).float()
             ops.append(_pad(self.meas_padded, meas_padded_idx, scan.shape[1:]))
@@ -172,7 +172,5 @@ def _pad(template: torch.Tensor, window: Any, pattern: tuple[int, ...]) -> Pad:
 
 def _in_memory(dataset: Dataset) -> bool:
     """Whether preloading on the CPU would only make a second copy."""
-    return all(
-        isinstance(source, Memory) and not isinstance(source.array, np.memmap)
-        for source in contents(dataset).column(FIELD).sources[1:]
-    )
+    arrays = (getattr(source, "array", None) for source in columns_of(dataset)[FIELD].sources[1:])
+    return all(isinstance(a, np.ndarray) and not isinstance(a, np.memmap) for a in arrays)
