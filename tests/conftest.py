@@ -1,4 +1,4 @@
-"""The targets that the shared suite runs on, the real inputs, and the rule on skipping."""
+"""The targets that the shared suite runs on, and the real inputs."""
 
 import bz2
 import os
@@ -109,6 +109,14 @@ def executor(request, monkeypatch):
     return _options(request, monkeypatch)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keep tests out of the user's cache folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FRAMEFEED_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if "FRAMEFEED_REAL_DATA" not in os.environ:
@@ -129,22 +137,3 @@ def siemens_star(real_data, tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
-
-
-def _refuse_skip(report, allowed):
-    if report.skipped and not allowed and os.environ.get("FRAMEFEED_NO_SKIPS"):
-        report.outcome, report.longrepr = (
-            "failed",
-            f"Only gpu cases may be skipped: {report.longrepr}",
-        )
-    return report
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    return _refuse_skip((yield), item.get_closest_marker("gpu"))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report():
-    return _refuse_skip((yield), False)

@@ -91,7 +91,7 @@ class Pipeline(IterableDataset[Batch]):
     def _build(self, checkpoint: bytes | None = None) -> None:
         """Make the DALI pipeline. Its random operators are seeded from where the loader is."""
         loader, device_id = self._loader, self._device.index if self._device else None
-        place = loader._ordering.seed, loader._shard().rank, loader.epoch, loader._place._position
+        place = loader._ordering.seed, loader._shard().rank, loader.epoch, loader._place.position
         seed = int(key_of("dali", *place)[0] >> np.uint64(33))
         pipeline = external_pipeline(
             self._room,

@@ -25,9 +25,11 @@ INDICES = [
 ]
 
 
-@pytest.fixture
+@pytest.fixture(params=[pytest.param("ptyrad", marks=pytest.mark.extras)])
 def peer():
-    return pytest.importorskip("ptyrad.io.dataloader").MeasDataLoader
+    from ptyrad.io import dataloader
+
+    return dataloader.MeasDataLoader
 
 
 @pytest.mark.parametrize("preload", [False, True])

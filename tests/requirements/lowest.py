@@ -4,7 +4,7 @@ import tomllib
 from pathlib import Path
 
 project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-for requirement in project["dependencies"]:
+for requirement in project["dependencies"] + project["optional-dependencies"]["formats"]:
     # torch's is gigabytes of CUDA libraries, so the Makefile chooses its version.
     if not requirement.startswith("torch>="):
         name, lowest = requirement.split(">=")

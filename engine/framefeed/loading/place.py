@@ -52,8 +52,6 @@ class Place:
         """The batches of this epoch that all ranks have been handed."""
         return self._visit.position
 
-    _position = position
-
     @property
     def is_stuck(self) -> bool:
         """Whether the next loop is at least the third over these batches. Two are a peek and a
