@@ -143,3 +143,61 @@ MASKED = np.ma.masked_greater(X, 50)
 def test_a_mask_is_not_dropped_in_silence(read):
     with pytest.warns(UserWarning, match=r"The mask of .*array.filled"):
         assert_same(read(), X)
+
+
+def tensorstore_slice(array):
+    import tensorstore
+
+    spec = {"driver": "zarr3", "kvstore": "memory://"}
+    layout = tensorstore.ChunkLayout(chunk_shape=[2] * array.ndim)
+    padded = np.concatenate([array[:1], array])
+    whole = tensorstore.open(
+        spec, create=True, dtype=array.dtype, shape=padded.shape, chunk_layout=layout
+    ).result()
+    whole[...] = padded
+    return whole[1:]
+
+
+def dask_array(array):
+    import dask.array
+
+    return dask.array.from_array(array, chunks=((1, len(array) - 1), *array.shape[1:])) + 0
+
+
+def zarr_array(array):
+    import zarr
+
+    return zarr.create_array({}, data=array, chunks=(2,) * array.ndim)
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("make", [tensorstore_slice, dask_array, zarr_array])
+def test_other_libraries_arrays_are_sources(make):
+    scan = noise((3, 4, 5, 6), "u2")
+    dataset = ff.open_frames(make(scan), frame_ndim=2)
+    assert dataset.scan_shape == (3, 4)
+    assert_same(load(dataset, [11, 0, 5, 6])["frames"], scan.reshape(12, 5, 6)[[11, 0, 5, 6]])
+    assert_same(frames_of(make(scan), frames_last=True), scan.transpose(3, 0, 1, 2))
+
+
+@pytest.mark.extras
+def test_threads_index_a_dask_array_at_the_same_time():
+    import dask.array
+
+    both, frames = threading.Barrier(2, timeout=20), np.ones((2, 1 << 20), "f4")
+
+    def meet(block):
+        both.wait()
+        return block
+
+    array = dask.array.from_array(frames, chunks=(1, -1)).map_blocks(meet, meta=frames[:0])
+    with dask.config.set(scheduler="synchronous"), ThreadPoolExecutor(2) as pool:
+        for frame in pool.map(ff.open_frames(array).__getitem__, range(2)):
+            assert_same(frame["frames"], frames[0])
+
+
+@pytest.mark.extras
+def test_a_dask_array_of_unknown_shape_says_what_to_call():
+    array = dask_array(X)
+    with pytest.raises(ff.DataError, match="compute_chunk_sizes"):
+        ff.open_frames(array[array[:, 0, 0] > 50])

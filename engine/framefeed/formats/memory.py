@@ -2,14 +2,15 @@
 
 import os
 import threading
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 
-from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Array, address_of, name_of, to_numpy
+from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Array, Shape, address_of, name_of, to_numpy
 from framefeed.base.errors import DataError
 from framefeed.base.warn import warn
 from framefeed.formats.arrays import StoredArray, Strided, require_shape
@@ -25,11 +26,44 @@ os.register_at_fork(
 )
 
 
-def lock_of(thing: object) -> threading.RLock:
+@dataclass(frozen=True, eq=False)
+class _Concurrent:
+    """An array of a library that lets several threads index it at once."""
+
+    array: Any
+    shape: Shape
+    dtype: np.dtype[Any]
+    chunks: Any
+
+    def __getitem__(self, key: Any) -> Any:
+        values = self.array[key]
+        # NumPy would ask Dask for the values alone, and their mask would go with no warning.
+        return values.compute() if hasattr(values, "compute") else values
+
+
+def _concurrent(source: Any, name: str) -> _Concurrent | None:
+    """A user's subclass is not taken for the library's own, since it may add state."""
+    match type(source).__module__.partition(".")[0], type(source).__name__:
+        case "tensorstore", "TensorStore":
+            array = source.translate_to[0]  # A slice keeps the indices that it had in the whole.
+            chunks = array.chunk_layout.read_chunk.shape
+            return _Concurrent(array, array.shape, array.dtype.numpy_dtype, chunks)
+        case "dask", "Array":
+            if np.isnan(source.shape).any():
+                raise DataError(f"The shape of {name} is unknown. Call its compute_chunk_sizes().")
+            return _Concurrent(source, source.shape, source.dtype, source.chunksize)
+        case "zarr", "Array":
+            return _Concurrent(source, source.shape, source.dtype, source.chunks)
+    return None
+
+
+def lock_of(thing: object) -> AbstractContextManager[Any]:
     """The lock to hold while indexing a user's object, whichever fields and datasets share it.
 
     Each process has its own, since a fork may copy one that is taken.
     """
+    if isinstance(thing, _Concurrent):
+        return nullcontext()
     with _finding_lock:
         return _locks.setdefault((os.getpid(), id(thing)), threading.RLock())
 
@@ -39,6 +73,7 @@ def in_memory(source: Any, name: str) -> StoredArray:
     known_as = None
     if isinstance(source, torch.Tensor | np.ndarray):
         source, known_as = plain_array(source, name)
+    source = _concurrent(source, name) or source
     if not all(hasattr(source, member) for member in ("shape", "dtype", "__getitem__")):
         raise TypeError(
             f"The source of {name} must be a path, an ff.Raw or an array, not "
