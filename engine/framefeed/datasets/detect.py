@@ -13,6 +13,7 @@ from framefeed.datasets.deepmd.systems import has_systems
 from framefeed.datasets.folder import keys_in, open_folder, sample_names
 from framefeed.datasets.frames import open_frames
 from framefeed.formats.address import expand
+from framefeed.formats.registry import recognised
 
 _SAMPLES_TO_TRY = 32
 _OPENERS: dict[str, tuple[Callable[..., Dataset], str]] = {
@@ -28,6 +29,8 @@ def layout_of(address: str | os.PathLike[str]) -> str:
     path, member = matches[0]
     if not os.path.isdir(path):
         return "deepmd" if has_systems(path, member) else "frames"
+    if recognised(path):
+        return "frames"
     if os.path.exists(f"{path}/type.raw"):
         return "deepmd"
     # A few samples settle it, without a walk through a folder of a million.

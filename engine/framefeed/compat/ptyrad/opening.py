@@ -77,10 +77,7 @@ def _source(meas_params: Mapping[str, Any], expected: Shape) -> Any:
     if os.path.isdir(path) or format_of(path) != "hdf5":
         kind = "MATLAB files older than 7.3" if suffix == ".mat" else f"{suffix} files"
         raise NotStreamableError(kind)
-    if not key:
-        with hdf5.reading(path) as handle:
-            return hdf5.open_hdf5(path, _only_scan(path, hdf5.arrays_in(handle, "/")))
-    return hdf5.open_hdf5(path, key.replace(".", "/"))
+    return f"{path}#{key.replace('.', '/') if key else _only_scan(path, hdf5.members(path))}"
 
 
 def _zarr_array(path: str, key: str | None, options: Mapping[str, Any]) -> Any:
