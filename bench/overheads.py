@@ -55,8 +55,7 @@ def ordering(system):
     loader = _loader(system)
 
     def order_alone():
-        _, _, requests, _ = loader._ordered(0)
-        return sum(len(request().frames) for request in requests)
+        return sum(len(cut.request().frames) for cut in loader._ordered(loader._shard(), 0))
 
     times = race({"all": drained(lambda: loader, atoms.FRAMES), "order": order_alone})
     yield Result("Working out the order", "the whole load", times["order"], times["all"], 20)

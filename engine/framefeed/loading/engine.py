@@ -5,10 +5,11 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from framefeed.base.buffers import amount, require_memory
 from framefeed.base.errors import whole_number
@@ -19,6 +20,7 @@ from framefeed.devices.executor import Batch, Executor
 from framefeed.loading.footprint import MOST_BYTES, PLAN_BYTES, Footprint, require_countable
 from framefeed.loading.options import Options, Settings, settle
 from framefeed.loading.resident import make_resident
+from framefeed.loading.transforms import Identities, Transform, Transforms, by_indices
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
@@ -37,11 +39,13 @@ class Stats:
 
     frames: int
     bytes_by_route: dict[str, int]
-    """Of `mmap`, `pread`, `direct`, `memory`, `decoded` and `resident`, those that were used."""
+    """Those used of `mmap`, `pread`, `direct`, `memory`, `decoded`, `remote` and `resident`."""
     gds: str
     """`POSIX`, `cuFile (unverified)` or `GDS (verified)`."""
     wait_seconds: float
     """How long the consumer was kept waiting."""
+    transform_seconds: float = 0.0
+    """How long batch transforms ran, or waited their turn, on all threads together."""
 
 
 def _executor(spec: BatchSpec, settings: Settings) -> Executor:
@@ -51,52 +55,68 @@ def _executor(spec: BatchSpec, settings: Settings) -> Executor:
     return CpuExecutor(spec, settings.backend, settings.io, keep=CHUNKS_AHEAD + 2)
 
 
-class _Running:
-    """The part of an engine that a forked child has to make anew."""
-
-    def __init__(self, spec: BatchSpec, settings: Settings) -> None:
-        self.pid, self.spec = os.getpid(), spec
-        self.executor = _executor(spec, settings)
-        # Its threads start on first use, and end when it is dropped.
-        self.pool = ThreadPoolExecutor(settings.threads, "framefeed")
-        self.workers = Workers(self.pool, settings.threads)
-
-
 class _Tally:
     def __init__(self) -> None:
-        self.frames, self.waited, self.gds = 0, 0.0, POSIX
+        self.frames, self.waited, self.transforming, self.gds = 0, 0.0, 0.0, POSIX
         self.quickest = self.timely_frames = math.inf
-        self.most_bytes = 0
         self.routes: Counter[str] = Counter()
         self.lock = threading.Lock()
 
+    def add_transforming(self, seconds: float) -> None:
+        with self.lock:
+            self.transforming += seconds
 
-def _load(
-    spec: BatchSpec,
-    executor: Executor,
-    tally: _Tally,
-    request: Callable[[], Request],
-    workers: Workers,
-    stream: Any,
-) -> Iterator[Batch]:
-    began, plan = time.perf_counter(), Plan(spec, request())
-    # A GPU's allocator refuses by itself. The memory of earlier chunks is used again.
-    if plan.output_bytes > tally.most_bytes and isinstance(executor, CpuExecutor):
-        require_memory(plan.output_bytes, f"Loading {len(plan.request.frames):,} frames at once")
-        tally.most_bytes = plan.output_bytes
-    batches, routes = executor.load(plan, workers, stream)
-    with tally.lock:
-        tally.frames += len(plan.request.frames)
-        seconds = time.perf_counter() - began
-        tally.quickest = min(tally.quickest, seconds)
-        # Where even the smallest chunk is slow, smaller ones would only pay that cost more often.
-        allowed = max(_CHUNK_SECONDS, 4 * tally.quickest)
-        tally.timely_frames = len(plan.request.frames) * allowed / max(seconds, 1e-9)
-        for route, nbytes in routes.items():
-            tally.routes[route] += nbytes
-        if executor.gds != POSIX:
-            tally.gds = executor.gds
-    return batches
+    def add(self, frames: int, seconds: float, routes: dict[str, int], gds: str) -> None:
+        with self.lock:
+            self.frames += frames
+            self.quickest = min(self.quickest, seconds)
+            # Where even the smallest chunk is slow, smaller ones would only pay that more often.
+            allowed = max(_CHUNK_SECONDS, 4 * self.quickest)
+            self.timely_frames = frames * allowed / max(seconds, 1e-9)
+            for route, nbytes in routes.items():
+                self.routes[route] += nbytes
+            if gds != POSIX:
+                self.gds = gds
+
+
+class Wanted(NamedTuple):
+    """A chunk that is asked for."""
+
+    request: Callable[[], Request]
+    """The thread that loads the chunk calls it to get the frames."""
+    stream: Any = None
+    identities: Identities = by_indices
+
+
+class _Running:
+    """The part of an engine that a forked child has to make anew."""
+
+    def __init__(
+        self, spec: BatchSpec, settings: Settings, tally: _Tally, transforms: Sequence[Transform]
+    ) -> None:
+        self.pid, self.spec, self._tally = os.getpid(), spec, tally
+        self.executor = _executor(spec, settings)
+        self._transforms = (
+            Transforms(transforms, settings.device, tally.add_transforming) if transforms else None
+        )
+        # Its threads start on first use, and end when it is dropped.
+        self.pool = ThreadPoolExecutor(settings.threads, "framefeed")
+        self.workers = Workers(self.pool, settings.threads)
+        self._most_bytes = 0
+
+    def load(self, wanted: Wanted) -> Iterator[Any]:
+        began, plan = time.perf_counter(), Plan(self.spec, wanted.request())
+        frames = len(plan.request.frames)
+        # A GPU's allocator refuses by itself. The memory of earlier chunks is used again.
+        if plan.output_bytes > self._most_bytes and isinstance(self.executor, CpuExecutor):
+            require_memory(plan.output_bytes, f"Loading {frames:,} frames at once")
+            self._most_bytes = plan.output_bytes
+        batches, routes = self.executor.load(plan, self.workers, wanted.stream)
+        if self._transforms is not None:
+            identities = partial(wanted.identities, plan.request)
+            batches = self._transforms.apply(batches, identities, wanted.stream)
+        self._tally.add(frames, time.perf_counter() - began, routes, self.executor.gds)
+        return batches
 
 
 class Engine:
@@ -124,7 +144,8 @@ class Engine:
                 )
             self._tally.routes.update(routes)
             spec = BatchSpec(columns, options.collate)
-        self._running: _Running | None = _Running(spec, settings)
+        self._transforms = options.batch_transforms
+        self._running: _Running | None = _Running(spec, settings, self._tally, self._transforms)
 
     def _current(self) -> _Running:
         running = self._running
@@ -138,7 +159,9 @@ class Engine:
                 )
             # The parent's threads are not here, and may have left locks taken.
             self._tally = _Tally()
-            running = self._running = _Running(running.spec, self.settings)
+            running = self._running = _Running(
+                running.spec, self.settings, self._tally, self._transforms
+            )
         return running
 
     def require_open(self) -> None:
@@ -151,21 +174,18 @@ class Engine:
         if (nbytes := frames * self.footprint.largest) >= MOST_BYTES:
             raise MemoryError(f"{what} needs up to {amount(nbytes)}, but the limit is 2**62 bytes.")
 
-    def load(self, request: Callable[[], Request], stream: Any = None) -> Iterator[Batch]:
+    def load(self, wanted: Wanted) -> Iterator[Batch]:
         """Load a chunk now, with every thread's help."""
         running, began = self._current(), time.perf_counter()
         try:
-            return _load(
-                running.spec, running.executor, self._tally, request, running.workers, stream
-            )
+            return running.load(wanted)
         finally:
             self._waited_since(began)
 
-    def submit(self, request: Callable[[], Request], stream: Any = None) -> "Pending":
+    def submit(self, wanted: Wanted) -> "Pending":
         """Start loading a chunk in the background, if a thread can."""
         running = self._current()
-        work = running.spec, running.executor, self._tally, request, running.workers, stream
-        return Pending(self, request, stream, running.workers.submit(_load, *work))
+        return Pending(self, wanted, running.workers.submit(running.load, wanted))
 
     def _waited_since(self, began: float) -> None:
         with self._tally.lock:
@@ -180,7 +200,9 @@ class Engine:
     def stats(self) -> Stats:
         tally = self._tally
         with tally.lock:
-            return Stats(tally.frames, dict(+tally.routes), tally.gds, tally.waited)
+            return Stats(
+                tally.frames, dict(+tally.routes), tally.gds, tally.waited, tally.transforming
+            )
 
     def close(self) -> None:
         """Wait for running chunks, drop queued ones, and let go of threads, files and memory."""
@@ -196,11 +218,10 @@ class Pending:
     def __init__(
         self,
         engine: Engine,
-        request: Callable[[], Request],
-        stream: Any,
+        wanted: Wanted,
         future: "Future[Iterator[Batch]] | None" = None,
     ) -> None:
-        self._engine, self._request, self._stream, self._future = engine, request, stream, future
+        self._engine, self._wanted, self._future = engine, wanted, future
         self._pid = os.getpid()
 
     def result(self) -> Iterator[Batch]:
@@ -208,7 +229,7 @@ class Pending:
         self._engine.require_open()
         future, self._future = self._future, None
         if future is None or self._pid != os.getpid():
-            return self._engine.load(self._request, self._stream)
+            return self._engine.load(self._wanted)
         began = time.perf_counter()
         try:
             return future.result()

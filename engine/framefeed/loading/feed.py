@@ -12,8 +12,9 @@ import torch
 from framefeed.base.indices import batch_frames, frame_numbers
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.devices.executor import Batch
-from framefeed.loading.engine import Engine, Pending, Stats
+from framefeed.loading.engine import Engine, Pending, Stats, Wanted
 from framefeed.loading.options import Options
+from framefeed.loading.transforms import Transform, checked_transforms
 from framefeed.order.request import Request
 from framefeed.plan.spec import Collate
 
@@ -37,10 +38,11 @@ class Feed:
         resident: bool = False,
         threads: int | None = None,
         buffer_bytes: int | None = None,
+        batch_transforms: Iterable[Transform] | None = None,
     ) -> None:
-        self.__setstate__(
-            (dataset, Options(device, backend, io, collate, resident, threads, buffer_bytes))
-        )
+        transforms = checked_transforms(batch_transforms)
+        options = Options(device, backend, io, collate, resident, threads, buffer_bytes, transforms)
+        self.__setstate__((dataset, options))
 
     def __getstate__(self) -> tuple[Dataset, Options]:
         return self._dataset, self._options
@@ -84,7 +86,7 @@ class Feed:
         if request is None:
             return []
         self._engine.require_plannable(len(request.frames))
-        return list(self._engine.load(lambda: request, stream))
+        return list(self._engine.load(Wanted(lambda: request, stream)))
 
     def prefetch_fused_batches(self, index_lists: Iterable[Any], stream: Any = None) -> None:
         """Start loading these batches in the background, as one chunk. Two chunks may be queued."""
@@ -101,9 +103,9 @@ class Feed:
                 )
             ahead = sum(size for _, size in self._queue)
             if ahead and ahead + nbytes > self._engine.settings.buffer_bytes:
-                self._queue.append((Pending(self._engine, lambda: request, stream), 0))
+                self._queue.append((Pending(self._engine, Wanted(lambda: request, stream)), 0))
             else:
-                self._queue.append((self._engine.submit(lambda: request, stream), nbytes))
+                self._queue.append((self._engine.submit(Wanted(lambda: request, stream)), nbytes))
 
     def get_fused_batches(self) -> Iterator[Batch]:
         """The batches of the oldest queued chunk, which leaves the queue when iteration begins."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from framefeed.devices.executor import Batch
-from framefeed.loading.engine import Engine, Pending
+from framefeed.loading.engine import Engine, Pending, Wanted
 from framefeed.loading.feed import Feed, request_of
 from framefeed.order.request import Request
 
@@ -21,7 +21,7 @@ _MOST_BYTES = 8 << 20
 
 class _Waiting(Pending):
     def __init__(self, engine: Engine, request: Request) -> None:
-        super().__init__(engine, lambda: request, None)
+        super().__init__(engine, Wanted(lambda: request))
         self.request = request
         self.follower: _Waiting | None = None
         self.batches: Iterator[Batch] | None = None
@@ -35,7 +35,7 @@ class _Waiting(Pending):
         both = Request(
             np.concatenate([frames, more]), np.concatenate([bounds, edges[1:] + len(frames)])
         )
-        batches = self._engine.load(lambda: both)
+        batches = self._engine.load(Wanted(lambda: both))
         own = list(islice(batches, len(bounds) - 1))
         self.follower.batches = batches
         return iter(own)

@@ -24,6 +24,7 @@ from framefeed.loading.options import Options
 from framefeed.loading.pacing import Cut, Pace, prefetched
 from framefeed.loading.place import Place
 from framefeed.loading.schedule import Ordering, Schedule, checked, with_measured_field
+from framefeed.loading.transforms import Transform, checked_transforms
 from framefeed.order.budget import Budget
 from framefeed.order.ranks import Shard, find_rank
 from framefeed.order.request import Request
@@ -58,6 +59,7 @@ class Loader(IterableDataset[Batch]):
         resident: bool = False,
         threads: int | None = None,
         buffer_bytes: int | None = None,
+        batch_transforms: Iterable[Transform] | None = None,
     ) -> None:
         given = Ordering(batch_size, shuffle, seed, drop_last, weights, rank, world_size, even)
         ordering = checked(given, contents(dataset))
@@ -70,7 +72,8 @@ class Loader(IterableDataset[Batch]):
                 "batch_sampler decides the order alone, so it cannot be combined with "
                 f"{', '.join(clashes)}."
             )
-        options = Options(device, backend, io, collate, resident, threads, buffer_bytes)
+        transforms = checked_transforms(batch_transforms)
+        options = Options(device, backend, io, collate, resident, threads, buffer_bytes, transforms)
         self._set_up(dataset, options, batch_sampler)
         data, spec = contents(dataset), self._engine.spec
         self._schedule = Schedule(with_measured_field(ordering, data, spec), data, spec)
@@ -160,12 +163,18 @@ class Loader(IterableDataset[Batch]):
                 "break, call loader.set_epoch(loader.epoch + 1).",
                 stacklevel=2,
             )
+        shard, start = self._shard(), self._place.start
         if self._batch_sampler is None:
-            shard = self._shard()
-            cuts, stride = self._ordered(shard, self._place.start), shard.world_size
+            cuts, stride = self._ordered(shard, start), shard.world_size
         else:
-            cuts, stride = self._sampled(self._place.start), 1
-        with closing(prefetched(self._engine, cuts)) as steps:
+            cuts, stride = self._sampled(start), 1
+        seed, epoch = self._ordering.seed, self.epoch
+
+        def identity(step: int) -> object:
+            """The batch's number in the epoch. A sampler's positions are those of one rank."""
+            return seed, epoch, (start + step * stride) * shard.world_size // stride + shard.rank
+
+        with closing(prefetched(self._engine, cuts, identity)) as steps:
             yield from self._place.walk(steps, stride)
 
     def _ordered(self, shard: Shard, start: int) -> Iterator[Cut]:

@@ -28,6 +28,7 @@ class Options(NamedTuple):
     resident: bool = False
     threads: int | None = None
     buffer_bytes: int | None = None
+    batch_transforms: tuple[Any, ...] = ()
 
 
 class Settings(NamedTuple):

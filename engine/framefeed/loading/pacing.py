@@ -10,7 +10,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Ints
 from framefeed.devices.executor import Batch
-from framefeed.loading.engine import CHUNKS_AHEAD, Engine, Pending
+from framefeed.loading.engine import CHUNKS_AHEAD, Engine, Pending, Wanted
 from framefeed.loading.footprint import LEEWAY
 from framefeed.order.request import Request
 
@@ -106,16 +106,27 @@ def _part(whole: Callable[[], Request], first: int, stop: int) -> Request:
     return Request(frames[bounds[first] : bounds[stop]], bounds[first : stop + 1] - bounds[first])
 
 
-def prefetched(engine: Engine, cuts: Iterator[Cut]) -> Generator[tuple[Batch, bool], None, None]:
-    """Each batch, and whether it is the last. Chunks are loaded ahead as the buffer allows."""
+def _identities(identity: Callable[[int], object], steps: range, _: Request) -> Iterable[object]:
+    return map(identity, steps)
+
+
+def prefetched(
+    engine: Engine, cuts: Iterator[Cut], identity: Callable[[int], object]
+) -> Generator[tuple[Batch, bool], None, None]:
+    """Each batch, and whether it is the last. Chunks are loaded ahead as the buffer allows.
+
+    `identity` gives what seeds the transforms of the batch at a step.
+    """
     queue: deque[tuple[Pending, Cut]] = deque()
-    coming = next(cuts, None)
+    coming, step = next(cuts, None), 0
 
     def load_ahead(in_use: float) -> None:
-        nonlocal coming
+        nonlocal coming, step
         room = engine.settings.buffer_bytes - in_use - sum(cut.nbytes for _, cut in queue)
         while coming and len(queue) < CHUNKS_AHEAD and (not queue or coming.nbytes <= room):
-            queue.append((engine.submit(coming.request), coming))
+            steps = range(step, step := step + coming.batches)
+            wanted = Wanted(coming.request, identities=partial(_identities, identity, steps))
+            queue.append((engine.submit(wanted), coming))
             room, coming = room - coming.nbytes, next(cuts, None)
 
     try:

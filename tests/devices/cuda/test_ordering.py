@@ -1,10 +1,12 @@
 """Stream ordering on the simulated device, and proof that the simulation notices a missing wait."""
 
+import ctypes
 import importlib
 import inspect
 import itertools
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -118,6 +120,25 @@ def graph_outputs(gpu, tmp_path):
         assert_same(frames, FRAMES[indices] + 1)
 
 
+def transformed(gpu, tmp_path):
+    """A transform queues a copy into new memory, and hides it in an object."""
+
+    def copied(batch):
+        source, made = batch["frames"].data_ptr(), gpu.allocate((4, 40, 130), torch.float32)
+        target = made.data_ptr()
+        gpu.current().enqueue(lambda: ctypes.memmove(target, source, FRAMES[:4].nbytes))
+        return SimpleNamespace(indices=batch["frame_index"].tolist(), parts=[{"copy": made}])
+
+    stream, reads = gpu.stream(), []
+    with loader_of(tmp_path, batch_transforms=[copied]) as loader, gpu.on(stream):
+        for graph in itertools.chain(loader, loader):
+            assert_same(graph.parts[0]["copy"], FRAMES[graph.indices])
+            reads.append((graph.indices, gpu.read_later(graph.parts[0]["copy"])))
+    stream.synchronize()
+    for indices, frames in reads:
+        assert_same(frames, FRAMES[indices])
+
+
 # Each row: a module, a class in it, a line that orders work, what replaces it, and a scenario.
 ORDERINGS = [
     (
@@ -170,6 +191,14 @@ ORDERINGS = [
         "self._device.record_stream(made.values(), self._device.current_stream())",
         "pass",
         graph_outputs,
+    ),
+    ("loading.transforms", "Transforms", "self._device.wait(self._stream)", "pass", transformed),
+    (
+        "loading.transforms",
+        "Transforms",
+        "self._device.record_stream(tensors, user)",
+        "pass",
+        transformed,
     ),
     ("dali", "Pipeline", "self._device.follow(self._stream)", "pass", graph_outputs),
 ]

@@ -1,0 +1,89 @@
+"""Functions that run on each batch, ahead of the consumer."""
+
+import threading
+import time
+
+import pytest
+import torch
+
+import framefeed as ff
+from tests.support import assert_same, noise
+
+VALUES = noise((24, 3))
+DATA = ff.open_frames(VALUES)
+
+
+def doubled(batch):
+    return batch | {"frames": 2 * batch["frames"]}
+
+
+def drawn(batch, generator):
+    return batch["frame_index"].tolist(), torch.rand(2, generator=generator).tolist()
+
+
+def loader_of(*transforms, **options):
+    return ff.Loader(DATA, 2, shuffle=True, device="cpu", batch_transforms=transforms, **options)
+
+
+def test_they_run_in_turn_and_the_last_may_return_anything():
+    loader = loader_of(doubled, doubled, lambda batch: list(batch.values()))
+    batches = list(loader)
+    assert len(batches) == 12 and loader.stats.transform_seconds > 0
+    for frames, indices in batches:
+        assert_same(frames, 4 * VALUES[indices])
+
+
+def test_one_of_the_loaders_threads_at_a_time_calls_a_function():
+    inside, most, callers = [], [], set()
+
+    def slow(batch):
+        inside.append(batch)
+        time.sleep(0.002)
+        most.append(len(inside))
+        callers.add(threading.current_thread())
+        return inside.pop()
+
+    assert len(list(loader_of(slow, threads=4))) == 12
+    assert max(most) == 1 and threading.current_thread() not in callers
+
+
+def test_draws_depend_on_seed_epoch_and_batch_but_not_on_threads_ranks_or_resuming():
+    loader = loader_of(drawn, threads=1)
+    first, second = list(loader), list(loader)
+    draws = [tuple(draw) for _, draw in [*first, *second, *loader_of(drawn, seed=1)]]
+    assert len(set(draws)) == 36
+    assert list(loader_of(drawn, threads=4, buffer_bytes=1)) == first
+    assert [list(loader_of(drawn, rank=r, world_size=3)) for r in range(3)] == [
+        first[r::3] for r in range(3)
+    ]
+    stopped = loader_of(drawn)
+    list(zip(range(4), stopped, strict=False))
+    resumed = loader_of(drawn, rank=1, world_size=2)
+    resumed.load_state_dict(stopped.state_dict())
+    assert list(resumed) == first[5::2]
+
+
+def test_a_feed_seeds_by_the_indices():
+    with ff.Feed(DATA, device="cpu", batch_transforms=[drawn]) as feed:
+        one, other, again = feed.load_batches([[1, 2], [2, 1], [1, 2]])
+        feed.prefetch_fused_batches([[1, 2]])
+        assert one == again == next(feed.get_fused_batches()) and one[1] != other[1]
+
+
+def test_an_error_comes_at_its_batch_and_the_state_stays_exact():
+    order = [batch["frame_index"].tolist() for batch in loader_of()]
+
+    def fussy(batch):
+        return 1 / 0 if batch["frame_index"].tolist() == order[9] else batch
+
+    loader, taken = loader_of(fussy), []
+    with pytest.raises(ZeroDivisionError) as caught:
+        taken.extend(batch["frame_index"].tolist() for batch in loader)
+    assert taken == order[:9] and caught.traceback[-1].name == "fussy"
+    assert loader.state_dict()["position"] == 9
+
+
+@pytest.mark.parametrize("given", [doubled, [doubled, 3], "doubled"])
+def test_only_a_list_of_functions_is_taken(given):
+    with pytest.raises(TypeError, match="list of functions"):
+        ff.Loader(DATA, batch_transforms=given)
