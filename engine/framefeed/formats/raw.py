@@ -10,11 +10,12 @@ import torch
 
 from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, carrier, name_of
 from framefeed.base.errors import DataError, whole_number
+from framefeed.base.warn import warn
+from framefeed.formats import empad
 from framefeed.formats.arrays import StoredArray, require_shape
 from framefeed.read.stores import File
 
 _EMPAD = 'ff.Raw(path, "float32", (128, 128), gap=1024)'
-_EMPAD_STRIDE = 128 * 128 * 4 + 1024
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,13 @@ def open_raw(raw: Raw) -> StoredArray:
     frames, rest = divmod(file.size - raw.header, frame_bytes + raw.gap)
     if rest or frames < 1:
         raise DataError(_misfit(raw, file.size, frame_bytes, dtype.itemsize))
+    like_empad = dtype.itemsize == 4 and frame_bytes == empad.FRAME_BYTES and not raw.gap
+    if like_empad and (file.size - raw.header) % empad.STRIDE == 0:
+        warn(
+            f"{path} is read as {frames:,} frames with no gap, but it also has the size of "
+            f"{(file.size - raw.header) // empad.STRIDE:,} EMPAD frames. If it is from an EMPAD, "
+            f"open its .xml file, or {_EMPAD}."
+        )
     known_as = name if name in UNKNOWN_TO_NUMPY else None
     shape = (frames, *raw.frame_shape)
     return StoredArray(path, shape, dtype, file, raw.header, known_as=known_as, gap=raw.gap)
@@ -72,6 +80,6 @@ def _misfit(raw: Raw, size: int, frame_bytes: int, itemsize: int) -> str:
         shapes = (n for n in sides if payload % (n * n * itemsize + raw.gap) == 0)
         fits = [*(f"gap={gap}" for gap in gaps), *(f"frame_shape=({n}, {n})" for n in shapes)]
         message += f" This file would fit {' or '.join(fits)}." if fits else ""
-    if size and size % _EMPAD_STRIDE == 0:
-        return f"{message} It has the size of {size // _EMPAD_STRIDE:,} EMPAD frames: {_EMPAD}."
-    return f"{message} An EMPAD file has {_EMPAD_STRIDE:,} bytes for each frame: {_EMPAD}."
+    if size and size % empad.STRIDE == 0:
+        return f"{message} It has the size of {size // empad.STRIDE:,} EMPAD frames: {_EMPAD}."
+    return f"{message} An EMPAD file has {empad.STRIDE:,} bytes for each frame: {_EMPAD}."

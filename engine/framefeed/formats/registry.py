@@ -4,7 +4,7 @@ import os
 from typing import Protocol, runtime_checkable
 
 from framefeed.base.dtypes import Shape
-from framefeed.formats import hdf5, npy, npz
+from framefeed.formats import empad, gatan, hdf5, merlin, mrc, npy, npz, tiff
 from framefeed.formats.arrays import StoredArray
 from framefeed.read.stores import File
 
@@ -36,7 +36,17 @@ class Container(Protocol):
         """The shape of each array, by what follows the `#` in its address."""
 
 
-FORMATS: dict[str, Format] = {"npy": npy, "npz": npz, "hdf5": hdf5}
+FORMATS: dict[str, Format] = {
+    "npy": npy,
+    "npz": npz,
+    "hdf5": hdf5,
+    "tiff": tiff,
+    "merlin": merlin,
+    "gatan": gatan,
+    "mrc": mrc,
+    "empad": empad,
+}
+"""In the order that they are asked. Those that go by a suffix come last."""
 
 
 def recognised(path: str) -> str | None:

@@ -9,9 +9,9 @@ _OTHER_FILES = {
     b"\x1f\x8b": "gzip-compressed; unpack it first",
     b"BZh": "bzip2-compressed; unpack it first",
     b"\xfd7zXZ": "xz-compressed; unpack it first",
-    b"II*\0": "a TIFF image; pass the array that tifffile opens",
-    b"MM\0*": "a TIFF image; pass the array that tifffile opens",
-    b"MQ1,": "a Merlin detector file, which this opener does not read",
+    **dict.fromkeys([b"II*\0", b"MM\0*"], "a TIFF image, which ff.open_frames reads"),
+    b"MQ1,": "a Merlin detector file, which ff.open_frames reads",
+    b"HDR,": "the header of a Merlin acquisition; pass the .mib file beside it",
     b"MATLAB 5": "a MATLAB file older than 7.3; save it with -v7.3, or use scipy.io.loadmat",
     b"version https://git-lfs": "a Git LFS pointer; fetch the file with git lfs pull",
 }
@@ -28,11 +28,17 @@ def diagnosis(name: str, lead: bytes) -> str:
         return f"it is text, starting with {lead[:16]!r}. If it is a table, pass np.loadtxt(path)"
     # Folders and DeePMD sets, whose files have this suffix, take no ff.Raw.
     advice = "" if name.endswith(".npy") else ". For a binary file with no header, use ff.Raw"
+    if name.lower().endswith(".raw"):
+        advice += "; for an EMPAD scan, pass the .xml file beside it"
     return f"it starts with {lead[:8]!r}{advice}"
 
 
+def text_of(content: bytes) -> str:
+    return content.decode(json.detect_encoding(content), errors="replace")
+
+
 def _is_text(lead: bytes) -> bool:
-    text = lead.decode(json.detect_encoding(lead), errors="replace")
+    text = text_of(lead)
     words = text.split()
     # Small 16-bit counts look like one long word of UTF-16.
     if b"\0" in lead and len(words) < 2 and lead[:2] not in (b"\xff\xfe", b"\xfe\xff"):

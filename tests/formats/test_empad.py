@@ -1,0 +1,79 @@
+"""EMPAD acquisitions."""
+
+import numpy as np
+import pytest
+
+import framefeed as ff
+from tests.formats.detectors import assert_frames_or_data_error, mutants, write_empad
+from tests.formats.files import written
+from tests.support import assert_same, load, noise
+
+FRAMES = noise((6, 128, 128))
+PIXELS = "<type>scan</type><pix_x>3</pix_x><pix_y>2</pix_y>"
+
+
+def resolution(mode, y, x):
+    sides = f"<scan_resolution_x>{x}</scan_resolution_x><scan_resolution_y>{y}</scan_resolution_y>"
+    return f'<scan_parameters mode="{mode}">{sides}</scan_parameters>'
+
+
+@pytest.mark.parametrize(
+    ("tags", "raw_name", "scan"),
+    [
+        (PIXELS + resolution("acquire", 128, 128), "scan.raw", (2, 3)),
+        (resolution("search", 2, 3) + resolution("acquire", 3, 2), "scan.raw", (3, 2)),
+        (resolution("acquire", 128, 128), "scan_x3_y2.raw", (2, 3)),
+        ("<type>series</type><count>6</count>" + resolution("acquire", 3, 2), "s_x6.raw", (6,)),
+        ("", "scan.raw", (6,)),
+    ],
+)
+def test_frames_lack_the_extra_rows_and_the_scan_is_the_one_that_fits(
+    tmp_path, tags, raw_name, scan
+):
+    dataset = ff.open(write_empad(tmp_path / "x.xml", FRAMES, tags, raw_name))
+    assert dataset.scan_shape == scan
+    assert_same(load(dataset)["frames"], FRAMES)
+
+
+def test_a_scan_that_was_stopped_early_opens_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match=r"scan of \(2, 3\), but .*scan.raw holds 4 frames"):
+        assert ff.open(write_empad(tmp_path / "x.xml", FRAMES[:4], PIXELS)).scan_shape == (4,)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "x.xml keeps its frames in .*scan.raw, which cannot be opened"),
+        (1000, "scan.raw, which .*x.xml names, is truncated"),
+        (FRAMES.nbytes, "x.xml is from an EMPAD2"),
+    ],
+)
+def test_a_data_file_that_is_missing_or_of_another_size_is_refused(tmp_path, content, cause):
+    path = write_empad(tmp_path / "x.xml", FRAMES, PIXELS)
+    (tmp_path / "scan.raw").unlink()
+    if content:
+        written(tmp_path / "scan.raw", bytes(content))
+    with pytest.raises(ff.DataError, match=cause):
+        ff.open(path)
+
+
+def test_other_xml_is_refused(tmp_path):
+    with pytest.raises(ff.DataError, match="x.xml is not an EMPAD's XML file"):
+        ff.open(written(tmp_path / "x.xml", b"<modeling/>"))
+
+
+def test_raw_warns_of_a_size_that_also_fits_the_gap(tmp_path, recwarn):
+    np.zeros((64, 130, 128), "f4").tofile(path := tmp_path / "x.raw")
+    assert len(ff.open_frames(ff.Raw(path, "float32", (128, 128), gap=1024))) == 64
+    assert len(ff.open_frames(ff.Raw(path, "uint8", (256, 256)))) == 65
+    assert not recwarn
+    with pytest.warns(UserWarning, match="65 frames with no gap.* 64 EMPAD frames.*gap=1024"):
+        ff.open_frames(ff.Raw(path, "float32", (128, 128)))
+
+
+def test_any_bytes_give_frames_or_a_data_error(tmp_path):
+    path = write_empad(tmp_path / "x.xml", FRAMES, PIXELS + resolution("acquire", 2, 3))
+    content = b'<?xml version="1.0" encoding="utf-8"?>' + path.read_bytes()
+    entities = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(12))
+    growing = f'<!DOCTYPE root [<!ENTITY e0 "ha">{entities}]><root>&e12;</root>'.encode()
+    assert_frames_or_data_error(path, path, [*mutants(content, 120), growing, b"<a>" * 50_000])
