@@ -14,7 +14,10 @@ from framefeed.base.errors import DataError
 from framefeed.base.warn import warn
 from framefeed.formats import cache
 from framefeed.formats.arrays import ByteStore, StoredArray, Strided
+from framefeed.formats.blocks import BlockArray
+from framefeed.formats.blocks_frames import Blocked
 from framefeed.formats.decoders import Indexed, Interleaved, Regrouped, Streamed
+from framefeed.formats.hdf5_array import Hdf5Array
 from framefeed.ops import Orient
 from framefeed.ops.fuse import fuse
 from framefeed.ops.stages import Recipe, Rows
@@ -53,7 +56,12 @@ def frame_runs(
         return [
             Run(total, Interleaved(array, counts, frame, frames_last), frame, recipe, 0, 1, nbytes)
         ]
-    return [Run(total, Indexed(array, counts, frame, frames_last), frame, recipe, 0, 1, nbytes)]
+    source: Source
+    if isinstance(blocks := holder.blocks if isinstance(holder, Hdf5Array) else holder, BlockArray):
+        source = Blocked(array, blocks, len(frame), frames_last)
+    else:
+        source = Indexed(array, counts, frame, frames_last)
+    return [Run(total, source, frame, recipe, 0, 1, nbytes)]
 
 
 def _contiguous_runs(array: StoredArray, counts: Shape, frame: Shape, recipe: Recipe) -> list[Run]:

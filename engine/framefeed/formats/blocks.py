@@ -17,7 +17,6 @@ from framefeed.formats.codecs import Codec
 from framefeed.read.stores import File
 
 MAX_BLOCK_BYTES = 1 << 30
-"""The codecs count in C ints."""
 
 
 class Listing(NamedTuple):

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import cachetools
 
@@ -19,11 +19,22 @@ os.register_at_fork(
 )
 
 
-@cachetools.cached(
-    cachetools.LRUCache(CACHE_BYTES, lambda block: block.nbytes + _ENTRY_BYTES),
-    key=lambda key, _: key,
-    lock=_lock,
+_blocks: cachetools.LRUCache[Hashable, Array] = cachetools.LRUCache(
+    CACHE_BYTES, lambda block: block.nbytes + _ENTRY_BYTES
 )
+
+
+@cachetools.cached(_blocks, key=lambda key, _: key, lock=_lock)
 def kept(key: Hashable, decode: Callable[[], Array]) -> Array:
     """The block stored under `key`, decoded now if it is not there."""
     return decode()
+
+
+def find(keys: Iterable[Hashable]) -> list[Array | None]:
+    with _lock:
+        return list(map(_blocks.get, keys))
+
+
+def keep(blocks: Mapping[Hashable, Array]) -> None:
+    with _lock:
+        _blocks.update(blocks)

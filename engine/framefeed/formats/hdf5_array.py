@@ -13,6 +13,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Shape
 from framefeed.base.errors import DataError
+from framefeed.formats.blocks import BlockArray
 from framefeed.formats.hdf5_files import reading, require_filters
 from framefeed.formats.hdf5_parts import Parts
 from framefeed.read.stores import File
@@ -22,7 +23,7 @@ _LEAST_SPARE_DESCRIPTORS = 16  # Other threads may have closed this many since H
 
 @dataclass(frozen=True, eq=False)
 class Hdf5Array:
-    """A dataset that only h5py can read. Its file is open only inside `opened`."""
+    """A dataset whose values are not one extent. Its file is open only inside `opened`."""
 
     file: File
     address: str
@@ -30,6 +31,8 @@ class Hdf5Array:
     dtype: np.dtype[Any]
     chunks: Shape | None
     parts: Parts
+    blocks: BlockArray | None = None
+    """The same values, if they can be decoded without h5py."""
 
     @contextmanager
     def opened(self) -> Iterator[Callable[[Any], Array]]:

@@ -8,6 +8,7 @@ from framefeed.base.dtypes import INTEGERS, Shape
 from framefeed.base.errors import DataError
 from framefeed.formats.arrays import MAX_AXES, StoredArray, require_shape
 from framefeed.formats.hdf5_array import Hdf5Array
+from framefeed.formats.hdf5_blocks import blocks_of
 from framefeed.formats.hdf5_files import require_filters
 from framefeed.formats.hdf5_parts import Parts, external_storage
 from framefeed.read.stores import File, absolute
@@ -37,24 +38,29 @@ def describe(dataset: Any, name: str, file: File) -> StoredArray:
         return _matlab_empty(dataset, name, file)
     if absolute(dataset.file.filename) != file.name:
         file = File.at(dataset.file.filename)  # An external link.
-    if dtype.kind in "biufc" and (place := _plain_bytes(dataset, name, file)):
+    numbers = dtype.kind in "biufc" and _is_as_numpy(dataset)
+    if numbers and (place := _plain_bytes(dataset, name, file)):
         return StoredArray(name, shape, dtype, *place)
     parts = Parts({file: None})
     parts.add(dataset, name)
-    require_filters(parts.filters, name)
+    blocks = blocks_of(dataset, name, file, shape, dtype) if numbers else None
+    if blocks is None:
+        require_filters(parts.filters, name)
     chunks = dataset.chunks and dataset.chunks + element
     return StoredArray(
-        name, shape, dtype, Hdf5Array(file, dataset.name, shape, dtype, chunks, parts)
+        name, shape, dtype, Hdf5Array(file, dataset.name, shape, dtype, chunks, parts, blocks)
     )
+
+
+def _is_as_numpy(dataset: Any) -> bool:
+    """HDF5 has types, such as 12-bit integers, that h5py converts as it reads."""
+    import h5py
+
+    return bool(dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True))
 
 
 def _plain_bytes(dataset: Any, name: str, file: File) -> tuple[File, int] | None:
     """The file and offset of values that lie together, as NumPy would store them."""
-    import h5py
-
-    # HDF5 has types, such as 12-bit integers, that h5py converts as it reads.
-    if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True):
-        return None
     if external := list(external_storage(dataset, name)):
         return external[0][:2] if len(external) == 1 else None
     offset, nbytes = dataset.id.get_offset(), dataset.size * dataset.dtype.itemsize

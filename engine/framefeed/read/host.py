@@ -11,6 +11,7 @@ from framefeed.base.dtypes import Array, Ints, address_of
 from framefeed.base.threads import Workers
 from framefeed.jit.records import ALIGNMENT, CONSTANTS, Records
 from framefeed.read import system
+from framefeed.read.block_readers import BlockReaders
 from framefeed.read.extents import by_source, merge_extents
 from framefeed.read.files import Files
 from framefeed.read.mappings import Mappings, spare_mappings
@@ -22,7 +23,7 @@ Take: TypeAlias = Callable[[int], tuple[Array, int]]
 InPlaceTargets: TypeAlias = Callable[[], Ints]
 """Gives the address of each extent that goes into a batch as it is, and 0 for the others."""
 
-FILE, MEMORY, REMOTE, DECODED, RESIDENT, CONSTANT = range(6)
+FILE, MEMORY, REMOTE, DECODED, BLOCKS, RESIDENT, CONSTANT = range(7)
 _MOST_AUTO_MAPPINGS = 20_000
 _LEAST_AUTO_MAPPED_BYTES = 1 << 12  # Below a mean of one page a file, mapping saves nothing.
 _LEAST_IN_PLACE_BYTES = 1 << 14  # Shorter extents are copied sooner than they are placed.
@@ -87,14 +88,20 @@ class HostReader:
         self.files = Files(sources)
         self.kinds = np.full(len(sources), DECODED, np.uint8)
         self._bases = np.zeros(len(sources), np.int64)
+        self.sizes = np.zeros(len(sources), np.int64)
+        """Of the sources that are files."""
         self.kinds[CONSTANTS], self._bases[CONSTANTS] = CONSTANT, constants
         for i, source in enumerate(sources):
             if isinstance(source, File):
                 self.kinds[i] = FILE if source.store is LOCAL else REMOTE
+                self.sizes[i] = source.size
             elif isinstance(source, Memory):
                 self.kinds[i], self._bases[i] = MEMORY, address_of(source.array)
             elif isinstance(source, Resident):
                 self.kinds[i], self._bases[i] = RESIDENT, source.address
+            elif hasattr(source, "layout"):
+                self.kinds[i] = BLOCKS
+        self._blocks = BlockReaders(sources, np.flatnonzero(self.kinds == BLOCKS), io)
         self._io = io
         self._watch = _CacheWatch()
         self._mappings = Mappings(self.files, self._bases) if self._may_map() else None
@@ -123,28 +130,34 @@ class HostReader:
         touched = np.empty(min(len(extents), len(self.kinds)), np.int64)
         kind_bytes, seen = np.zeros(CONSTANT + 1, np.int64), np.zeros(len(self.kinds), np.bool_)
         files = touched[: system.survey(extents, self.kinds, seen, touched, kind_bytes)]
-        in_files, in_memory, remote, decoded, resident, _ = kind_bytes.tolist()
+        in_files, in_memory, remote, decoded, in_blocks, resident, _ = kind_bytes.tolist()
         mapped = self._map(files)
         route = "mmap" if mapped else "pread"
-        routes = {route: in_files, "memory": in_memory, "decoded": decoded, "resident": resident}
-        routes["remote"] = remote
+        routes = {route: in_files, "memory": in_memory, "resident": resident, "remote": remote}
+        routes["decoded"] = decoded + in_blocks
         addresses = np.empty(len(extents), np.int64)
         fetched = Fetched(addresses, files if mapped else files[:0], routes, self._watch.latest)
         system.resolve(extents, self._bases, addresses)
         pread = bool(len(files)) and not mapped
-        if remote or decoded or pread or pack:
+        if remote or decoded or in_blocks or pread or pack:
             kinds = self.kinds[extents["source"]]
             if remote:
                 self._download(extents, np.flatnonzero(kinds == REMOTE), fetched)
             if decoded:
                 self._decode(extents, np.flatnonzero(kinds == DECODED), fetched)
             read = np.flatnonzero(kinds == FILE) if pread else files[:0]
+            blocked = unplaced = np.flatnonzero(kinds == BLOCKS) if in_blocks else files[:0]
             if in_place and not pack:
                 read = self._read_in_place(extents, read, in_place, fetched, workers)
+                if in_blocks:
+                    addresses[blocked] = in_place()[blocked]
+                    unplaced = blocked[addresses[blocked] == 0]
             on_host = (kinds <= DECODED) & ((kinds != FILE) | (not pread))
             copied = np.flatnonzero(on_host) if pack else files[:0]
-            if len(read) or len(copied):
-                self._stage(extents, read, copied, fetched, take, workers)
+            if len(read) or len(copied) or len(unplaced):
+                self._stage(extents, read, copied, unplaced, fetched, take, workers)
+            if in_blocks:
+                self._blocks.read(extents.take(blocked), addresses[blocked], routes, workers)
         return fetched
 
     def finish(self, fetched: Fetched) -> None:
@@ -216,18 +229,28 @@ class HostReader:
         extents: Records,
         read: Ints,
         copied: Ints,
+        unfilled: Ints,
         fetched: Fetched,
         take: Take,
         workers: Workers,
     ) -> None:
-        """Put the `read` extents in a buffer with pread, and the `copied` ones after them."""
+        """Put the `read` extents in a buffer with pread, and the `copied` ones after them.
+
+        The `unfilled` ones only get their room.
+        """
         reads = merge_extents(extents.take(read), 1, ALIGNMENT) if len(read) else None
         start = (reads.nbytes + ALIGNMENT - 1) & -ALIGNMENT if reads else 0
         sizes = extents["nbytes"][copied]
         rooms = (sizes + ALIGNMENT - 1) & -ALIGNMENT
         copied_bytes = int(rooms.sum())
-        fetched.buffer, base = take(max(start + copied_bytes, ALIGNMENT))
-        fetched.staged = np.concatenate([read, copied])
+        end = start + copied_bytes
+        if len(unfilled):
+            spaces = (extents["nbytes"][unfilled] + ALIGNMENT - 1) & -ALIGNMENT
+            places, end = end + np.cumsum(spaces) - spaces, end + int(spaces.sum())
+        fetched.buffer, base = take(max(end, ALIGNMENT))
+        fetched.staged = np.concatenate([read, copied, unfilled])
+        if len(unfilled):
+            fetched.addresses[unfilled] = base + places
         if reads:
             announce = not self._watch.warm
             self.files.read(reads.extents, base + reads.places, reads.nbytes, announce, workers)

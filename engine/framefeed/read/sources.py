@@ -1,6 +1,7 @@
 """The places that frames are read from."""
 
 import weakref
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from framefeed.base.dtypes import Array, Ints
+from framefeed.base.threads import Workers
 from framefeed.read.stores import File
 
 
@@ -60,6 +62,22 @@ class Decoder(Protocol):
 
     def decode(self, frames: Ints) -> tuple[Array, Ints]:
         """Contiguous memory that holds these sorted, distinct frames, and their byte offsets."""
+
+
+class BlockReader(Protocol):
+    """Reads and decodes the blocks of some sources. Thread-safe."""
+
+    def read(self, members: Ints, frames: Ints, targets: Ints, workers: Workers) -> dict[str, int]:
+        """Write frames of the sources at these positions to their addresses.
+
+        Gives the stored bytes that were read, by route.
+        """
+
+
+class BlockLayout(Hashable, Protocol):
+    """The `layout` of a decoder with blocks. Those with equal ones are read together."""
+
+    def reader(self, sources: Sequence[Any], io: str) -> BlockReader: ...
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,45 @@
+"""An array of blocks as a source of frames."""
+
+import math
+import uuid
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from framefeed.base.dtypes import Array, Ints, address_of
+from framefeed.base.threads import ALONE
+from framefeed.formats.arrays import StoredArray
+from framefeed.formats.blocks import BlockArray
+from framefeed.formats.blocks_layout import Layout, split_axes
+from framefeed.formats.blocks_reader import Member, Reader
+from framefeed.jit.blocks import AXIS
+
+
+class _Readable(NamedTuple):
+    """See `BlockLayout`."""
+
+    layout: Layout
+
+    def reader(self, sources: Sequence["Blocked"], io: str) -> Reader:
+        return Reader(self.layout, [source.member for source in sources], io)
+
+
+class Blocked:
+    """A decoder whose `layout` lets the host reader decode it in place, on all threads."""
+
+    def __init__(
+        self, array: StoredArray, blocks: BlockArray, frame_ndim: int, frames_last: bool
+    ) -> None:
+        self.array, self.name = array, array.name
+        self.counting, layout = split_axes(blocks, frame_ndim, frames_last)
+        self.frame_bytes = math.prod(axis.side for axis in layout.axes) * layout.itemsize
+        self.layout = _Readable(layout)
+        self.member = Member(blocks, np.array(self.counting, AXIS), uuid.uuid4().bytes)
+
+    def decode(self, frames: Ints) -> tuple[Array, Ints]:
+        memory = np.empty(len(frames) * self.frame_bytes, np.uint8)
+        offsets = np.arange(len(frames)) * self.frame_bytes
+        reader = self.layout.reader([self], "pread")
+        reader.read(np.zeros_like(frames), frames, address_of(memory) + offsets, ALONE)
+        return memory, offsets

@@ -1,0 +1,179 @@
+"""Reading a chunk's frames from blocks: each block is fetched and decoded once."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from framefeed.base.buffers import Pool
+from framefeed.base.dtypes import Array, Ints, address_of
+from framefeed.base.errors import DataError
+from framefeed.base.threads import Workers
+from framefeed.formats import cache
+from framefeed.formats.blocks import BlockArray, Table
+from framefeed.formats.blocks_layout import Layout
+from framefeed.formats.codecs import MAX_STORED_BYTES, steps_of
+from framefeed.jit import blocks as loops
+from framefeed.jit.records import EXTENT, Records, filled
+from framefeed.read.host import HostReader
+from framefeed.read.stores import File
+
+_BYTES = np.dtype(np.uint8)
+# Blocks are read in waves, since those of one chunk may hold far more than its frames.
+_WAVE_BYTES = 256 << 20
+_WAVE_BLOCKS = 1 << 16
+_MOST_HELD_FILES = 20_000  # With more, each wave looks at only those that it needs.
+_DECODING_COST = 8  # Of a decoded byte, in bytes copied.
+_BLOCK_COST = 1 << 13
+
+
+class Member(NamedTuple):
+    """One of the arrays that a reader reads."""
+
+    array: BlockArray
+    axes: Records
+    """Those that count frames."""
+    key: Hashable
+    """For the cache."""
+
+
+class Reader:
+    """See `BlockReader`. Making one lists the blocks of its arrays."""
+
+    def __init__(self, layout: Layout, members: Sequence[Member], io: str) -> None:
+        self._layout, self._members, self._io = layout, members, io
+        self._steps, self._axes = steps_of(layout.codecs), np.array(list(layout.axes), loops.AXIS)
+        self._tables = [member.array.table() for member in members]
+        self._first_files = [0, *accumulate(len(table.files) for table in self._tables)]
+        described = map(_member_record, members, self._tables, self._first_files)
+        self._records = np.array(list(described), loops.MEMBER)
+        self._fill = np.frombuffer(layout.fill, np.uint8)
+        self._narrow = layout.is_flat and not layout.codecs
+        self._room = min(2 * layout.block_bytes + 1024, MAX_STORED_BYTES)
+        self._settings = filled(
+            loops.SETTINGS,
+            itemsize=layout.itemsize,
+            block_bytes=layout.block_bytes,
+            tiles=layout.tiles,
+            short_edges=layout.short_edges,
+            room=self._room,
+            fill=address_of(self._fill),
+            direct=layout.is_flat and layout.block_frames == 1,
+            narrow=self._narrow * layout.axes[-1].block * layout.itemsize,
+        )
+        self._stored, self._scratch = Pool(4), Pool(64)
+        held = self._first_files[-1] <= _MOST_HELD_FILES
+        self._host = self._host_of(range(self._first_files[-1]), io) if held else None
+
+    def read(self, members: Ints, frames: Ints, targets: Ints, workers: Workers) -> dict[str, int]:
+        wanted = np.empty(len(frames), loops.FRAME)
+        wanted["member"], wanted["number"], wanted["target"] = members, frames, targets
+        loops.locate(self._records, wanted)
+        line = frames if self._narrow else wanted["first_block"]
+        order = np.lexsort((line, members))
+        wanted, breaks = wanted.take(order), np.diff(line[order]) | np.diff(members[order])
+        lines = np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(wanted)]])
+        total, routes = (len(lines) - 1) * self._layout.tiles, Counter[str]()
+        wave = min(max(_WAVE_BYTES // self._read_bytes, 1), _WAVE_BLOCKS)
+        for start in range(0, total, wave):
+            blocks = np.zeros(min(wave, total - start), loops.BLOCK)
+            loops.look_up(self._records, self._axes, self._settings, wanted, lines, start, blocks)
+            routes.update(self._read_wave(wanted, blocks, workers))
+        return routes
+
+    @property
+    def _read_bytes(self) -> int:
+        """What is decoded or copied for each block that is needed."""
+        return int(self._settings["narrow"][0]) or self._layout.block_bytes
+
+    def _read_wave(self, frames: Records, blocks: Records, workers: Workers) -> dict[str, int]:
+        host, extents = self._extents(frames, blocks)
+        _found, new = self._use_cache(frames, blocks)
+        stored = blocks["skipped"] != loops.DECODED
+        extents["nbytes"] *= stored  # An empty extent still has its file confirmed.
+        fetched = host.fetch(extents, partial(self._stored.take, dtype=_BYTES), workers, pack=False)
+        np.copyto(blocks["source"], fetched.addresses, where=stored)
+
+        def decode_share(share: int, shares: int) -> tuple[int, int] | None:
+            start, stop = (len(blocks) * edge // shares for edge in (share, share + 1))
+            scratch, _ = self._scratch.take(3 * self._room if len(self._steps) else 1, _BYTES)
+            bad, codec = loops.decode(
+                self._steps.copy(), self._axes, self._settings, frames, blocks[start:stop], scratch
+            )
+            return None if bad < 0 else (start + bad, codec)
+
+        decoded = np.count_nonzero(extents["nbytes"]) * bool(len(self._steps))
+        effort = self._read_bytes * (len(blocks) + _DECODING_COST * decoded)
+        failures = workers.split(decode_share, effort + _BLOCK_COST * len(blocks))
+        host.finish(fetched)  # A change explains a failure best.
+        for bad, codec in filter(None, failures):
+            problem = "has the wrong size"
+            if codec >= 0:
+                problem = f"fails at {self._layout.codecs[codec].name}"
+            raise self._damaged(frames, blocks[bad], problem)
+        cache.keep({key: memory[: blocks["nbytes"][at]] for at, key, memory in new})
+        return fetched.routes
+
+    def _extents(self, frames: Records, blocks: Records) -> tuple[HostReader, Records]:
+        """A reader of the blocks' files, and their extents, which are checked to lie in those."""
+        host, extents = self._host, np.empty(len(blocks), EXTENT)
+        sources = blocks["file"] + 1
+        if host is None:
+            used = np.union1d(sources, [0])
+            host, sources = self._host_of(used[1:] - 1, "pread"), np.searchsorted(used, sources)
+        offsets, sizes = blocks["offset"], blocks["nbytes"]
+        bad = (sizes > host.sizes[sources] - offsets) | (sizes > self._room) | (sizes <= 0)
+        if (bad := bad & (sources > 0)).any():
+            block = blocks[bad.argmax()]
+            size = self._file(block["file"]).size
+            problem = f"claims {block['nbytes']:,} bytes, in a file of {size:,}"
+            raise self._damaged(frames, block, problem)
+        extents["source"], extents["offset"], extents["nbytes"] = sources, offsets, sizes
+        return host, extents
+
+    def _use_cache(
+        self, frames: Records, blocks: Records
+    ) -> tuple[list[Array | None], list[tuple[int, Hashable, Array]]]:
+        """Point blocks at their cached values, and give room to those with frames left to want."""
+        layout, new = self._layout, []
+        if layout.block_frames == 1 or not layout.codecs or layout.block_bytes > cache.BLOCK_BYTES:
+            return [], []
+        written = np.flatnonzero(blocks["file"] >= 0)
+        members = frames["member"][blocks["first"][written]].tolist()
+        numbers = blocks["number"][written].tolist()
+        keys = [(self._members[m].key, n) for m, n in zip(members, numbers, strict=True)]
+        found = cache.find(keys)
+        partly = (blocks["stop"] - blocks["first"] < layout.block_frames).tolist()
+        sources, sizes, skipped, kept = (blocks[n] for n in ("source", "nbytes", "skipped", "kept"))
+        for at, key, memory in zip(written.tolist(), keys, found, strict=True):
+            if memory is not None:
+                sources[at], sizes[at], skipped[at] = address_of(memory), len(memory), loops.DECODED
+            elif partly[at]:
+                memory = np.empty(layout.block_bytes, np.uint8)
+                kept[at] = address_of(memory)
+                new.append((at, key, memory))
+        return found, new
+
+    def _file(self, number: int) -> File:
+        member = bisect_right(self._first_files, number) - 1
+        return self._tables[member].files[int(number) - self._first_files[member]]
+
+    def _host_of(self, files: range | Ints, io: str) -> HostReader:
+        return HostReader([None, *map(self._file, files)], 0, io)
+
+    def _damaged(self, frames: Records, block: np.void, problem: str) -> DataError:
+        frame, file = frames[block["first"]], self._file(block["file"])
+        file.confirm()
+        return DataError(
+            f"Frame {frame['number']} of {self._members[frame['member']].array.name} is damaged: "
+            f"its block at byte {block['offset']:,} of {file.name} {problem}."
+        )
+
+
+def _member_record(member: Member, table: Table, first_file: int) -> tuple[int, ...]:
+    axes = member.axes.ctypes.data, len(member.axes)
+    return *axes, len(table.numbers), *(column.ctypes.data for column in table[1:]), first_file
