@@ -87,9 +87,10 @@ def test_two_live_iterators_do_not_disturb_each_other(loader):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("peeks", [(0,), (2,), (0, 0, 0, 1, 2, 2, 2)])
-def test_peeks_inside_the_loop_change_neither_epochs_nor_states(dataset, peeks):
+@pytest.mark.parametrize("batch_size", [4, 1000])
+def test_peeks_inside_the_loop_change_neither_epochs_nor_states(dataset, batch_size, peeks):
     def run(peeks):
-        loader = ff.Loader(dataset, 4, shuffle=True, device="cpu")
+        loader = ff.Loader(dataset, batch_size, shuffle=True, device="cpu")
         for _ in range(3):
             for step, batch in enumerate(loader):
                 for _ in range(peeks.count(step)):

@@ -83,6 +83,11 @@ class Place:
                 if last and self._visit is visit:
                     self._visit, following.open[me] = following, 0
                 yield batch
+        except GeneratorExit:
+            is_peek = len(visit.open) > 1 and visit.open[me] == visit.start + stride
+            if is_peek and self._visit is following:  # It has taken an epoch's only batch.
+                self._visit = visit
+            raise
         finally:
             following.open.pop(me, None)
             visit.leave(me, stride)
