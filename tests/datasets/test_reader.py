@@ -128,3 +128,16 @@ def test_bad_samples_are_named(samples, message):
 def test_what_cannot_be_indexed_is_refused(reader):
     with pytest.raises(TypeError, match="needs __len__ and __getitem__"):
         ff.from_reader(reader)
+
+
+@pytest.mark.parametrize("fault", [IndexError, StopIteration])
+@pytest.mark.parametrize("walk", [iter, torch.utils.data.DataLoader])
+def test_an_error_on_first_use_is_not_taken_for_an_empty_dataset(fault, walk):
+    class Reader(list):
+        def __getitem__(self, index):
+            if index == 2:
+                raise fault("a bug")
+            return {"x": index}
+
+    with pytest.raises(ff.DataError, match="Sample 2 of the reader Reader raised .*a bug"):
+        list(walk(ff.from_reader(Reader(range(4)))))

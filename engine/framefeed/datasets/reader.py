@@ -88,7 +88,10 @@ class _Samples:
 
     def survey(self, length: int) -> None:
         for index in range(length):
-            sample = self.read(index)
+            try:
+                sample = self.read(index)
+            except (IndexError, StopIteration) as error:  # A loop would take these for the end.
+                raise DataError(f"Sample {index} of {self.name} raised {error!r}.") from error
             for key in sample:
                 if key not in self.kinds:
                     self.kinds[key] = ([0], [None]) if index else ([], [])
