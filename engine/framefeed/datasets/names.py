@@ -34,6 +34,7 @@ class Names:
 
     def lend(self) -> list[str]:
         """The same list as last time, unless someone has edited it or still holds it."""
-        if self._lent.edited or sys.getrefcount(self._lent) > 2:  # Ours, and the argument.
+        edited = self._lent.edited or len(self._lent) != len(self._names)  # heapq goes unnoted.
+        if edited or sys.getrefcount(self._lent) > 2:  # Ours, and the argument.
             self._lent = _Watched(self._names)
         return self._lent

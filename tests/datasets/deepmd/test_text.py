@@ -60,6 +60,7 @@ def test_text_gives_dpdatas_values(tmp_path, periodic):
         ("energy.raw", "1,5\n2,5\n3,5\n4,5", "s/energy.raw should have a line of numbers.*'1,5'"),
         ("force.raw", "1 2 3\n1 2", "s/force.raw should have a line of numbers.*3 to 2"),
         ("energy.raw", "1\n2\n3", "s/energy.raw has 3 frames, but coord.raw beside it has 4"),
+        ("notes.raw", "PBE", "s/notes.raw should have .*name the labels in fields"),
         ("box.raw", None, "s has no box.raw.*nopbc"),
     ],
 )

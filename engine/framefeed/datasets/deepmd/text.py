@@ -118,6 +118,7 @@ def text_array(path: str) -> StoredArray:
         except ValueError as error:
             raise DataError(
                 f"{path} should have a line of numbers for each frame, with spaces between them: "
-                f"{str(error).partition(';')[0]:.200}"
+                f"{str(error).partition(';')[0].rstrip('.'):.200}. If it is no label, move it or "
+                "name the labels in fields."
             ) from None
     return in_memory(values, path)
