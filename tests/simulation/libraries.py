@@ -1,6 +1,7 @@
 """kvikio and libcufile as the simulated GPU sees them."""
 
 import ctypes
+import math
 import os
 import types
 import weakref
@@ -8,7 +9,7 @@ from importlib.machinery import ModuleSpec
 
 from framefeed.read import gds
 
-DRIVER_ERROR, UNSUPPORTED = 5011, 5008
+DRIVER_ERROR, UNSUPPORTED, RANGE_ERROR = 5011, 5008, 5014
 
 
 class Kvikio:
@@ -26,6 +27,8 @@ class Kvikio:
         self.registered, self.bounced = {}, 0
         """The buffers' sizes by address, and how many of cuFile's reads went to none of them."""
         self.after_read = lambda address, count: count
+        self.mapping_bytes = math.inf
+        """Where the driver says that an allocation ends, as with torch's expandable segments."""
 
     def modules(self):
         modes = types.SimpleNamespace(OFF="off", AUTO="auto")
@@ -110,6 +113,8 @@ class Kvikio:
     def _read(self, handle, base, size, offset, skip):
         if not self._gpu.in_use():
             return -DRIVER_ERROR
+        if skip + size > self.mapping_bytes:
+            return -RANGE_ERROR
         self.bounced += skip + size > self.registered.get(base, 0)
         return self.read(handle, base + skip, size, offset)
 

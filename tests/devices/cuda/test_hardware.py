@@ -79,3 +79,17 @@ def test_setting_the_first_gpu_overrules_the_local_rank_and_naming_it_does_not(c
         print(ff.Feed(ff.open_frames(np.ones((4, 9)))).load_batches([[0]])[0]["frames"].device)
     """
     assert run_python(script, env={"LOCAL_RANK": "1"}).stdout.strip() == f"cuda:{index}"
+
+
+@pytest.mark.extras
+def test_a_direct_read_may_span_torchs_expandable_segments(tmp_path):
+    """The driver reports each 20 MiB of such memory as an allocation, and cuFile checks ranges."""
+    path = saved(tmp_path / "scan.npy", noise((12, 1024, 1024)))
+    script = f"""
+        import numpy as np, framefeed as ff
+        with ff.Feed(ff.open_frames({str(path)!r}), device="cuda", io="direct") as feed:
+            frames = feed.load_batches([range(12)])[0]["frames"]
+        print(np.array_equal(frames.cpu().numpy(), np.load({str(path)!r})))
+    """
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    assert run_python(script, env=settings).stdout.strip() == "True"

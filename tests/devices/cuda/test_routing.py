@@ -1,6 +1,7 @@
 """Which route each field takes, what `stats` says of it, and how much staging memory it needs."""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -120,6 +121,30 @@ def test_auto_warns_once_that_cufile_did_not_start_and_tries_it_once(with_gds, t
         results = [stats_of(tmp_path) for _ in range(2)]
     assert [(s.gds, s.bytes_by_route) for s in results] == [("POSIX", ON_THE_HOST)] * 2
     assert (len(warned), with_gds.opened) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("state", "cause"),
+    [({"mapping_bytes": 2 << 20}, "cuFile error 5014"), ({"refuses_files": True}, "error 5008")],
+)
+def test_auto_leaves_direct_reads_that_fail_after_their_first_use(with_gds, tmp_path, state, cause):
+    vars(with_gds).update(state)
+    with pytest.warns(UserWarning, match=f"x.npy.*{cause}") as warned:
+        results = [stats_of(tmp_path) for _ in range(2)]
+    assert [(s.gds, s.bytes_by_route) for s in results] == [("POSIX", ON_THE_HOST)] * 2
+    assert len(warned) == 1
+
+
+def test_direct_reads_that_were_named_and_fail_are_an_error(with_gds, tmp_path):
+    with_gds.mapping_bytes = 2 << 20
+    with pytest.raises(OSError, match="x.npy.*cuFile error 5014"):
+        stats_of(tmp_path, io="direct")
+
+
+def test_auto_does_without_a_kvikio_that_is_too_old(with_gds, tmp_path):
+    del sys.modules["kvikio.defaults"].is_compat_mode_preferred
+    with pytest.warns(UserWarning, match="did not start.*is_compat_mode_preferred"):
+        assert stats_of(tmp_path).bytes_by_route == ON_THE_HOST
 
 
 def test_reads_by_cufile_land_in_registered_memory_and_leave_the_default_stream_alone(

@@ -150,7 +150,7 @@ class CudaExecutor:
         """Start every extent on its way to the device. The addresses are those it will have
         there."""
         extents = plan.extents
-        direct = self._routing.choose(extents, len(plan.before))
+        direct, landed = self._read_directly(lane, plan, workers)
         if len(direct):
             extents = extents.copy()
             extents[direct] = 0
@@ -161,13 +161,25 @@ class CudaExecutor:
         elif fetched.buffer is not None:
             fetched.move(lane.upload("host", len(fetched.buffer)))
         if len(direct):
-            reads = aligned_reads(plan.extents.take(direct))
-            fetched.addresses[direct] = lane.read_directly(reads, workers) + reads.found
-            self._reader.files.confirm(np.unique(reads.extents["source"]))
+            fetched.addresses[direct] = landed
             fetched.routes["direct"] = int(plan.extents["nbytes"][direct].sum())
-            if lane.direct.reached_cufile:
-                self.gds = self._routing.state.label
         return fetched
+
+    def _read_directly(self, lane: Lane, plan: Plan, workers: Workers) -> tuple[Ints, Ints]:
+        """The positions of the extents that took the direct route, and their addresses."""
+        direct = self._routing.choose(plan.extents, len(plan.before))
+        if not len(direct):
+            return direct, direct
+        reads = aligned_reads(plan.extents.take(direct))
+        try:
+            landing = lane.read_directly(reads, workers)
+        except OSError as error:
+            self._routing.abandon(error)
+            return direct[:0], direct[:0]
+        self._reader.files.confirm(np.unique(reads.extents["source"]))
+        if lane.direct.reached_cufile:
+            self.gds = self._routing.state.label
+        return direct, landing + reads.found
 
     def reserve(self, nbytes: int) -> tuple[object, int]:
         with self._lane():

@@ -3,7 +3,6 @@
 import os
 import random
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -37,7 +36,7 @@ def cufile_state() -> gds.CuFileState:
             return gds.CuFileState(error=cause)
         forced = defaults.get("compat_mode") == require("kvikio").CompatMode.OFF
         return gds.CuFileState.of(hardware.cufile_properties(), forced)
-    except (ImportError, RuntimeError, OSError) as error:
+    except Exception as error:  # An image may bring a kvikio older than the one we ask for.
         return gds.CuFileState(error=str(error))
 
 
@@ -122,9 +121,15 @@ class Routing:
             self._verify(known.in_file(file, offset, nbytes))
         except DataError as error:
             file.confirm()
-            raise OSError(
-                error
-            ) from None  # A short read of an unchanged file is the route's fault.
+            # A short read of an unchanged file is the route's fault.
+            raise OSError(error) from None
+
+    def abandon(self, error: OSError) -> None:
+        """After a direct read has failed: raise, or for "auto" warn and choose no more of them."""
+        if self._named:
+            raise error
+        self._any = False
+        self._give_up(f"Direct reads stopped working: {error}")
 
     def _give_up(self, problem: str) -> None:
         give_up(problem, named=self._named, instead='io="pread" or io="mmap"')
@@ -132,6 +137,9 @@ class Routing:
     def open(self, path: str) -> direct.Handle:
         """In cuFile if it takes the file. Else kvikio uses POSIX reads, or raises if it may not."""
         if self.state.used:
-            with suppress(OSError):
+            try:
                 return hardware.open_in_cufile(path)
+            except OSError:
+                if not self._named:  # The host route is faster than kvikio's POSIX reads.
+                    raise
         return hardware.open_in_kvikio(path)
