@@ -148,6 +148,8 @@ class Gpu:
         return torch.from_numpy(array).view(dtype).view(shape)
 
     def record_stream(self, tensor, stream):
+        if tensor.layout != torch.strided:
+            raise NotImplementedError(f"torch has no record_stream for {tensor.layout}")
         if tensor.numel():
             with self.lock:
                 self.blocks[tensor.untyped_storage().data_ptr()].users.add(stream)

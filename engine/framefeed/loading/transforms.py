@@ -23,6 +23,16 @@ Transform: TypeAlias = Callable[..., Any]
 Identities: TypeAlias = Callable[[Request], Iterable[object]]
 """Gives, for each batch of a chunk, the value that seeds its generator."""
 
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys(
+        [torch.sparse_csr, torch.sparse_bsr], ("crow_indices", "col_indices", "values")
+    ),
+    **dict.fromkeys(
+        [torch.sparse_csc, torch.sparse_bsc], ("ccol_indices", "row_indices", "values")
+    ),
+}
+
 
 def checked_transforms(transforms: Iterable[Transform] | None) -> tuple[Transform, ...]:
     listed = tuple(transforms) if isinstance(transforms, Iterable) else transforms
@@ -104,14 +114,16 @@ def _seed(identity: object) -> int:
 
 def _tensors_in(result: object, device: torch.device) -> list[torch.Tensor]:
     """The tensors on `device` that any kind of object holds."""
-    tensors, seen, pending = [], set(), [result]
+    tensors, seen, pending = [], {}, [result]
     while pending:
         thing = pending.pop()
         if id(thing) in seen or isinstance(thing, type | ModuleType | FunctionType):
             continue
-        seen.add(id(thing))
+        seen[id(thing)] = thing  # Held, so that no other object gets its id.
         if not isinstance(thing, torch.Tensor):
             pending += gc.get_referents(thing)
+        elif thing.layout in _SPARSE_PARTS:  # These have no `record_stream` of their own.
+            pending += [getattr(thing, part)() for part in _SPARSE_PARTS[thing.layout]]
         elif thing.device == device:
             tensors.append(thing)
     return tensors

@@ -293,6 +293,25 @@ def test_a_kept_tensor_stays_valid_and_keeps_at_most_8_mib_alive(simulated):
     assert kept.nbytes <= simulated.allocated() <= 8 << 20
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc], ids=str)
+def test_a_transform_may_return_a_sparse_tensor(simulated, tmp_path, monkeypatch, layout):
+    recorded, record = set(), simulated.record_stream
+
+    def noting(tensor, stream):
+        if tensor.layout != torch.strided:
+            record(tensor, stream)
+        recorded.add(tensor.data_ptr())
+
+    monkeypatch.setattr(simulated, "record_stream", noting)
+    sparse = torch.eye(3).to_sparse(layout=layout)
+    with loader_of(tmp_path, batch_transforms=[lambda _: {"edges": sparse}]) as loader:
+        assert next(iter(loader))["edges"] is sparse
+    kinds = {torch.sparse_csr: ("crow_", "col_"), torch.sparse_csc: ("ccol_", "row_")}
+    indices = [getattr(sparse, f"{kind}indices")() for kind in kinds.get(layout, ("",))]
+    assert {part.data_ptr() for part in (sparse.values(), *indices)} <= recorded
+
+
 def test_record_stream_guards_a_tensor_on_any_other_stream(simulated, tmp_path):
     stream = simulated.stream()
     with ff.Feed(scan(tmp_path), device="cuda", backend="native") as feed:
