@@ -85,6 +85,21 @@ def test_a_node_has_its_fields_type(executor, dtype):
     assert_same(batch["copy"], array)
 
 
+def test_unsigned_fields_keep_their_values_rank_and_layout(executor):
+    fields = {"frames": 65535 - noise((10, 4, 6), "uint16"), "n": ~np.arange(10, dtype=np.uint32)}
+
+    def graph(nodes):
+        return {
+            "peaks": fn.reductions.max(nodes["frames"], axis_names="W"),
+            "m": fn.copy(nodes["n"]),
+        }
+
+    loader = ff.Loader(ff.open_frames(fields), 10, **executor)
+    (batch,) = Pipeline(loader, graph, layouts={"frames": "HW"})
+    assert_same(batch["peaks"], fields["frames"].max(axis=2))
+    assert_same(batch["m"], fields["n"])
+
+
 def test_scalars_and_frame_numbers_can_be_used(executor):
     loader = ff.Loader(scan(), 10, **executor)
     (batch,) = Pipeline(loader, lambda nodes: {"sum": nodes["label"] + nodes["frame_index"]})

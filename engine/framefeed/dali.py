@@ -27,6 +27,8 @@ __all__ = ["Pipeline"]
 
 _Graph = Callable[[dict[str, Any]], Mapping[str, Any]]
 _RANDOM_STATE = "dali"
+# torch 2.4 cannot describe these to DALI on a GPU, so their bits go in as signed numbers.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class Pipeline(IterableDataset[Batch]):
@@ -142,12 +144,16 @@ class Pipeline(IterableDataset[Batch]):
         if self._dtypes[name] == "bool":
             # DALI takes a bool array on a GPU for int8, so bools go in as bytes.
             return self._dali.fn.cast(node, dtype=self._dali.types.BOOL)
+        if self._device and torch_dtype(dtype := self._dtypes[name]) in _SIGNED:
+            return self._dali.fn.reinterpret(node, dtype=getattr(self._dali.types, dtype.upper()))
         return node
 
     def _feed(
         self, pipeline: Any, name: str, data: torch.Tensor, lengths: list[int] | None
     ) -> None:
         data = data.view(torch.uint8) if data.dtype == torch.bool else data
+        if self._device and data.dtype in _SIGNED:
+            data = data.view(_SIGNED[data.dtype])
         # DALI asks CUDA for a stream whenever it is given a tensor, even one on the CPU.
         parts = [
             part if part.is_cuda else part.numpy()

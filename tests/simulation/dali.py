@@ -41,6 +41,8 @@ class Dali:
             def feed_input(self, name, data, layout=None, cuda_stream=None):
                 assert gpu.in_use() or not self.for_gpu, "DALI would make a context on GPU 0"
                 if self.on_device[name]:
+                    if data[0].dtype.name in ("uint16", "uint32", "uint64"):
+                        raise KeyError("torch 2.4 has no __cuda_array_interface__ for this type")
                     stand_in.device_copies.append(sum(part.nbytes for part in data))
                     stand_in.host_waits += cuda_stream is None
                 elif isinstance(data[0], _HostTensor):
@@ -72,7 +74,7 @@ class Dali:
             self.host_copies += pinned and not is_pinned
             return _HostTensor(array)
 
-        functions = types.SimpleNamespace(external_source=external_source, cast=dali.fn.cast)
+        functions = types.SimpleNamespace(**vars(dali.fn) | {"external_source": external_source})
         replaced = {"Pipeline": Old if self.old else New, "fn": functions}
         replaced["tensors"] = types.SimpleNamespace(TensorCPU=host_tensor)
         return types.SimpleNamespace(**vars(dali) | replaced)
