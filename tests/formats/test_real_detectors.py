@@ -20,6 +20,11 @@ SCANS = {
     "nion_4d.dm4": (3, 4),
     "map4x4.xml": (4, 4),
     "imagej_stack.tif": (2,),
+    "gray.bigtiff.u1.tif": (2,),
+    "predictor-3-gray-f32.tif": (1,),
+    "v2_fortran.zarr": (3,),
+    "v3_sharded.zarr": (4,),
+    "zipped.zspy": (5,),
 }
 
 
@@ -27,7 +32,7 @@ SCANS = {
 def test_a_path_alone_gives_the_frames_and_the_scan(real_data, name):
     with open(real_data / "scans/expected.tsv") as table:
         (row,) = (row for row in csv.DictReader(table, delimiter="\t") if row["file"] == name)
-    dataset = ff.open_frames(real_data / "scans" / name)
+    dataset = ff.open(real_data / "scans" / name)
     frames = load(dataset)["frames"].numpy()
     assert (frames.shape, frames.dtype) == (tuple(int(row[axis]) for axis in "NHW"), row["dtype"])
     assert hashlib.sha256(frames.tobytes()).hexdigest() == row["sha256"]

@@ -13,7 +13,7 @@ from framefeed.base.warn import warn
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.memory import in_memory
 from framefeed.formats.raw import Raw, open_raw
-from framefeed.formats.registry import FORMATS, format_of
+from framefeed.formats.registry import FORMATS, format_of, recognised
 from framefeed.read.stores import File, store_of
 
 
@@ -26,7 +26,7 @@ def expand(address: str | os.PathLike[str]) -> list[tuple[str, str | None]]:
     splits: list[tuple[str, str | None]] = [(text, None)]
     splits += [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "#"]
     for path, member in splits:
-        if _exists(path, as_file=member is not None):
+        if _exists(path, has_member=member is not None):
             return [(path, member)]
     for pattern, member in splits:
         if found := glob.has_magic(pattern) and store_of(pattern).listing(pattern):
@@ -48,11 +48,11 @@ def warn_of_order(pattern: object, matches: Sequence[tuple[str, str | None]]) ->
             return
 
 
-def _exists(path: str, as_file: bool) -> bool:
+def _exists(path: str, has_member: bool) -> bool:
     try:
         return bool(File.at(path))
     except DataError:  # A directory, or a device.
-        return not as_file
+        return not has_member or (os.path.isdir(path) and recognised(path) is not None)
     except (OSError, ValueError):
         return False
 

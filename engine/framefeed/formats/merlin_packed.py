@@ -29,7 +29,7 @@ class Packed:
         return np.dtype("<u2" if self.bits == 16 else "u1")
 
     def __getitem__(self, key: slice | tuple[slice, ...]) -> Array:
-        frames, *rest = np.index_exp[key] or [slice(None)]
+        frames, *rest = (key or [slice(None)]) if isinstance(key, tuple) else [key]
         start, stop, _ = frames.indices(self.shape[0])
         stride = self.file.size // self.shape[0]
         stored = np.empty((stop - start, stride), np.uint8)
@@ -38,7 +38,7 @@ class Packed:
         if self.bits == 1:
             pixels = np.unpackbits(pixels, axis=1, bitorder="little")
         images = _assembled(pixels) if self.is_quad else pixels.reshape(-1, *self.shape[1:])
-        return images[:, *rest]
+        return images[(slice(None), *rest)]
 
 
 def _assembled(pixels: Array) -> Array:

@@ -4,7 +4,7 @@ import os
 from typing import Protocol, runtime_checkable
 
 from framefeed.base.dtypes import Shape
-from framefeed.formats import empad, gatan, hdf5, merlin, mrc, npy, npz, tiff
+from framefeed.formats import empad, gatan, hdf5, merlin, mrc, npy, npz, tiff, zarr
 from framefeed.formats.arrays import StoredArray
 from framefeed.read.stores import File
 
@@ -38,6 +38,7 @@ class Container(Protocol):
 
 FORMATS: dict[str, Format] = {
     "npy": npy,
+    "zarr": zarr,
     "npz": npz,
     "hdf5": hdf5,
     "tiff": tiff,
@@ -46,7 +47,7 @@ FORMATS: dict[str, Format] = {
     "mrc": mrc,
     "empad": empad,
 }
-"""In the order that they are asked. Those that go by a suffix come last."""
+"""In the order that they are asked. Any zip is an npz, and the last go by a suffix."""
 
 
 def recognised(path: str) -> str | None:

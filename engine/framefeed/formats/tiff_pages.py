@@ -36,7 +36,7 @@ def dtype_of(name: str, page: Any) -> np.dtype[Any]:
         raise _refused(name, f"pixels of {page.bitspersample} bits")
     if page.fillorder != 1:
         raise _refused(name, "its bits in reverse (FillOrder 2)")
-    return np.dtype(page.dtype).newbyteorder(page.parent.byteorder)
+    return np.dtype(f"{page.parent.byteorder}{page.dtype.char}")
 
 
 def page_arrays(name: str, file: File, pages: list[Any]) -> list[StoredArray]:

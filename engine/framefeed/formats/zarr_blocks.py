@@ -1,0 +1,93 @@
+"""Where a Zarr array's blocks are: each in a file of its own, or in shards."""
+
+import math
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from framefeed.base.dtypes import Array, Shape
+from framefeed.base.errors import DataError
+from framefeed.formats.blocks import Listing
+from framefeed.formats.codecs import crc32c
+from framefeed.formats.zarr_metadata import Metadata, Shards
+from framefeed.formats.zarr_trees import Content, Tree
+from framefeed.read.stores import File
+
+_CHECKSUM_BYTES = 4
+_UNWRITTEN = np.uint64(2**64 - 1)
+
+
+def list_blocks(tree: Tree, key: str, metadata: Metadata, source: File) -> Listing:
+    """The blocks of the array at `key`, unless `source`, which held its metadata, has changed."""
+    source.confirm()
+    tree = replace(tree)  # An archive's directory is not kept beyond this call.
+    grid, shards = _grid(metadata.shape, metadata.block), metadata.shards
+    files: dict[File, int] = {}
+    rows = [np.empty((4, 0), np.int64)]
+    whole = []
+    for place, content in _contents(tree, key, metadata):
+        file_id = files.setdefault(content.file, len(files))
+        if shards is None:
+            whole.append((_number(place, grid), content.offset, content.size, file_id))
+        else:
+            numbers, offsets, sizes = _in_shard(content, place, shards, grid)
+            rows.append(np.stack([numbers, offsets, sizes, np.full(len(numbers), file_id)]))
+    rows.append(np.array(whole, np.int64).reshape(-1, 4).T)
+    return Listing(list(files), *np.concatenate(rows, axis=1))
+
+
+def _grid(shape: Shape, block: Shape) -> Shape:
+    return tuple(-(-side // n) for side, n in zip(shape, block, strict=True))
+
+
+def _number(place: Shape, grid: Shape) -> int:
+    number = 0
+    for index, side in zip(place, grid, strict=True):
+        number = number * side + index
+    return number
+
+
+def _contents(tree: Tree, key: str, metadata: Metadata) -> Iterator[tuple[Shape, Content]]:
+    """Each file that is there, with its place. An array that was shrunk may leave others behind."""
+    grid = _grid(metadata.shape, metadata.block)
+    grid = _grid(grid, metadata.shards.blocks) if metadata.shards else grid
+    for name in tree.keys_below(key, metadata.key(grid).count("/")):
+        place = tuple(map(int, re.findall("[0-9]{1,18}", name)))[: len(grid)]
+        inside = len(place) == len(grid) and all(map(int.__lt__, place, grid))
+        if inside and metadata.key(place) == name:
+            if content := tree.content(posixpath.join(key, name)):
+                yield place, content
+
+
+def _in_shard(content: Content, place: Shape, shards: Shards, grid: Shape) -> tuple[Array, ...]:
+    """The number, offset and size of each block that a shard holds of the array."""
+    index = _index(content, shards).reshape(*shards.blocks, 2)
+    numbers = np.zeros((), np.int64)
+    for at, count, side in zip(place, shards.blocks, grid, strict=True):
+        numbers = numbers[..., None] * side + np.arange(at * count, min((at + 1) * count, side))
+    offsets, sizes = index[*map(slice, numbers.shape)].reshape(-1, 2).T
+    written = (offsets != _UNWRITTEN) | (sizes != _UNWRITTEN)
+    offsets, sizes = offsets[written], sizes[written]
+    if ((offsets > content.size) | (sizes > content.size - offsets)).any():
+        raise _damaged(content, "its index points past its end")
+    return numbers.ravel()[written], content.offset + offsets.astype(int), sizes.astype(int)
+
+
+def _index(content: Content, shards: Shards) -> Array:
+    nbytes = 16 * math.prod(shards.blocks)
+    stored_bytes = nbytes + _CHECKSUM_BYTES * shards.has_checksum
+    if stored_bytes > content.size:
+        raise _damaged(content, f"it is shorter than its index of {stored_bytes:,} bytes")
+    stored = content.read(0 if shards.index_first else content.size - stored_bytes, stored_bytes)
+    index, checksum = stored[:nbytes], int.from_bytes(stored[nbytes:], "little")
+    if shards.has_checksum and crc32c(index) != checksum:
+        raise _damaged(content, "the checksum of its index does not match")
+    return np.frombuffer(index, shards.index_type).astype(np.uint64)
+
+
+def _damaged(content: Content, cause: str) -> DataError:
+    where = f" at byte {content.offset:,}" if content.offset else ""
+    return DataError(f"The shard {content.file.name}{where} is truncated or damaged: {cause}.")

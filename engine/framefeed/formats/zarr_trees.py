@@ -1,0 +1,133 @@
+"""The files of a Zarr hierarchy, in a folder or in a zip archive, by their keys."""
+
+import os
+import posixpath
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from framefeed.base.errors import DataError
+from framefeed.formats import zips
+from framefeed.formats.deflated import MOST_EXPANSION, Deflated
+from framefeed.read.stores import File
+
+METADATA_NAMES = ("zarr.json", ".zarray", ".zgroup")
+
+
+class Content(NamedTuple):
+    """Where the bytes of a key are."""
+
+    file: File
+    offset: int
+    size: int
+
+    def read(self, start: int, nbytes: int) -> bytes:
+        memory = bytearray(nbytes)
+        self.file.store.read(self.file, [(self.offset + start, memoryview(memory))])
+        return bytes(memory)
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: str
+
+    def content(self, key: str) -> Content | None:
+        path = os.path.join(self.path, key)
+        try:
+            file = File.at(path)
+        except (FileNotFoundError, NotADirectoryError):
+            if os.path.islink(path):  # Else its frames would read as fill values.
+                raise DataError(f"{path} is a link to a file that is missing.") from None
+            return None
+        return Content(file, 0, file.size)
+
+    def groups_in(self, key: str) -> list[str]:
+        """Links are left out, as they may lead back up. What they lead to opens by its key."""
+        if not os.path.isdir(path := os.path.join(self.path, key)):
+            return []
+        with os.scandir(path) as entries:
+            return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+
+    def keys_below(self, key: str, depth: int) -> Iterator[str]:
+        """Relative to `key`, and with at most `depth` slashes."""
+        with os.scandir(os.path.join(self.path, key)) as scan:
+            entries = list(scan)
+        for entry in entries:
+            if not entry.is_dir():
+                yield entry.name
+            elif depth:
+                inner = self.keys_below(posixpath.join(key, entry.name), depth - 1)
+                yield from (f"{entry.name}/{name}" for name in inner)
+
+
+@dataclass(frozen=True)
+class Archive:
+    file: File
+
+    @cached_property
+    def entries(self) -> dict[str, zipfile.ZipInfo]:
+        """A key that was written again is in the archive twice, and the later one counts."""
+        with zips.damage_reported(self.file.name, "zip"), self.file.open() as stream:
+            listed = zipfile.ZipFile(stream).infolist()
+        return {e.filename: e for e in listed if not e.filename.startswith("__MACOSX/")}
+
+    def content(self, key: str) -> Content | None:
+        if (entry := self.entries.get(key)) is None:
+            return None
+        name = f"{self.file.name}#{key}"
+        zips.require_readable(entry, name)
+        with zips.damage_reported(self.file.name, "zip"), self.file.open() as stream:
+            start = zips.seek_content(stream, entry.header_offset, key)
+        is_stored = entry.compress_type == zipfile.ZIP_STORED
+        if entry.file_size > (self.file.size - start) * (1 if is_stored else MOST_EXPANSION):
+            raise DataError(f"{name} claims {entry.file_size:,} bytes, more than the archive has.")
+        if is_stored:
+            return Content(self.file, start, entry.file_size)
+        member = _Member(self.file, start, entry.file_size, entry.CRC)
+        return Content(member.file(name), 0, entry.file_size)
+
+    def groups_in(self, key: str) -> list[str]:
+        return sorted(self._children.get(key, ()))
+
+    @cached_property
+    def _children(self) -> dict[str, set[str]]:
+        children: dict[str, set[str]] = {}
+        for key in self.entries:
+            *groups, name = key.split("/")
+            for depth, group in enumerate(groups if name in METADATA_NAMES and all(groups) else ()):
+                children.setdefault("/".join(groups[:depth]), set()).add(group)
+        return children
+
+    def keys_below(self, key: str, depth: int) -> Iterator[str]:
+        start = posixpath.join(key, "")
+        return (name.removeprefix(start) for name in self.entries if name.startswith(start))
+
+
+@dataclass(frozen=True)
+class _Member:
+    """A deflated member of an archive, as a store of one file."""
+
+    archive: File
+    start: int
+    size: int
+    checksum: int
+
+    def file(self, name: str) -> File:
+        self.archive.confirm()
+        return File(name, self.size, self.checksum, self)
+
+    def listing(self, pattern: str) -> list[str]:
+        return []
+
+    def read(self, file: File, pieces: Iterable[tuple[int, memoryview]]) -> None:
+        stream = Deflated(self.archive, file.name, self.start, self.size, self.checksum)
+        for offset, memory in pieces:
+            stream.read_into(np.frombuffer(memory, np.uint8), offset)
+        self.archive.confirm()
+
+
+Tree: TypeAlias = Folder | Archive

@@ -1,0 +1,168 @@
+"""Zarr folders and archives that are written here by hand, so that no peer is needed."""
+
+import json
+import pickle
+import shutil
+import zipfile
+import zlib
+
+import numpy as np
+import pytest
+
+import framefeed as ff
+from framefeed.formats.registry import members_of
+from tests.formats.detectors import assert_frames_or_data_error, mutants
+from tests.formats.files import frames_of, written
+from tests.support import assert_same, load, noise
+
+FRAMES = noise((4, 3, 5), "u2")
+BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+DEFLATE = {"name": "numcodecs.zlib", "configuration": {}}
+
+
+def json_file(path, **document):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(document))
+
+
+def version_2(path, values=FRAMES, **changes):
+    """A block for each entry of the first axis."""
+    layout = {"shape": values.shape, "chunks": (1, *values.shape[1:]), "order": "C"}
+    encoding = {"dtype": "<u2", "compressor": {"id": "zlib"}, "filters": None, "fill_value": 7}
+    json_file(path / ".zarray", **{"zarr_format": 2} | layout | encoding | changes)
+    for number, block in enumerate(values):
+        written(path / f"{number}{'.0' * block.ndim}", zlib.compress(block.tobytes()))
+    return path
+
+
+def sharded(path):
+    """One shard, whose index has no checksum."""
+    inner = {"chunk_shape": [1, 3, 5], "codecs": [BYTES, DEFLATE], "index_codecs": [BYTES]}
+    json_file(
+        path / "zarr.json",
+        zarr_format=3,
+        node_type="array",
+        shape=FRAMES.shape,
+        data_type="uint16",
+        fill_value=7,
+        chunk_grid={"name": "regular", "configuration": {"chunk_shape": FRAMES.shape}},
+        chunk_key_encoding={"name": "default", "configuration": {"separator": "."}},
+        codecs=[{"name": "sharding_indexed", "configuration": inner}],
+    )
+    blocks = [zlib.compress(frame.tobytes()) for frame in FRAMES]
+    sizes = np.array(list(map(len, blocks)), "<u8")
+    index = np.stack([sizes.cumsum() - sizes, sizes], axis=1)
+    written(path / "c.0.0.0", b"".join(blocks) + index.tobytes())
+    return path
+
+
+def zipped(folder, compression=zipfile.ZIP_STORED, inside=""):
+    with zipfile.ZipFile(path := folder.with_suffix(".zip"), "w", compression) as archive:
+        for file in sorted(folder.rglob("*")):
+            archive.write(file, inside + str(file.relative_to(folder)))
+    return path
+
+
+def test_an_absent_block_is_the_fill_value_and_other_files_are_no_blocks(tmp_path):
+    path = version_2(tmp_path / "x.zarr")
+    for stray in ("1.0.0.partial", "01.0.0", "4.0.0", "0.1.0", "1.0"):
+        shutil.copy(path / "0.0.0", path / stray)
+    (path / "1.0.0").unlink()
+    assert_same(frames_of(path), np.where(np.arange(4)[:, None, None] == 1, np.uint16(7), FRAMES))
+
+
+def test_a_link_to_a_missing_block_is_not_the_fill_value(tmp_path):
+    (block := version_2(tmp_path / "x.zarr") / "1.0.0").unlink()
+    block.symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(ff.DataError, match="1.0.0 is a link to a file that is missing"):
+        frames_of(block.parent)
+
+
+@pytest.mark.parametrize("write", [version_2, sharded])
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize("inside", ["", "x.zarr/"])
+def test_a_zipped_folder_opens_and_pickles(tmp_path, write, compression, inside):
+    dataset = ff.open(zipped(write(tmp_path / "x.zarr"), compression, inside))
+    assert_same(load(pickle.loads(pickle.dumps(dataset)), [3, 0, 1])["frames"], FRAMES[[3, 0, 1]])
+
+
+@pytest.mark.parametrize("packed", [lambda path: path, zipped])
+def test_a_group_gives_its_only_array_or_lists_them(tmp_path, packed):
+    json_file((root := tmp_path / "x.zarr") / ".zgroup", zarr_format=2)
+    version_2(root / "entry/scan")
+    version_2(root / "names", dtype="|O")
+    assert_same(frames_of(packed(root)), FRAMES)
+    version_2(root / "dark", FRAMES[:1])
+    path = packed(root)
+    assert members_of(str(path)) == {"dark": (1, 3, 5), "entry/scan": (4, 3, 5)}
+    for address in (path, f"{path}#dank"):
+        with pytest.raises(ff.DataError, match='one of dark, entry/scan, as in ".*#dark"'):
+            ff.open(address)
+    for member in ("entry", "/entry/scan/"):
+        assert_same(load(ff.open(f"{path}#{member}"))["frames"], FRAMES)
+
+
+@pytest.mark.parametrize("frames_last", [False, True])
+def test_a_zspy_gives_its_signal_by_its_axes(tmp_path, frames_last):
+    scan = FRAMES.reshape(2, 2, 3, 5)
+    json_file((root := tmp_path / "x.zspy") / ".zgroup", zarr_format=2)
+    version_2(root / "Experiments/a/data", scan.transpose(2, 3, 0, 1) if frames_last else scan)
+    version_2(root / "Experiments/a/metadata/markers")
+    for axis in range(4):
+        json_file(root / f"Experiments/a/axis-{axis}/.zattrs", navigate=(axis < 2) != frames_last)
+    assert ff.open(root).scan_shape == (2, 2)
+    assert_same(frames_of(root), FRAMES)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"compressor": {"id": "bz2"}}, "uses the codec 'bz2'"),
+        ({"filters": [{"id": "fixedscaleoffset"}]}, "uses the codec 'fixedscaleoffset'"),
+        ({"dtype": "<U4"}, "uses the data type '<U4'"),
+        ({"zarr_format": 4}, "uses version 4"),
+        ({"chunks": [1, 3]}, "do not fit its shape"),
+        ({"fill_value": -1}, "fill value -1 is no uint16"),
+    ],
+)
+def test_what_is_not_decoded_is_refused_by_name(tmp_path, changes, cause):
+    with pytest.raises(ff.DataError, match=f"x.zarr .*{cause}"):
+        ff.open(version_2(tmp_path / "x.zarr", **changes))
+
+
+def test_an_array_that_was_removed_after_opening_is_not_all_fill_values(tmp_path):
+    dataset = ff.open(path := version_2(tmp_path / "x.zarr"))
+    for file in path.iterdir():
+        file.unlink()
+    with pytest.raises(ff.DataError, match="x.zarr.* was deleted"):
+        load(dataset)
+
+
+@pytest.mark.parametrize(
+    ("write", "name"), [(version_2, ".zarray"), (sharded, "zarr.json"), (sharded, "c.0.0.0")]
+)
+def test_any_bytes_give_frames_or_a_data_error(tmp_path, write, name):
+    path = write(tmp_path / "x.zarr")
+    assert_frames_or_data_error(path, path / name, mutants((path / name).read_bytes(), 100))
+
+
+def test_any_archive_gives_frames_or_a_data_error(tmp_path):
+    path = zipped(sharded(tmp_path / "x.zarr"), zipfile.ZIP_DEFLATED)
+    assert_frames_or_data_error(path, path, mutants(path.read_bytes(), 100))
+
+
+def with_one_value_replaced(node):
+    yield from (None, True, -1, 2**70, 1e400, "", "0x", [], [[]], {}, [2**40] * 3, [1] * 3)
+    for key in node if isinstance(node, dict) else range(len(node) * isinstance(node, list)):
+        for other in with_one_value_replaced(node[key] if hasattr(node[key], "__len__") else ""):
+            changed = node.copy()
+            changed[key] = other
+            yield changed
+
+
+@pytest.mark.parametrize(("write", "name"), [(version_2, ".zarray"), (sharded, "zarr.json")])
+def test_any_json_gives_frames_or_a_data_error(tmp_path, write, name):
+    path = write(tmp_path / "x.zarr")
+    documents = with_one_value_replaced(json.loads((path / name).read_text()))
+    contents = [*(json.dumps(document).encode() for document in documents), b"[" * 100_000]
+    assert_frames_or_data_error(path, path / name, contents)
