@@ -22,7 +22,10 @@ def data_files(handle: Any, path: str, address: str) -> list[str]:
     # Diamond's masters add a virtual dataset, as their writers take turns at the frames.
     if not isinstance(group, h5py.Group) or getattr(group.get("data"), "is_virtual", False):
         return []
-    names = sorted(name for name in map(str, group) if re.fullmatch(r"data_\d{6}", name))
+    numbered = (name for name in map(str, group) if re.fullmatch(r"data_\d{6}", name))
+    names = sorted(
+        n for n in numbered if (node := group.get(n)) is None or getattr(node, "ndim", 0)
+    )
     for name, number in zip(names, count(int(names[0][5:]) if names else 0)):
         if name != f"data_{number:06}":
             raise DataError(f"{path} links to {name}, but not to data_{number:06} before it.")
