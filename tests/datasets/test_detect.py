@@ -70,3 +70,8 @@ def test_options_go_to_the_opener_that_is_chosen(tmp_path):
     assert ff.open(tmp_path / "water", type_map=["H", "O"]).type_map == ["H", "O"]
     with pytest.raises(TypeError, match="water holds DeePMD .* no option 'frame_ndim'.* type_map"):
         ff.open(tmp_path / "water", frame_ndim=2)
+
+
+@pytest.mark.parametrize("address", ["v3_sharded.zarr", "v3_sharded.zarr/", "v3_*.zarr"])
+def test_a_zarr_folder_is_frames(real_data, address):
+    assert ff.open(f"{real_data}/scans/{address}", frame_ndim=1).scan_shape == (4, 4)

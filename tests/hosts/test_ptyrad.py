@@ -11,6 +11,7 @@ import torch
 
 import framefeed as ff
 from framefeed.compat import ptyrad as compat
+from tests.formats.test_signals import master, nxdata, velox, written
 from tests.support import run_python
 
 pytestmark = pytest.mark.hosts
@@ -247,13 +248,62 @@ def test_a_selection_streams(tmp_path, scan):
     )
 
 
-@pytest.mark.parametrize("key", [None, "/entry/data"])
-def test_zarr_streams(tmp_path, scan, key):
+@pytest.mark.parametrize(
+    "options", [{}, {"key": "/entry/data"}, {"zarr_kwargs": {"zarr_format": 3}}], ids=str
+)
+def test_zarr_streams(tmp_path, scan, options):
     import zarr
 
     group = zarr.open_group(path := tmp_path / "scan.zarr", mode="w").create_group("entry")
     group.create_array("data", data=scan, chunks=(2, 4, SIDE, SIDE))
-    assert_streams_as_stock(parameter_file(tmp_path, {"path": path, "key": key}))
+    group.create_array("positions", data=np.ones((48, 2)))
+    assert_streams_as_stock(parameter_file(tmp_path, {"path": path, **options}))
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("permute", [None, [1, 0, 3, 2]], ids=str)
+def test_tiff_streams(tmp_path, scan, compression, permute):
+    import tifffile
+
+    stored = scan.transpose(permute or range(4))
+    tifffile.imwrite(path := tmp_path / "scan.tif", stored, compression=compression)
+    assert_streams_as_stock(parameter_file(tmp_path, {"path": path}, meas_permute=permute))
+
+
+def mrc(folder, frames):
+    import mrcfile
+
+    mrcfile.write(folder / "scan.mrc", frames)
+    return folder / "scan.mrc"
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        master,
+        mrc,
+        lambda folder, frames: written(folder / "scan.emd", velox("a", frames)),
+        lambda folder, frames: written(
+            folder / "scan.nxs",
+            {"/": {"default": "b"}} | nxdata("a", 0 * frames) | nxdata("b", frames),
+        ),
+    ],
+)
+def test_files_that_ptyrad_cannot_read_stream_as_their_frames_would(tmp_path, scan, write):
+    frames = scan.reshape(-1, SIDE, SIDE)
+    stock = initialise(parameter_file(tmp_path, npy(tmp_path, frames), **EVERYTHING))
+    with streaming():
+        ours = initialise(parameter_file(tmp_path, {"path": write(tmp_path, frames)}, **EVERYTHING))
+    assert_initialised_alike(ours, stock)
+    loader = compat.MeasDataLoader(ours.init_params["meas_params"]["path"], device="cpu")
+    np.testing.assert_array_equal(loader[:], frames)
+
+
+def test_a_masters_missing_data_file_is_named(tmp_path, scan):
+    path = master(tmp_path, scan.reshape(-1, SIDE, SIDE), files=2)
+    (tmp_path / "scan_data_000002.h5").unlink()
+    with streaming(), pytest.raises(FileNotFoundError, match="scan_data_000002.h5"):
+        initialise(parameter_file(tmp_path, {"path": path}))
 
 
 def assert_falls_back(path, reason):
@@ -284,12 +334,17 @@ def test_other_options_fall_back_with_a_warning(tmp_path, scan, option, value):
 
 def test_other_files_fall_back_with_a_warning(tmp_path, scan):
     import scipy.io
-    import tifffile
 
     scipy.io.savemat(tmp_path / "scan.mat", {"dp": scan})
-    tifffile.imwrite(tmp_path / "scan.tif", scan.reshape(-1, SIDE, SIDE))
     assert_falls_back(parameter_file(tmp_path, {"path": tmp_path / "scan.mat"}), "MATLAB")
-    assert_falls_back(parameter_file(tmp_path, {"path": tmp_path / "scan.tif"}), "tif")
+
+
+def test_a_tiff_file_that_only_tifffile_reads_falls_back(tmp_path, scan):
+    import tifffile
+
+    colour = scan.reshape(-1, SIDE, SIDE, 4)
+    tifffile.imwrite(path := tmp_path / "scan.tif", colour, photometric="rgb")
+    assert_falls_back(parameter_file(tmp_path, {"path": path}), "TIFF")
 
 
 def test_mistakes_are_errors_and_never_load_the_scan(tmp_path, scan):

@@ -10,14 +10,7 @@ import torch
 from framefeed import DataError, Dataset, Feed
 from framefeed.cli.opening import open_path, packing_all
 from framefeed.cli.output import say, say_json
-from framefeed.loading.internal import (
-    columns_of,
-    engine_of,
-    gaps_in,
-    place_of,
-    progress_bar,
-    salvage,
-)
+from framefeed.loading.internal import columns_of, engine_of, inspection, progress_bar
 
 _BATCH_BYTES = 16 << 20
 
@@ -25,23 +18,27 @@ _BATCH_BYTES = 16 << 20
 class _Findings:
     def __init__(self) -> None:
         self.errors: dict[str, None] = {}
+        self.damaged: dict[str | None, list[int]] = {}
         self.not_finite: dict[tuple[Any, ...], dict[str, Any]] = {}
         self.frames = 0
 
 
 def check(path: str, frame_ndim: int | None, as_json: bool) -> int:
     findings = _Findings()
-    datasets = salvage(path, frame_ndim, partial(open_path, path, frame_ndim), findings.errors)
+    whole = partial(open_path, path, frame_ndim)
+    datasets = inspection.salvage(path, frame_ndim, whole, findings.errors)
     with progress_bar("Reading", sum(map(len, datasets))) as advance:
         for dataset in datasets:
             _read(dataset, findings, advance)
     errors, values = list(findings.errors), list(findings.not_finite.values())
     if as_json:
-        say_json(
-            {"path": path, "frames_read": findings.frames, "errors": errors, "not_finite": values}
-        )
+        damaged = [{"source": name, "frames": frames} for name, frames in findings.damaged.items()]
+        report = {"path": path, "frames_read": findings.frames, "errors": errors}
+        say_json(report | {"damaged": damaged, "not_finite": values})
     else:
         say(*errors)
+        for source, frames in findings.damaged.items():
+            say(f"{source}: cannot read frame(s) {_spans(frames)}")
         for item in values:
             say(
                 "{source}: frame {frame}, field {field}: {nan:,} NaN, {infinite:,} infinite".format(
@@ -53,8 +50,13 @@ def check(path: str, frame_ndim: int | None, as_json: bool) -> int:
     return 1 if errors or values else 0
 
 
+def _spans(numbers: list[int]) -> str:
+    stretches = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
+    return ", ".join(f"{s[0]} to {s[-1]}" if len(s) > 1 else str(s[0]) for s in stretches)
+
+
 def _read(dataset: Dataset, findings: _Findings, advance: Callable[[int], None]) -> None:
-    findings.errors |= dict.fromkeys(gaps_in(dataset))
+    findings.errors |= dict.fromkeys(inspection.gaps_in(dataset))
     with Feed(dataset, device="cpu", io="pread", collate=packing_all(dataset)) as feed:
         step = max(1, _BATCH_BYTES // engine_of(feed).spec.frame_bytes)
         for first in range(0, len(dataset), step):
@@ -68,11 +70,11 @@ def _examine(dataset: Dataset, feed: Feed, frames: range, findings: _Findings) -
     try:
         (batch,) = feed.load_batches([frames])
     except (DataError, OSError) as error:
-        # Within one file, halving cannot narrow down an error that has been seen before.
-        ends, columns = np.array([frames[0], frames[-1]]), columns_of(dataset).values()
-        one_file = all(len(set(column.run_of(ends))) == 1 for column in columns)
-        if len(frames) == 1 or (one_file and str(error) in findings.errors):
+        if len(frames) == 1:
             findings.errors[str(error)] = None
+            _note_damage(dataset, frames[0], findings)
+            return
+        if str(error) in findings.errors and _fail_together(dataset, frames):
             return
     else:
         del batch["frame_index"]
@@ -91,10 +93,27 @@ def _examine(dataset: Dataset, feed: Feed, frames: range, findings: _Findings) -
         _examine(dataset, feed, half, findings)
 
 
+def _fail_together(dataset: Dataset, frames: range) -> bool:
+    """Within one file that has no blocks, halving cannot narrow down an error seen before."""
+    ends = np.array([frames[0], frames[-1]])
+    return all(
+        len(set(column.run_of(ends))) == 1 and not inspection.has_blocks(column, frames[0])
+        for column in columns_of(dataset).values()
+    )
+
+
+def _note_damage(dataset: Dataset, frame: int, findings: _Findings) -> None:
+    """With several fields there is no telling which failed, and the error has to do."""
+    column, *others = columns_of(dataset).values()
+    if not others and inspection.has_blocks(column, frame):
+        source, frame = inspection.place_of(column, frame)
+        findings.damaged.setdefault(source, []).append(frame)
+
+
 def _note_values(
     dataset: Dataset, field: str, frame: int, tensor: torch.Tensor, findings: _Findings
 ) -> None:
-    source, frame = place_of(columns_of(dataset)[field], frame)
+    source, frame = inspection.place_of(columns_of(dataset)[field], frame)
     counts = {"nan": int(tensor.isnan().sum()), "infinite": int(tensor.isinf().sum())}
     findings.not_finite[source, frame, field] = {
         "source": source,

@@ -1,34 +1,37 @@
 """`framefeed inspect`: what is in a dataset."""
 
+import math
 from pathlib import Path
 from typing import Any
 
+from framefeed import DataError, Dataset
 from framefeed.cli.opening import open_path
 from framefeed.cli.output import amount, say, say_json, table
-from framefeed.loading.internal import columns_of, files_of, layout_of, storage_of
+from framefeed.loading.internal import columns_of, inspection, layout_of
 
 _LAYOUTS = {"frames": "array frames", "deepmd": "DeePMD systems", "folder": "feature folder"}
 _PARTS_SHOWN = 10
+_MEMBERS_SHOWN = 20
+_FIELD_HEADINGS = "field", "type", "frame shape", "stored as", "size", ""
+_BLOCK_HEADINGS = "field", "block shape", "codecs", "stored", "compression"
 
 
 def inspect(path: str, frame_ndim: int | None, plot: Path | None, as_json: bool) -> int:
-    dataset = open_path(path, frame_ndim)
-    files = files_of(dataset)
-    report: dict[str, Any] = {
-        "path": path,
-        "layout": layout_of(path),
-        "frames": len(dataset),
-        "files": len(files),
-        "file_bytes": sum(file.size for file in files),
-        "type_map": dataset.type_map,
-        "fields": {name: storage_of(column) for name, column in columns_of(dataset).items()},
-        "parts": [{"name": name, "frames": stop - start} for name, start, stop in dataset.parts],
-    }
-    if plot is not None:
-        from framefeed.cli.plot import draw
+    report: dict[str, Any] = {"path": path, "layout": layout_of(path)}
+    try:
+        dataset = open_path(path, frame_ndim)
+    except DataError as error:
+        if plot is not None or not inspection.asks_for_member(error):
+            raise
+        report["no_default"] = str(error)
+    else:
+        report |= _contents(dataset)
+        if plot is not None:
+            from framefeed.cli.plot import draw
 
-        draw(dataset, plot)
-        report["plot"] = str(plot)
+            draw(dataset, plot)
+            report["plot"] = str(plot)
+    report["members"] = _members(path) if report["layout"] == "frames" else []
     if as_json:
         say_json(report)
     else:
@@ -36,41 +39,54 @@ def inspect(path: str, frame_ndim: int | None, plot: Path | None, as_json: bool)
     return 0
 
 
+def _contents(dataset: Dataset) -> dict[str, Any]:
+    files, columns = inspection.files_of(dataset), columns_of(dataset)
+    return {
+        "frames": len(dataset),
+        "scan_shape": list(dataset.scan_shape or ()),
+        "files": len(files),
+        "file_bytes": sum(file.size for file in files),
+        "type_map": dataset.type_map,
+        "fields": {name: inspection.storage_of(column) for name, column in columns.items()},
+        "blocks": [
+            {"field": name, **blocks}
+            for name, column in columns.items()
+            for blocks in inspection.blocks_of(column)
+        ],
+        "parts": [{"name": name, "frames": stop - start} for name, start, stop in dataset.parts],
+    }
+
+
+def _members(path: str) -> list[dict[str, Any]]:
+    try:
+        shapes = inspection.members_at(path)
+    except DataError as error:  # The member that was asked for can be sound, and another not.
+        say(f"warning: {error}", error=True)
+        return []
+    return [{"selector": f"#{name}", "shape": list(shape)} for name, shape in shapes.items()]
+
+
 def _lines(report: dict[str, Any]) -> list[str]:
-    rows = [("field", "type", "frame shape", "stored as", "size", "")]
-    for name, field in report["fields"].items():
-        sides = ["*" if side is None else str(side) for side in field["shape"]]
-        if sides[:1] == ["*"]:
-            sides[0] = "{} to {}".format(*field["lengths"])
-        missing = f"missing from {field['missing_from']:,} frames" if field["missing_from"] else ""
-        size = amount(field["stored_bytes"]) if field["stored_bytes"] else ""
-        rows.append(
-            (
-                name,
-                field["dtype"],
-                f"({', '.join(sides)})",
-                ", ".join(field["stored_as"]),
-                size,
-                missing,
-            )
-        )
+    title = f"{report['path']}: {_LAYOUTS[report['layout']]}"
+    # The data is nearly always among the largest members.
+    members = sorted(report["members"], key=lambda member: -math.prod(member["shape"]))
+    rows = [(member["selector"], str(tuple(member["shape"]))) for member in members]
+    listed = _several(("member", "shape"), rows, _MEMBERS_SHOWN)
+    if "no_default" in report:
+        return [title, *listed, "", report["no_default"]]
+    scan = " x ".join(map(str, report["scan_shape"]))
+    parts = [(part["name"], f"{part['frames']:,}") for part in report["parts"]]
     lines = [
-        f"{report['path']}: {_LAYOUTS[report['layout']]}",
-        f"{report['frames']:,} frames; {amount(report['file_bytes'])} in {report['files']:,} "
-        "file(s)",
+        title,
+        f"{report['frames']:,} frames{f', a scan of {scan}' * (len(report['scan_shape']) > 1)}; "
+        f"{amount(report['file_bytes'])} in {report['files']:,} file(s)",
         *([f"Atom types: {' '.join(report['type_map'])}"] if report["type_map"] else []),
         "",
-        *table(rows),
+        *table([_FIELD_HEADINGS, *(_field_row(*item) for item in report["fields"].items())]),
     ]
-    parts = report["parts"]
-    if len(parts) > 1:
-        shown = [
-            ("part", "frames"),
-            *((p["name"], f"{p['frames']:,}") for p in parts[:_PARTS_SHOWN]),
-        ]
-        lines += ["", *table(shown)]
-        if len(parts) > _PARTS_SHOWN:
-            lines.append(f"  and {len(parts) - _PARTS_SHOWN:,} more; --json lists them all")
+    if report["blocks"]:
+        lines += ["", *table([_BLOCK_HEADINGS, *map(_block_row, report["blocks"])])]
+    lines += [*_several(("part", "frames"), parts, _PARTS_SHOWN), *listed]
     shape = report["fields"].get("frames", {}).get("shape", ())
     if report["layout"] == "frames" and len(shape) > 2:
         lines += [
@@ -80,3 +96,25 @@ def _lines(report: dict[str, Any]) -> list[str]:
     if "plot" in report:
         lines += ["", f"Drew {report['plot']}"]
     return lines
+
+
+def _field_row(name: str, field: dict[str, Any]) -> tuple[str, ...]:
+    sides = ["*" if side is None else str(side) for side in field["shape"]]
+    if sides[:1] == ["*"]:
+        sides[0] = "{} to {}".format(*field["lengths"])
+    missing = f"missing from {field['missing_from']:,} frames" if field["missing_from"] else ""
+    size = amount(field["stored_bytes"]) if field["stored_bytes"] else ""
+    shape, stored_as = f"({', '.join(sides)})", ", ".join(field["stored_as"])
+    return name, field["dtype"], shape, stored_as, size, missing
+
+
+def _block_row(blocks: dict[str, Any]) -> tuple[str, ...]:
+    stored, codecs = blocks["stored_bytes"], ", ".join(blocks["codecs"]) or "none"
+    ratio = f"{blocks['decoded_bytes'] / stored:,.1f} to 1" if stored else "nothing written"
+    return blocks["field"], str(tuple(blocks["shape"])), codecs, amount(stored), ratio
+
+
+def _several(headings: tuple[str, str], rows: list[tuple[str, str]], most: int) -> list[str]:
+    """A table of the first rows, unless there is only one."""
+    more = [f"  and {len(rows) - most:,} more; --json lists them all"] * (len(rows) > most)
+    return ["", *table([headings, *rows[:most]]), *more] if len(rows) > 1 else []

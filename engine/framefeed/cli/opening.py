@@ -1,7 +1,7 @@
 """Opening the path that a command was given."""
 
 import framefeed as ff
-from framefeed import Dataset, open_frames
+from framefeed import Dataset
 from framefeed.loading.internal import columns_of, layout_of
 
 
@@ -10,7 +10,7 @@ def open_path(path: str, frame_ndim: int | None) -> Dataset:
         return ff.open(path)
     if (layout := layout_of(path)) != "frames":
         raise ValueError(f"--frame-ndim is for array files, but {path} holds {layout} data.")
-    return open_frames(path, frame_ndim=frame_ndim)
+    return ff.open(path, frame_ndim=frame_ndim)
 
 
 def packing_all(dataset: Dataset) -> dict[str, str]:

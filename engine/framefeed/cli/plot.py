@@ -1,26 +1,24 @@
 """The picture that `framefeed inspect --plot` draws."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from framefeed import DataError, Dataset, statistics
+from framefeed import DataError, Dataset
 from framefeed.cli.output import printable
+from framefeed.cli.plot_images import Panel, image_panels, real, spread
 from framefeed.loading.internal import Array, columns_of, from_columns, is_atomistic
 
 _MOST_FRAMES = 2000
 _MOST_VALUES = 20_000_000
 _MOST_PANELS = 12
-_Panel = Callable[[Any], None]
 
 
 def draw(dataset: Dataset, path: Path) -> None:
-    """Sample frames and the mean pattern; or element counts and a histogram of each field."""
+    """Sample frames, their mean and a scan's image; or element counts and histograms."""
     try:
         import matplotlib
         from matplotlib.figure import Figure
@@ -30,7 +28,7 @@ def draw(dataset: Dataset, path: Path) -> None:
         raise DataError(f"{dataset.parts[0].name} has no frames to draw.")
     shape = dataset.fields["frames"].shape if list(dataset.fields) == ["frames"] else ()
     is_image = len(shape) >= 2 and all(side and side > 3 for side in shape[-2:]) and all(shape)
-    panels, title = _images(dataset) if is_image else _distributions(dataset)
+    panels, title = image_panels(dataset) if is_image else _distributions(dataset)
     columns = min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     # Without this, a name with two dollar signs would be read as a formula.
@@ -42,55 +40,13 @@ def draw(dataset: Dataset, path: Path) -> None:
         figure.savefig(path, dpi=110)
 
 
-def _spread(length: int, most: int) -> list[int]:
-    picks: list[int] = (
-        np.linspace(0, length - 1, max(1, min(length, most))).round().astype(int).tolist()
-    )
-    return picks
-
-
-def _real(tensor: torch.Tensor) -> Array:
-    return (tensor.abs() if tensor.is_complex() else tensor).double().numpy()
-
-
-def _images(dataset: Dataset) -> tuple[list[_Panel], str]:
-    from matplotlib import colors
-
-    sample = dataset.subset(_spread(len(dataset), 5 * _MOST_FRAMES))
-    images = {f"Frame {i:,}": dataset[i]["frames"] for i in _spread(len(dataset), 5)}
-    images[f"Mean of {len(sample):,} frames"] = statistics(sample, "frames").mean
-    stack = np.stack([_real(image) for image in images.values()])
-    planes = stack.reshape(len(images), -1, *stack.shape[-2:]).mean(axis=1)
-    finite = np.append(planes[np.isfinite(planes)], [] if np.isfinite(planes).any() else [0])
-    low, high = float(finite.min()), float(finite.max())
-    # Diffraction patterns span many decades, and a linear scale would show only their centre.
-    typical = float(np.median(finite[finite > 0])) if high > 0 else 0
-    logarithmic = high > 50 * typical > 0 and low > -10 * typical
-    norm = (
-        colors.SymLogNorm(typical, 0.3, max(low, 0), high)
-        if logarithmic
-        else colors.Normalize(low, high)
-    )
-    notes = ", planes averaged" * (stack.ndim > 3) + ", logarithmic colours" * logarithmic
-    panels: list[_Panel] = [
-        partial(_image, *pair, norm) for pair in zip(planes, images, strict=True)
-    ]
-    return panels, f"{len(dataset):,} frames of {dataset.fields['frames'].shape}{notes}"
-
-
-def _image(values: Array, title: str, norm: Any, axes: Any) -> None:
-    shown = axes.imshow(values, norm=norm, cmap="magma", interpolation="nearest")
-    axes.figure.colorbar(shown, ax=axes, shrink=0.85, format="%g")
-    axes.set_title(title, fontsize=10)
-
-
-def _distributions(dataset: Dataset) -> tuple[list[_Panel], str]:
+def _distributions(dataset: Dataset) -> tuple[list[Panel], str]:
     columns = columns_of(dataset)
     largest = sum(max(math.prod(shape or ()) for shape in c.shapes) for c in columns.values())
-    picks = _spread(len(dataset), min(_MOST_FRAMES, _MOST_VALUES // max(largest, 1)))
+    picks = spread(len(dataset), min(_MOST_FRAMES, _MOST_VALUES // max(largest, 1)))
     atomistic = is_atomistic(columns)
     hidden = ("coord", "pbc", "box", "atype", "real_natoms_vec") if atomistic else ()
-    panels: list[_Panel] = []
+    panels: list[Panel] = []
     if atomistic:
         types = _values(dataset, "atype", picks).astype(np.int64)
         panels.append(partial(_elements, types[types >= 0], dataset.type_map))
@@ -119,7 +75,7 @@ def _values(dataset: Dataset, field: str, picks: Any) -> Array:
     column, picks = columns_of(dataset)[field], np.asarray(picks, np.int64)
     alone = from_columns({field: column}, field)
     frames = alone.__getitems__(picks[column.rows(picks) > 0].tolist())
-    return np.concatenate([np.empty(0), *(_real(frame[field]).reshape(-1) for frame in frames)])
+    return np.concatenate([np.empty(0), *(real(frame[field]).reshape(-1) for frame in frames)])
 
 
 def _elements(types: Array, names: list[str] | None, axes: Any) -> None:

@@ -2,6 +2,8 @@
 
 import glob
 import os
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import compress
@@ -10,16 +12,21 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.deepmd.dataset import dataset_of
 from framefeed.datasets.deepmd.systems import MIXED_TYPES, find_systems
 from framefeed.datasets.detect import layout_of
 from framefeed.datasets.frames import open_frames
+from framefeed.formats import blocks_storage
 from framefeed.formats.address import expand
 from framefeed.formats.arrays import StoredArray
+from framefeed.formats.blocks import BlockArray
+from framefeed.formats.hdf5_array import Hdf5Array
 from framefeed.formats.hdf5_gaps import never_written
 from framefeed.formats.npy import open_npy
+from framefeed.formats.registry import members_of
 from framefeed.jit.records import CONSTANTS
 from framefeed.ops.stages import Random
 from framefeed.plan.column import Column
@@ -36,7 +43,11 @@ def files_of(dataset: Dataset) -> list[File]:
     for column in contents(dataset).columns.values():
         for source in column.sources:
             holder = getattr(_array_behind(source), "holder", source)
-            if isinstance(file := getattr(holder, "file", holder), File):
+            if isinstance(holder, BlockArray):
+                files |= dict.fromkeys(holder.table().files)
+            elif isinstance(holder, Hdf5Array):
+                files |= dict.fromkeys(holder.parts.files)
+            elif isinstance(file := getattr(holder, "file", holder), File):
                 files[file] = None
     return list(files)
 
@@ -63,6 +74,40 @@ def storage_of(column: Column) -> dict[str, Any]:
         "stored_bytes": int(frames[stored] @ runs["nbytes"][stored]),
         "missing_from": int(frames[absent].sum()),
     }
+
+
+def blocks_of(column: Column) -> list[dict[str, Any]]:
+    """Each way in which a field is cut into blocks and encoded, as JSON."""
+    alike = defaultdict(list)
+    for storage in filter(None, map(blocks_storage.storage_of, column.sources)):
+        alike[storage.block, storage.codecs].append(storage)
+    return [
+        {
+            "shape": list(block),
+            "codecs": list(codecs),
+            "stored_bytes": sum(storage.stored_bytes for storage in group),
+            "decoded_bytes": sum(storage.decoded_bytes for storage in group),
+        }
+        for (block, codecs), group in alike.items()
+    ]
+
+
+def has_blocks(column: Column, frame: int) -> bool:
+    """Whether a frame is stored in blocks, of which one can be damaged and the next sound."""
+    run = int(column.run_of(np.array([frame]))[0])
+    holder = getattr(_array_behind(column.sources[column.runs["source"][run]]), "holder", None)
+    return isinstance(holder, BlockArray | Hdf5Array)
+
+
+def members_at(address: str) -> dict[str, Shape]:
+    """The shape of each array in the one container that an address is in, by its selector."""
+    (path, _), *others = expand(address)
+    return {} if others else members_of(path)
+
+
+def asks_for_member(error: DataError) -> bool:
+    """Whether all that is wrong is that a container has several arrays and none was named."""
+    return bool(re.search(r" holds [\d,]+ .*\. Name one of ", str(error)))
 
 
 def place_of(column: Column, frame: int) -> tuple[str | None, int]:

@@ -8,18 +8,18 @@ from framefeed.base.indices import as_array, selection
 from framefeed.base.optional import installed
 from framefeed.base.progress import progress_bar
 from framefeed.datasets import folder as folders
+from framefeed.datasets import inspection
 from framefeed.datasets.columns import columns_of, decoded_column, from_columns, ragged_columns
 from framefeed.datasets.contents import ATOM, is_atomistic
 from framefeed.datasets.deepmd.dataset import dataset_of, wanted_keys
 from framefeed.datasets.deepmd.labels import Label
 from framefeed.datasets.deepmd.systems import System, find_systems, key_of
 from framefeed.datasets.detect import layout_of
-from framefeed.datasets.inspection import files_of, gaps_in, place_of, salvage, storage_of
+from framefeed.datasets.inspection import files_of
 from framefeed.devices.executor import Batch
-from framefeed.formats import hdf5
 from framefeed.formats.address import stored_arrays
-from framefeed.formats.arrays import StoredArray, choose_member
-from framefeed.formats.registry import format_of
+from framefeed.formats.arrays import StoredArray
+from framefeed.formats.registry import recognised
 from framefeed.loading.engine import Engine, Stats
 from framefeed.loading.feed import Feed
 from framefeed.loading.gathering import GatheringFeed
@@ -38,13 +38,11 @@ __all__ = [  # noqa: RUF022
     "ATOM", "Column", "columns_of", "decoded_column", "from_columns", "is_atomistic",
     "ragged_columns",
     # Files as a peer's options name them.
-    "choose_member", "dataset_of", "folders", "format_of", "hdf5", "is_plain", "key_of",
-    "stored_arrays", "systems_at",
+    "dataset_of", "folders", "is_plain", "key_of", "recognised", "stored_arrays", "systems_at",
     # Loading.
     "GatheringFeed", "Moments", "choose_device", "engine_of", "host_batches",
     # What the commands show.
-    "files_of", "gaps_in", "installed", "layout_of", "place_of", "progress_bar", "salvage",
-    "storage_of",
+    "files_of", "inspection", "installed", "layout_of", "progress_bar",
 ]  # fmt: skip
 
 

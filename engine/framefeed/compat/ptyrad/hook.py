@@ -3,8 +3,8 @@
 import warnings
 from typing import Any
 
+from framefeed.compat.ptyrad.files import NotStreamableError
 from framefeed.compat.ptyrad.loader import MeasDataLoader
-from framefeed.compat.ptyrad.opening import NotStreamableError
 from framefeed.compat.ptyrad.preparation import prepare
 
 _originals: dict[tuple[Any, str], Any] = {}

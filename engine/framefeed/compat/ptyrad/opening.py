@@ -1,31 +1,15 @@
 """From the file, selection, permutation and shape in PtyRAD's parameters to a dataset."""
 
-import errno
-import importlib
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from framefeed import Crop, DataError, Dataset, Orient, Raw, open_frames
+from framefeed import Crop, DataError, Dataset, Orient, open_frames
+from framefeed.compat.ptyrad.files import NotStreamableError, file_arrays
 from framefeed.compat.ptyrad.loader import FIELD
-from framefeed.loading.internal import (
-    Shape,
-    choose_member,
-    format_of,
-    hdf5,
-    is_plain,
-    stored_arrays,
-)
-
-_SCAN_AXES = (3, 4)
-_EMPAD_GAP = 1024
-
-
-class NotStreamableError(Exception):
-    """Only PtyRAD itself can do what its text names."""
+from framefeed.loading.internal import Shape, is_plain, stored_arrays
 
 
 def open_scan(params: Mapping[str, Any]) -> Dataset:
@@ -33,77 +17,40 @@ def open_scan(params: Mapping[str, Any]) -> Dataset:
     side = params["meas_Npix"]
     expected = params["pos_N_scans"], side, side
     custom = params["meas_source"] == "custom"
-    source = params["meas_params"] if custom else _source(params["meas_params"], expected)
-    (array,) = stored_arrays(source, "meas_params")
-    picks = _picks(array.shape, None if custom else params["meas_params"].get("selection"))
+    meas_params, order = params["meas_params"], params.get("meas_permute")
+    arrays = (
+        stored_arrays(meas_params, "meas_params") if custom else file_arrays(meas_params, expected)
+    )
+    array, shape = arrays[0], _joined_shape(arrays, len(order or ()))
+    picks = _picks(shape, None if custom else meas_params.get("selection"))
     kept = [axis for axis, pick in enumerate(picks) if isinstance(pick, slice)]
     # An array with no memory has NumPy check the permutation, and work out the shapes.
-    outline = np.broadcast_to(np.uint8(0), array.shape)[picks]
-    order = params.get("meas_permute") or range(outline.ndim)
+    outline = np.broadcast_to(np.uint8(0), shape)[picks]
+    order = order or np.roll(range(outline.ndim), -2 * array.frames_last).tolist()
     permuted = outline.transpose(order)
     found = permuted.reshape(params.get("meas_reshape") or permuted.shape).shape
     if found != expected:
         raise DataError(
-            f"{array.name} has shape {array.shape}, and {found} after meas_permute and "
+            f"{array.name} has shape {shape}, and {found} after meas_permute and "
             f"meas_reshape, but pos_N_scans and meas_Npix call for {expected}."
         )
     axes = [kept[axis] for axis in order]
     if permuted.shape[-2:] == expected[1:]:
-        return _by_axes(array, picks, axes)
-    plain = is_plain(array)
-    if not plain or axes != sorted(axes) or outline.shape != array.shape:
+        return _by_axes(arrays, shape, picks, axes)
+    plain = is_plain(array) and array.shape == shape
+    if not plain or axes != sorted(axes) or outline.shape != shape:
         raise NotStreamableError("a meas_reshape that cuts patterns out of this layout")
-    return open_frames(array._replace(shape=expected))
+    return open_frames(array._replace(shape=expected), frame_ndim=2, frames_last={FIELD: False})
 
 
-def _source(meas_params: Mapping[str, Any], expected: Shape) -> Any:
-    path, key = os.fspath(meas_params["path"]), meas_params.get("key")
-    if not os.path.exists(path):
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-    suffix = os.path.splitext(path)[1].lower()
-    if suffix == ".npy":
-        return f"{path}#0"  # As np.load, which ignores arrays that were appended.
-    if suffix == ".raw":
-        gap = meas_params.get("gap")
-        return Raw(
-            path,
-            "float32",
-            tuple((meas_params.get("shape") or expected)[1:]),
-            header=meas_params.get("offset") or 0,
-            gap=_EMPAD_GAP if gap is None else gap,
-        )
-    if suffix == ".zarr":
-        return _zarr_array(path, key, meas_params.get("zarr_kwargs") or {})
-    if os.path.isdir(path) or format_of(path) != "hdf5":
-        kind = "MATLAB files older than 7.3" if suffix == ".mat" else f"{suffix} files"
-        raise NotStreamableError(kind)
-    return f"{path}#{key.replace('.', '/') if key else _only_scan(path, hdf5.members(path))}"
-
-
-def _zarr_array(path: str, key: str | None, options: Mapping[str, Any]) -> Any:
-    zarr = importlib.import_module("zarr")
-    node = zarr.open(path, mode="r", path=(key or "").lstrip("/") or None, **options)
-    if hasattr(node, "shape"):
-        return node
-    arrays = dict(_zarr_members(node, ""))
-    return arrays[_only_scan(path, {name: array.shape for name, array in arrays.items()})]
-
-
-def _zarr_members(group: Any, prefix: str) -> list[tuple[str, Any]]:
-    members = [(prefix + name, array) for name, array in group.arrays()]
-    for name, inner in group.groups():
-        members += _zarr_members(inner, f"{prefix}{name}/")
-    return members
-
-
-def _only_scan(path: str, shapes: Mapping[str, Shape]) -> str:
-    names = [name for name, shape in shapes.items() if len(shape) in _SCAN_AXES]
-    if len(names) > 1:
-        raise DataError(
-            f"{path} holds several arrays that could be the scan: {', '.join(names[:30])}. Name "
-            "one as the key in meas_params."
-        )
-    return choose_member(path, None, names or shapes)
+def _joined_shape(arrays: list[Any], axes_permuted: int) -> Shape:
+    """Patterns that are stored in one row get the scan's axes if the permutation counts on them."""
+    first, *others = arrays
+    if not others and len(first.shape) != 3:
+        return tuple(first.shape)
+    scan, frames = first.scan_shape or (), sum(array.shape[0] for array in arrays)
+    fits = len(scan) + 2 == axes_permuted and math.prod(scan) == frames
+    return *(scan if fits else [frames]), *first.shape[1:]
 
 
 def _picks(shape: Shape, selection: Any) -> tuple[Any, ...]:
@@ -118,17 +65,20 @@ def _picks(shape: Shape, selection: Any) -> tuple[Any, ...]:
     return tuple(picks)
 
 
-def _by_axes(array: Any, picks: tuple[Any, ...], axes: list[int]) -> Dataset:
+def _by_axes(arrays: list[Any], shape: Shape, picks: tuple[Any, ...], axes: list[int]) -> Dataset:
     """The patterns along the last two of the stored `axes`, counted along the others in order."""
-    rank, (first, second) = len(array.shape), sorted(axes[-2:])
-    rows, columns = (range(array.shape[axis])[picks[axis]] for axis in (first, second))
+    rank, (first, second) = len(shape), sorted(axes[-2:])
+    rows, columns = (range(shape[axis])[picks[axis]] for axis in (first, second))
     if (first, second) not in ((rank - 2, rank - 1), (0, 1)):
         raise NotStreamableError("a meas_permute that takes patterns from the middle axes")
     if rows.step != 1 or columns.step != 1:
         raise NotStreamableError("a selection that skips pixels")
-    dataset = open_frames(array, frame_ndim=2, frames_last=second != rank - 1)
+    last = second != rank - 1
+    if last and (arrays[0].shape != shape or arrays[0].gap):
+        raise NotStreamableError("a meas_permute that takes patterns across stored images")
+    dataset = open_frames(arrays, frame_ndim=2, frames_last={FIELD: last})
     counting = [axis for axis in range(rank) if axis not in (first, second)]
-    counts = [array.shape[axis] for axis in counting]
+    counts = [shape[axis] for axis in counting]
     frames = np.arange(math.prod(counts)).reshape(counts)[tuple(picks[axis] for axis in counting)]
     frames = frames.transpose([sorted(axes[:-2]).index(axis) for axis in axes[:-2]])
     window = Crop((rows.start, rows.stop, columns.start, columns.stop))

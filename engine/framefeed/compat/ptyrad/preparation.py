@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from framefeed import Cast, Clip, Crop, DataError, Dataset, Orient, Pad, Scale
+from framefeed.compat.ptyrad.files import NotStreamableError
 from framefeed.compat.ptyrad.loader import FIELD, Scan
-from framefeed.compat.ptyrad.opening import NotStreamableError, open_scan
+from framefeed.compat.ptyrad.opening import open_scan
 from framefeed.loading.internal import (
     Array,
     Ints,
