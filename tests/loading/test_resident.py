@@ -104,3 +104,12 @@ def test_what_cannot_fit_is_refused_at_once_with_both_sizes(executor, tmp_path):
     dataset = ff.open_frames(tmp_path / "x.h5").transform("frames", ff.Cast(torch.float32))
     with pytest.raises(MemoryError, match=r"8,192.0 GiB.* only [\d,]+ bytes .*resident=False"):
         ff.Feed(dataset, resident=True, **executor)
+
+
+def test_generated_frames_that_a_subset_leaves_out_cost_nothing():
+    generated, stored = ff.synthetic(1 << 50, {"x": (2,)}), torch.rand(4, 2)
+    both = ff.concat([ff.open_frames({"x": stored}), generated, ff.open_frames({"x": -stored})])
+    (batch,) = ff.Loader(both.subset([-1, 9, 2, 1 << 49, -3]), 5, resident=True, device="cpu")
+    drawn = generated[5]["x"], generated[(1 << 49) - 4]["x"]
+    expected = torch.stack([-stored[3], drawn[0], stored[2], drawn[1], -stored[1]])
+    assert torch.equal(batch["x"], expected)

@@ -51,8 +51,6 @@ class _Needed(NamedTuple):
 
     stored: Column
     starts: Ints
-    picks: Ints | None
-    """The column's index, into these frames."""
     ends: Ints
     """The bytes before each run, then the total."""
     nbytes: float
@@ -60,20 +58,12 @@ class _Needed(NamedTuple):
 
 
 def _needed(column: Column) -> _Needed:
-    frames, index, starts = None, None, column.starts
-    if column.index is not None:
-        used = column.index
-        frames = np.unique(used)
-        # Generated frames are made from their numbers, so none of their run may be left out.
-        for run in np.flatnonzero((column.runs["nbytes"] == 0) & (column.runs["stride"] != 0)):
-            if column.runs["nbytes"].any():
-                frames = np.union1d(frames, np.arange(*column.starts[run : run + 2]))
-        index = np.searchsorted(frames, used)
-        starts = np.searchsorted(frames, column.starts)
+    frames = None if column.index is None else np.unique(column.index)
+    starts = column.starts if frames is None else np.searchsorted(frames, column.starts)
     stored = stored_bytes(replace(column, index=frames))
     ends = np.concatenate([[0], np.cumsum(np.diff(starts) * stored.runs["nbytes"])])
     nbytes = np.diff(starts).astype(float) @ stored.runs["nbytes"]
-    return _Needed(stored, starts, index, ends, nbytes)
+    return _Needed(stored, starts, ends, nbytes)
 
 
 def make_resident(
@@ -140,4 +130,17 @@ def _moved(column: Column, need: _Needed, owner: object, address: int) -> Column
         old if name is None else Resident(name, owner, address)
         for old, name in zip(column.sources, sources, strict=True)
     )
-    return replace(column, starts=need.starts, runs=runs, sources=placed, index=need.picks)
+    return replace(_renumbered(column, need), runs=runs, sources=placed)
+
+
+def _renumbered(column: Column, need: _Needed) -> Column:
+    """The column with only the needed frames in each run. Generated frames are made from their
+    numbers, so their runs stay whole."""
+    if column.index is None or need.stored.index is None:
+        return column
+    whole = (column.runs["nbytes"] == 0) & (column.runs["stride"] != 0)
+    starts = np.append(0, np.where(whole, np.diff(column.starts), np.diff(need.starts)).cumsum())
+    run = column.run_of(np.arange(len(column)))
+    among_needed = np.searchsorted(need.stored.index, column.index) - need.starts[run]
+    within = np.where(whole[run], column.index - column.starts[run], among_needed)
+    return replace(column, starts=starts, index=starts[run] + within)
