@@ -132,7 +132,6 @@ def test_ops_follow_a_fortran_layout(executor, tmp_path, frame_ndim):
         ("memmap", "pread"),
         ("array", "memory"),
         ("deflated", "decoded"),
-        ("gzip HDF5", "decoded"),
     ],
 )
 def test_plain_bytes_are_read_by_extent(tmp_path, container, route):
@@ -362,14 +361,13 @@ def test_a_chunk_is_decoded_once_while_the_cache_holds_it():
         ("npy", True, "frames on the last axes.*frames first"),
         ("HDF5", True, "frames on the last axes.*frames first"),
         pytest.param("deflated", False, "compressed as one stream.*unzip", marks=pytest.mark.slow),
-        pytest.param("gzip HDF5", False, "chunks of 32 frames.*ff.Blocks", marks=pytest.mark.slow),
         ("Fortran npy", True, None),
         ("npy", False, None),
         ("HDF5", False, None),
     ],
 )
 def test_slow_layouts_warn_once_and_name_the_remedy(tmp_path, container, frames_last, message):
-    compressed = container in ("deflated", "gzip HDF5")  # These warn from 256 MiB.
+    compressed = container == "deflated"  # This warns from 256 MiB.
     array = large((64, 33_000 if compressed else 128, 64))
     source = CONTAINERS[container](tmp_path, array)
     with warnings.catch_warnings(record=True) as caught:

@@ -2,22 +2,33 @@
 
 import itertools
 import os
+import resource
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from framefeed import DataError, Dataset, Feed, Loader
 from framefeed.cli.opening import open_path, packing_all
 from framefeed.cli.output import amount, say, say_json, table
-from framefeed.loading.internal import choose_device, files_of, installed, progress_bar
+from framefeed.loading.internal import choose_device, engine_of, files_of, installed, progress_bar
 
 _ROUNDS = 3
 _WORTH_SETTING = 1.15  # A smaller gain over the defaults is within the noise.
-_Rates = tuple[float, float]
-"""Frames and stored bytes per second."""
+_BUSY = 0.7  # Of the cores.
+
+
+class _Rates(NamedTuple):
+    frames: float
+    """Per second."""
+    nbytes: float
+    """Stored bytes per second."""
+    decoded: float = 0
+    """Decoded bytes per second."""
+    waits: float = 0
+    """1 if the storage was read while cores were idle."""
 
 
 def bench(
@@ -57,22 +68,37 @@ def bench(
         ):
             results.append(trial(number))
             advance(1)
-    *medians, (_, plain) = [
-        tuple(map(statistics.median, zip(*results, strict=True))) for results in rates
+    *medians, plain = [
+        _Rates(*map(statistics.median, zip(*results, strict=True))) for results in rates
     ]
     routes = [
-        {"setting": setting, "frames_per_second": frames, "bytes_per_second": nbytes}
-        for setting, (frames, nbytes) in zip(settings, medians, strict=True)
+        {"setting": setting, "frames_per_second": rate.frames, "bytes_per_second": rate.nbytes}
+        for setting, rate in zip(settings, medians, strict=True)
     ]
-    best = max(range(len(medians)), key=lambda number: medians[number][0])
-    use = settings[best] if medians[best][0] > _WORTH_SETTING * medians[0][0] else {}
+    usual = medians[0]
+    decoding = usual.decoded > 0 and not usual.waits and usual.nbytes < plain.nbytes / 2
+    use = {} if decoding else settings[advised([[r.frames for r in own] for own in rates[:-1]])]
     report = {"path": path, "device": str(chosen), "batch_size": batch_size, "cold": cold}
-    report |= {"routes": routes, "plain_read_bytes_per_second": plain, "use": use}
+    report |= {"routes": routes, "plain_read_bytes_per_second": plain.nbytes, "use": use}
+    report |= {"decoded_bytes_per_second": usual.decoded, "decoding_is_the_limit": decoding}
     if as_json:
         say_json(report)
     else:
         say(*_lines(report))
     return 0
+
+
+def advised(rates: Sequence[Sequence[float]]) -> int:
+    """Which setting to advise, given the rates of each in every round. The first is the default.
+
+    So that a second run agrees, a setting has to win in its worst round against the best round of
+    the one that it replaces.
+    """
+    best = 0
+    for number, own in enumerate(rates):
+        if min(own) > _WORTH_SETTING * max(rates[best]):
+            best = number
+    return best
 
 
 def _evict(files: Sequence[Any]) -> None:
@@ -92,15 +118,25 @@ def _stream(
     if prepare:
         prepare()
     with make(seed=seed) as loader:
-        frames, began = 0, time.perf_counter()
+        frames, began, before = 0, time.perf_counter(), _usage()
         for batch in itertools.chain.from_iterable(
             [loader] if prepare else itertools.repeat(loader)
         ):
             frames += len(batch["frame_index"])
             if time.perf_counter() - began > seconds:
                 break
-        rate, stats = frames / (time.perf_counter() - began), loader.stats
-    return rate, rate * sum(stats.bytes_by_route.values()) / stats.frames
+        took, stats = time.perf_counter() - began, loader.stats
+        busy, fetched = (now - then for now, then in zip(_usage(), before, strict=True))
+        waits = fetched > 0 and busy < _BUSY * took * engine_of(loader).settings.threads
+    routes = {route: n * frames / stats.frames / took for route, n in stats.bytes_by_route.items()}
+    decoded = routes.pop("decoded", 0)
+    return _Rates(frames / took, sum(routes.values()), decoded, waits)
+
+
+def _usage() -> tuple[float, float]:
+    """The seconds of work that this process has done, and a count of its reads from storage."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_utime + usage.ru_stime, usage.ru_inblock
 
 
 def _read_plainly(files: Sequence[Any], seconds: float, prepare: Any) -> _Rates:
@@ -114,7 +150,7 @@ def _read_plainly(files: Sequence[Any], seconds: float, prepare: Any) -> _Rates:
                 nbytes += count
         if time.perf_counter() - began >= seconds:
             break
-    return 0, nbytes / (time.perf_counter() - began)
+    return _Rates(0, nbytes / (time.perf_counter() - began))
 
 
 def _words(setting: dict[str, str]) -> str:
@@ -141,10 +177,15 @@ def _lines(report: dict[str, Any]) -> list[str]:
         if report["cold"]
         else "cached as far as they fit"
     )
+    limit = (
+        f"Decoding is the limit, at {amount(report['decoded_bytes_per_second'])}/s of frames, so "
+        "the route matters little. More cores help, and so does resident=True if the frames fit."
+    )
     return [
         f"Shuffled batches of {report['batch_size']} to {report['device']}; files {cache}.",
         "",
         *table(rows),
         "",
+        *[limit] * report["decoding_is_the_limit"],
         f"Use {_words(report['use'])}.",
     ]

@@ -17,7 +17,7 @@ from framefeed.formats.arrays import ByteStore, StoredArray, Strided
 from framefeed.formats.blocks import BlockArray
 from framefeed.formats.blocks_frames import Blocked
 from framefeed.formats.decoders import Indexed, Interleaved, Regrouped, Streamed
-from framefeed.formats.hdf5_array import Hdf5Array
+from framefeed.formats.hdf5_array import Hdf5Array, Spans
 from framefeed.ops import Orient
 from framefeed.ops.fuse import fuse
 from framefeed.ops.stages import Recipe, Rows
@@ -56,12 +56,39 @@ def frame_runs(
         return [
             Run(total, Interleaved(array, counts, frame, frames_last), frame, recipe, 0, 1, nbytes)
         ]
-    source: Source
-    if isinstance(blocks := holder.blocks if isinstance(holder, Hdf5Array) else holder, BlockArray):
-        source = Blocked(array, blocks, len(frame), frames_last)
-    else:
-        source = Indexed(array, counts, frame, frames_last)
-    return [Run(total, source, frame, recipe, 0, 1, nbytes)]
+    run = Run(total, Indexed(array, counts, frame, frames_last), frame, recipe, 0, 1, nbytes)
+    blocks, spans = (
+        (holder.blocks, holder.spans) if isinstance(holder, Hdf5Array) else (holder, None)
+    )
+    if isinstance(blocks, BlockArray):
+        return [run._replace(source=Blocked(array, blocks, len(frame), frames_last))]
+    return _virtual_runs(run, spans, frame) if spans and not frames_last else [run]
+
+
+def _virtual_runs(whole: Run, spans: Spans, frame: Shape) -> list[Run]:
+    """Frames come from the datasets behind a virtual one, if it is made of whole frames of theirs.
+
+    Those that it does not map are left to `whole`.
+    """
+    (starts, lengths, firsts), rest = np.divmod(spans[2:], math.prod(frame))
+    counts = [array.shape[: len(array.shape) - len(frame)] for array in spans.arrays]
+    if rest.any() or any(a.shape != c + frame for a, c in zip(spans.arrays, counts, strict=True)):
+        return [whole]
+    behind = {
+        id(array): frame_runs(array, own, frame, False, whole.recipe)[0]
+        for array, own in zip(spans.arrays, counts, strict=True)
+    }
+    runs, done = [], 0
+    for source, start, length, first in np.stack(
+        [spans.sources, starts, lengths, firsts], 1
+    ).tolist():
+        if start > done:
+            runs.append(whole._replace(frames=start - done, offset=done))
+        run, done = behind[id(spans.arrays[source])], start + length
+        runs.append(run._replace(frames=length, offset=run.offset + first * run.stride))
+    if done < whole.frames:
+        runs.append(whole._replace(frames=whole.frames - done, offset=done))
+    return runs
 
 
 def _contiguous_runs(array: StoredArray, counts: Shape, frame: Shape, recipe: Recipe) -> list[Run]:
@@ -116,11 +143,14 @@ def reshaped_run(
     if isinstance(holder, File | Memory) and not array.fortran:
         return Run(frames, holder, shape, recipe, array.offset, nbytes, nbytes, index_map, aux)
     if array.shape[:1] == (frames,):
-        (run,) = frame_runs(array, (frames,), array.shape[1:], False, recipe)
+        run, *others = frame_runs(array, (frames,), array.shape[1:], False, recipe)
+        if others:  # A virtual dataset.
+            source = Indexed(array, (frames,), array.shape[1:], False)
+            run = Run(frames, source, shape, recipe, 0, 1, nbytes)
         return run._replace(shape=shape, index_map=index_map, aux=aux)
     kind = Interleaved if isinstance(holder, File) else Indexed
-    source = Regrouped(kind(array, (), array.shape, False), nbytes)
-    return Run(frames, source, shape, recipe, 0, 1, nbytes, index_map, aux)
+    regrouped = Regrouped(kind(array, (), array.shape, False), nbytes)
+    return Run(frames, regrouped, shape, recipe, 0, 1, nbytes, index_map, aux)
 
 
 def warn_if_slow(runs: Iterable[Run]) -> None:
@@ -153,12 +183,4 @@ def _why_slow(source: object) -> str | None:
             f"{source.name} is compressed as one stream, so shuffled frames are slow to read. "
             f"{resident} unpack it (unzip), or save it with np.save."
         )
-    if isinstance(source, Indexed) and isinstance(chunks, tuple) and nbytes > cache.CACHE_BYTES:
-        across = chunks[len(source.frame) :] if source.frames_last else chunks[: len(source.counts)]
-        if all(isinstance(n, int) for n in across) and math.prod(across) > 4:
-            return (
-                f"{source.name} is stored in chunks of {math.prod(across):,} frames, so shuffled "
-                f"frames are slow to read. {resident} pass shuffle=ff.Blocks(...), or store it "
-                "contiguous or with one frame in each chunk (h5repack -l CONTI)."
-            )
     return None

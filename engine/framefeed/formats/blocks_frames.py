@@ -32,10 +32,13 @@ class Blocked:
         self, array: StoredArray, blocks: BlockArray, frame_ndim: int, frames_last: bool
     ) -> None:
         self.array, self.name = array, array.name
-        self.counting, layout = split_axes(blocks, frame_ndim, frames_last)
+        counting, layout = split_axes(blocks, frame_ndim, frames_last)
         self.frame_bytes = math.prod(axis.side for axis in layout.axes) * layout.itemsize
+        self.counts = tuple(axis.side for axis in counting)
+        self.shared = () if layout.is_narrow else tuple(min(a.block, a.side) for a in counting)
+        """The frames along each counting axis that are read together."""
         self.layout = _Readable(layout)
-        self.member = Member(blocks, np.array(self.counting, AXIS), uuid.uuid4().bytes)
+        self.member = Member(blocks, np.array(counting, AXIS), uuid.uuid4().bytes)
 
     def decode(self, frames: Ints) -> tuple[Array, Ints]:
         memory = np.empty(len(frames) * self.frame_bytes, np.uint8)

@@ -45,6 +45,11 @@ class Layout(NamedTuple):
         rows = outer.side == 1 or outer.block == 1
         return len(self.axes) == 2 and rows and inner.stride == self.itemsize
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether a tile can be read without the rest of its block."""
+        return self.is_flat and not self.codecs
+
 
 def split_axes(array: BlockArray, frame_ndim: int, frames_last: bool) -> tuple[list[Axis], Layout]:
     """The axes that count frames, and the layout of a frame."""

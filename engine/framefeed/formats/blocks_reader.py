@@ -52,7 +52,6 @@ class Reader:
         described = map(_member_record, members, self._tables, self._first_files)
         self._records = np.array(list(described), loops.MEMBER)
         self._fill = np.frombuffer(layout.fill, np.uint8)
-        self._narrow = layout.is_flat and not layout.codecs
         self._room = min(2 * layout.block_bytes + 1024, MAX_STORED_BYTES)
         self._settings = filled(
             loops.SETTINGS,
@@ -63,7 +62,7 @@ class Reader:
             room=self._room,
             fill=address_of(self._fill),
             direct=layout.is_flat and layout.block_frames == 1,
-            narrow=self._narrow * layout.axes[-1].block * layout.itemsize,
+            narrow=layout.is_narrow * layout.axes[-1].block * layout.itemsize,
         )
         self._stored, self._scratch = Pool(4), Pool(64)
         held = self._first_files[-1] <= _MOST_HELD_FILES
@@ -73,7 +72,7 @@ class Reader:
         wanted = np.empty(len(frames), loops.FRAME)
         wanted["member"], wanted["number"], wanted["target"] = members, frames, targets
         loops.locate(self._records, wanted)
-        line = frames if self._narrow else wanted["first_block"]
+        line = frames if self._layout.is_narrow else wanted["first_block"]
         order = np.lexsort((line, members))
         wanted, breaks = wanted.take(order), np.diff(line[order]) | np.diff(members[order])
         lines = np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(wanted)]])

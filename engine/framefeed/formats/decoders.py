@@ -131,16 +131,23 @@ class Indexed(_Frames):
     cached."""
 
     @property
-    def block(self) -> Shape | None:
-        """The frames along each counting axis that are stored together, if they fit the cache."""
+    def shared(self) -> Shape:
+        """The frames along each counting axis that are stored together; () if that is unknown."""
         chunks = getattr(self.array.holder, "chunks", None)
         if not isinstance(chunks, tuple) or not all(
             isinstance(n, int | np.integer) for n in chunks
         ):
-            return None
+            return ()
         block = chunks[len(self.frame) :] if self.frames_last else chunks[: len(self.counts)]
+        return tuple(map(min, block, self.counts))
+
+    @property
+    def block(self) -> Shape | None:
+        """The frames along each counting axis that are read together, if they fit the cache."""
+        if not self.shared:
+            return None
         whole = math.prod(self.counts) * self.frame_bytes <= _READ_BYTES
-        block = self.counts if whole else tuple(map(min, block, self.counts))
+        block = self.counts if whole else self.shared
         fits = math.prod(block) * self.frame_bytes <= cache.BLOCK_BYTES
         return block if fits and (whole or math.prod(block) > 1) else None
 

@@ -7,18 +7,31 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from framefeed.base.dtypes import Array, Shape
+from framefeed.base.dtypes import Array, Ints, Shape
 from framefeed.base.errors import DataError
+from framefeed.formats.arrays import StoredArray
 from framefeed.formats.blocks import BlockArray
 from framefeed.formats.hdf5_files import reading, require_filters
 from framefeed.formats.hdf5_parts import Parts
 from framefeed.read.stores import File
 
 _LEAST_SPARE_DESCRIPTORS = 16  # Other threads may have closed this many since HDF5 ran out.
+
+
+class Spans(NamedTuple):
+    """Stretches of a virtual dataset, in order. Positions count values in C order."""
+
+    arrays: tuple[StoredArray, ...]
+    sources: Ints
+    """Indices into `arrays`."""
+    starts: Ints
+    lengths: Ints
+    firsts: Ints
+    """Where each starts in its source."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +46,8 @@ class Hdf5Array:
     parts: Parts
     blocks: BlockArray | None = None
     """The same values, if they can be decoded without h5py."""
+    spans: Spans | None = None
+    """Likewise, for a virtual dataset."""
 
     @contextmanager
     def opened(self) -> Iterator[Callable[[Any], Array]]:

@@ -11,6 +11,7 @@ from framefeed.formats.hdf5_array import Hdf5Array
 from framefeed.formats.hdf5_blocks import blocks_of
 from framefeed.formats.hdf5_files import require_filters
 from framefeed.formats.hdf5_parts import Parts, external_storage
+from framefeed.formats.hdf5_virtual import spans_of
 from framefeed.read.stores import File, absolute
 
 _MATLAB_TYPES = {"single": "float32", "logical": "uint8", "char": "uint16"}
@@ -44,11 +45,15 @@ def describe(dataset: Any, name: str, file: File) -> StoredArray:
     parts = Parts({file: None})
     parts.add(dataset, name)
     blocks = blocks_of(dataset, name, file, shape, dtype) if numbers else None
-    if blocks is None:
+    spans = spans_of(dataset, describe) if numbers and dataset.is_virtual and not element else None
+    if blocks is None and spans is None:
         require_filters(parts.filters, name)
     chunks = dataset.chunks and dataset.chunks + element
     return StoredArray(
-        name, shape, dtype, Hdf5Array(file, dataset.name, shape, dtype, chunks, parts, blocks)
+        name,
+        shape,
+        dtype,
+        Hdf5Array(file, dataset.name, shape, dtype, chunks, parts, blocks, spans),
     )
 
 

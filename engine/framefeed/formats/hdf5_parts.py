@@ -53,7 +53,7 @@ class Parts:
                     f"virtual dataset. Run with HDF5_EXTFILE_PREFIX='{_ORIGIN}' in the environment."
                 )
         for mapping in dataset.virtual_sources() if dataset.is_virtual else ():
-            if _is_pattern(mapping.file_name) or _is_pattern(mapping.dset_name):
+            if is_pattern(mapping.file_name) or is_pattern(mapping.dset_name):
                 self._add_series(dataset, name, mapping, depth)
             else:
                 wanted = selected(mapping.vspace, dataset.shape)
@@ -84,8 +84,8 @@ class Parts:
     def _add_source(
         self, dataset: Any, name: str, mapping: Any, number: int, wanted: int, depth: int
     ) -> None:
-        given, address = _numbered(mapping.file_name, number), _numbered(mapping.dset_name, number)
-        path = _find_source(dataset, given)
+        given, address = numbered(mapping.file_name, number), numbered(mapping.dset_name, number)
+        path = find_source(dataset, given)
         if path is None:
             raise FileNotFoundError(errno.ENOENT, f"{name} takes frames from a missing file", given)
         relative = os.path.basename(given) if os.path.isabs(given) else given
@@ -144,23 +144,23 @@ def _needs_origin(dataset: Any) -> bool:
     return "HDF5_EXTFILE_PREFIX" not in os.environ and not os.path.samefile(beside, ".")
 
 
-def _is_pattern(name: str) -> bool:
-    return _numbered(name, 0) != _numbered(name, 1)
+def is_pattern(name: str) -> bool:
+    return numbered(name, 0) != numbered(name, 1)
 
 
-def _numbered(pattern: str, number: int) -> str:
+def numbered(pattern: str, number: int) -> str:
     return re.sub("%([b%])", lambda match: str(number) if match[1] == "b" else "%", pattern)
 
 
 def _exists(dataset: Any, mapping: Any, number: int) -> bool:
-    path = _find_source(dataset, _numbered(mapping.file_name, number))
-    if path is None or _is_pattern(mapping.file_name):
+    path = find_source(dataset, numbered(mapping.file_name, number))
+    if path is None or is_pattern(mapping.file_name):
         return path is not None
     with reading(path) as handle:
-        return _numbered(mapping.dset_name, number) in handle
+        return numbered(mapping.dset_name, number) in handle
 
 
-def _find_source(dataset: Any, given: str) -> str | None:
+def find_source(dataset: Any, given: str) -> str | None:
     """The file that HDF5 takes for a virtual source, by its order of search."""
     own = absolute(dataset.file.filename)
     if given == ".":
