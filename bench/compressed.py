@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 import framefeed as ff
 from bench.harness import CORES, Result, Rival, drained, main, on_every_core, race, same
 
-BATCH, SIDE, FRAMES, DISTINCT = 32, 192, 8192, 256
+BATCH, SIDE, FRAMES, DISTINCT = 32, 192, 16384, 256
 FILTERS = {"bitshuffle+LZ4": dict(hdf5plugin.Bitshuffle()), "gzip": {"compression": "gzip"}}
 FIRST_BATCH = """
 import sys, time
@@ -128,7 +128,7 @@ def compare(folder, name, values):
 
 
 def growth(folder, values):
-    sizes = FRAMES // 2, 5 * FRAMES
+    sizes = FRAMES // 4, 10 * FRAMES // 4
     for frames in sizes:
         write(folder / f"{frames}.h5", values, frames, FILTERS["bitshuffle+LZ4"])
     times = race({n: drained(partial(ours, folder / f"{n}.h5"), n) for n in sizes}, rounds=5)

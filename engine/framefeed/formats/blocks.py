@@ -96,7 +96,7 @@ class BlockArray:
     def table(self) -> Table:
         """Where the blocks are. The first call lists them."""
         if (table := _tables.get(self)) is None:
-            with _listing:
+            with _listing.setdefault(os.getpid(), threading.RLock()):
                 if (table := _tables.get(self)) is None:
                     table = _tables[self] = _table_of(self.list_blocks())
         return table
@@ -104,10 +104,8 @@ class BlockArray:
 
 # Kept apart from the arrays, so that a pickled dataset stays small.
 _tables: WeakKeyDictionary[BlockArray, Table] = WeakKeyDictionary()
-_listing = threading.RLock()
-os.register_at_fork(
-    before=_listing.acquire, after_in_parent=_listing.release, after_in_child=_listing.release
-)
+# Each process has its own lock, since a fork may copy one that is taken.
+_listing: dict[int, threading.RLock] = {}
 
 
 def _table_of(listing: Listing) -> Table:

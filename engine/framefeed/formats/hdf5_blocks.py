@@ -2,20 +2,23 @@
 
 import ctypes
 import math
-from array import array
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from framefeed.base.dtypes import Shape
+from framefeed.base.dtypes import Shape, address_of
 from framefeed.formats.blocks import MAX_BLOCK_BYTES, BlockArray, Listing
 from framefeed.formats.codecs import Codec, Name, steps_of
 from framefeed.formats.hdf5_files import reading
+from framefeed.jit.compiling import compile_kernel
+from framefeed.jit.intrinsics import view
+from framefeed.jit.records import _record, filled
 from framefeed.read.stores import File
 
 _SHUFFLE, _BITSHUFFLE = 2, 32008
 _EXTENSIBLE_ARRAY = 4
+_NOTES = _record("rank", "axes", "rows", "room", "count")
 _PLAIN_FILTERS: dict[int, Name] = {
     1: "zlib",
     3: "fletcher32",
@@ -32,7 +35,9 @@ def blocks_of(
 ) -> BlockArray | None:
     """None where only h5py can read the dataset. `shape` includes the axes of an element."""
     # A writer in this process may hold blocks that are not in the file yet.
-    if not dataset.chunks or dataset.file.mode != "r" or not hasattr(dataset.id, "chunk_iter"):
+    if not dataset.chunks or dataset.file.mode != "r":
+        return None
+    if not hasattr(_library(), "H5Dchunk_iter"):  # It came with HDF5 1.14.
         return None
     settings, block = dataset.id.get_create_plist(), dataset.chunks + shape[dataset.ndim :]
     codecs, fill = _codecs(settings), _fill(dataset, settings, dtype)
@@ -77,39 +82,62 @@ def _fill(dataset: Any, settings: Any, dtype: np.dtype[Any]) -> Any:
 def _listing_misleads(dataset: Any, settings: Any) -> bool:
     """HDF5 may be told to leave edge blocks unfiltered, which no filter mask shows. And it lists
     wrong places from an extensible array, unless the first axis is the one that can grow."""
+    options, index = ctypes.c_uint(), ctypes.c_int()
+    _hdf5("H5Pget_chunk_opts", settings, ctypes.byref(options))
+    _hdf5("H5Dget_chunk_index_type", dataset.id, ctypes.byref(index))
+    return bool(options.value) or (index.value == _EXTENSIBLE_ARRAY and bool(dataset.maxshape[0]))
+
+
+def _hdf5(function: str, identifier: Any, *arguments: Any) -> None:
+    """Call a function of the HDF5 library that h5py uses, under h5py's lock."""
     import h5py
 
-    options, index = ctypes.c_uint(), ctypes.c_int()
-    with h5py._objects.phil:  # HDF5 is not thread-safe, and h5py wraps neither function.
-        _library().H5Pget_chunk_opts(ctypes.c_int64(settings.id), ctypes.byref(options))
-        _library().H5Dget_chunk_index_type(ctypes.c_int64(dataset.id.id), ctypes.byref(index))
-    return bool(options.value) or (index.value == _EXTENSIBLE_ARRAY and bool(dataset.maxshape[0]))
+    with h5py._objects.phil:
+        if _library()[function](ctypes.c_int64(identifier.id), *arguments) < 0:
+            raise OSError(f"{function} failed")
 
 
 @cache
 def _library() -> Any:
     import h5py
 
-    return ctypes.PyDLL(h5py.defs.__file__)
+    return ctypes.CDLL(h5py.defs.__file__)
 
 
 def _list_blocks(file: File, address: str) -> Listing:
-    corners, rest = array("Q"), array("Q")
-
-    def note(block: Any) -> None:
-        corners.extend(block[0])
-        rest.extend(block[1:])
-
+    """h5py's `chunk_iter` would run Python for each block, which takes ten times as long."""
     try:
         with reading(file.name) as handle:
             dataset = handle[address]
-            shape, block = dataset.shape, dataset.chunks
-            dataset.id.chunk_iter(note)
+            axes = np.array([dataset.shape, dataset.chunks], np.int64)
+            rows = np.empty((dataset.id.get_num_chunks(), 4), np.int64)
+            notes = filled(_NOTES, rank=dataset.ndim, axes=address_of(axes), room=len(rows))
+            notes["rows"] = address_of(rows)
+            pointers = map(ctypes.c_void_p, (_compiled_note().address, address_of(notes)))
+            _hdf5("H5Dchunk_iter", dataset.id, ctypes.c_int64(0), *pointers)
     finally:
         file.confirm()
-    places = np.frombuffer(corners, np.uint64).reshape(-1, len(shape))
-    inside = (places < np.array(shape, np.uint64)).all(axis=1)
-    grid = [-(-side // n) for side, n in zip(shape, block, strict=True)]
-    numbers = np.ravel_multi_index(tuple((places[inside].astype(np.int64) // block).T), grid)
-    skipped, offsets, sizes = np.frombuffer(rest, np.uint64).reshape(-1, 3)[inside].T
+    numbers, offsets, sizes, skipped = rows[: notes["count"][0]].T
     return Listing([file], numbers, offsets, sizes, skipped=skipped)
+
+
+@cache
+def _compiled_note() -> Any:
+    return compile_kernel(_note, "", arguments=5)
+
+
+def _note(corner: int, skipped: int, offset: int, size: int, data: int) -> int:
+    """HDF5 calls this for each block. Those outside the dataset are left out."""
+    notes, number = view(data, 1, _NOTES)[0], 0
+    axes, place = view(notes.axes, 2 * notes.rank, "int64"), view(corner, notes.rank, "int64")
+    for i in range(notes.rank):
+        side, block = axes[i], axes[notes.rank + i]
+        if not 0 <= place[i] < side:
+            return 0
+        number = number * -(-side // block) + place[i] // block
+    if notes.count == notes.room:
+        return -1
+    row = view(notes.rows + 32 * notes.count, 4, "int64")
+    row[0], row[1], row[2], row[3] = number, offset, size, skipped & 0xFFFFFFFF
+    notes.count += 1
+    return 0

@@ -88,7 +88,7 @@ def look_up(
                 block.nbytes = min(block.nbytes - frame.inside, settings[0].narrow)
 
 
-@inlined
+@compiled_inner
 def _position(numbers: Ints, number: int) -> int:
     if number < len(numbers) and numbers[number] == number:  # As it is if all were written.
         return number
@@ -114,9 +114,9 @@ def decode(
     """
     for i in range(len(steps)):
         steps[i].context = call(steps[i].create, (0,)) if steps[i].create else 0
-    bad, codec = -1, -1
+    bad, codec, memory = -1, -1, np.int64(scratch.ctypes.data)
     for i in range(len(blocks)):
-        fits, codec = _decode_one(steps, axes, settings[0], frames, blocks[i], scratch.ctypes.data)
+        fits, codec = _decode_one(steps, axes, settings[0], frames, blocks[i], memory)
         if not fits:
             bad = i
             break
@@ -126,16 +126,16 @@ def decode(
     return bad, codec
 
 
-@inlined
+@compiled_inner
 def _decode_one(
-    steps: Records, axes: Records, settings: Any, frames: Records, block: Any, memory: Any
+    steps: Records, axes: Records, settings: Any, frames: Records, block: Any, scratch: int
 ) -> tuple[bool, int]:
     start, reach = _tile(axes, settings.itemsize, block.tile)
-    home = block.kept
+    home, written = block.kept, block.file >= 0
     if settings.direct and reach == settings.block_bytes:
         home = frames[block.first].target + start
-    source, nbytes, scratch = block.source, block.nbytes, np.int64(memory)
-    for i in range(len(steps) - 1 if block.file >= 0 else -1, -1, -1):
+    source, nbytes = block.source, block.nbytes
+    for i in range(len(steps) - 1 if written else -1, -1, -1):
         if block.skipped >> min(i, 62) & 1:
             continue
         if steps[i].kind >= FLETCHER32:
@@ -149,23 +149,21 @@ def _decode_one(
         if nbytes <= 0:
             return False, i
     exact = not (settings.short_edges or settings.narrow)
-    if block.file >= 0 and exact and nbytes != settings.block_bytes:
+    if written and exact and nbytes != settings.block_bytes:
         return False, -1
     block.nbytes = nbytes = min(nbytes, settings.block_bytes)
     if block.kept and block.kept != source:
         copy_bytes(block.kept, source, nbytes)
     for i in range(block.first, block.stop):
         inside, target = 0 if settings.narrow else frames[i].inside, frames[i].target + start
-        if block.file < 0:
-            _copy_tile(axes, settings.itemsize, block.tile, settings.fill, 0, target)
-        elif inside + reach > nbytes:
+        if written and inside + reach > nbytes:
             return False, -1
-        elif source != target:
-            _copy_tile(axes, settings.itemsize, block.tile, source + inside, 1, target)
+        if (first := source + inside if written else settings.fill) != target:
+            _copy_tile(axes, settings.itemsize, block.tile, first, written, target)
     return True, -1
 
 
-@inlined
+@compiled_inner
 def _along(axis: Any, tile: int) -> tuple[int, int, int]:
     """A tile's number among the axes before this one, and its first index and length on this."""
     rest, index = divmod(tile, -(-axis.side // axis.block))
@@ -184,8 +182,8 @@ def _tile(axes: Records, itemsize: int, tile: int) -> tuple[int, int]:
 
 
 @compiled_inner
-def _copy_tile(axes: Records, itemsize: int, tile: int, source: int, moves: int, to: int) -> None:
-    """With `moves` at 0, every value is the one at `source`."""
+def _copy_tile(axes: Records, itemsize: int, tile: int, source: int, moves: bool, to: int) -> None:
+    """Unless the source `moves`, every value is the one at `source`."""
     inner, outer = axes[len(axes) - 1], axes[len(axes) - 2]
     tile, _, width = _along(inner, tile)
     tile, _, rows = _along(outer, tile)

@@ -87,9 +87,11 @@ def inlined(function: _Function) -> _Function:
     return cast(_Function, numba.njit(inline="always")(function))
 
 
-def compile_kernel(function: Callable[[int, int, int], int], variant: str) -> Any:
-    """Compile `function(params, jobs, count)` so that `call` can run it by its `.address`."""
-    make = partial(CFunc, sig=((types.int64,) * 3, types.int64), locals={}, options=_OPTIONS)
+def compile_kernel(function: Callable[..., int], variant: str, arguments: int = 3) -> Any:
+    """Compile a C function of integers, usually `(params, jobs, count)`, that has an `.address`."""
+    make = partial(
+        CFunc, sig=((types.int64,) * arguments, types.int64), locals={}, options=_OPTIONS
+    )
     kernel = _cached(make, function, variant + "_")
     kernel.compile()
     return kernel

@@ -3,6 +3,7 @@
 A scan may have hundreds of files, and a shuffled chunk only a few frames from each.
 """
 
+import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -27,6 +28,7 @@ class BlockReaders:
             self._groups[members], self._members[members] = group, range(len(members))
         listed = [(layout, [sources[i] for i in members]) for layout, members in groups.items()]
         self._reader = cache(lambda group: listed[group][0].reader(listed[group][1], io))
+        self._making = threading.Lock()
 
     def read(
         self, extents: Records, targets: Ints, routes: dict[str, int], workers: Workers
@@ -35,8 +37,8 @@ class BlockReaders:
         groups, members = self._groups[extents["source"]], self._members[extents["source"]]
         for group in np.unique(groups).tolist():
             own = groups == group
-            read = self._reader(group).read(
-                members[own], extents["offset"][own], targets[own], workers
-            )
+            with self._making:
+                reader = self._reader(group)
+            read = reader.read(members[own], extents["offset"][own], targets[own], workers)
             for route, nbytes in read.items():
                 routes[route] = routes.get(route, 0) + nbytes
