@@ -1,0 +1,76 @@
+"""A shuffle that would decode blocks many times over warns, and the advice that it gives works."""
+
+import re
+import warnings
+
+import h5py
+import numpy as np
+import pytest
+
+import framefeed as ff
+
+
+def scan(path, counts, block, written=False, **options):
+    """Frames of 128 KiB."""
+    options = {"compression": "lzf", "chunks": (*block, 256, 256), **options}
+    with h5py.File(path, "w") as file:
+        made = file.create_dataset("x", (*counts, 256, 256), "u2", **options)
+        if written:
+            made[: block[0]] = np.ones((*block, 256, 256), "u2")
+            file.flush()
+            stored = made.id.read_direct_chunk((0, 0, 0))[1]
+            for first in range(0, counts[0], block[0]):
+                made.id.write_direct_chunk((first, 0, 0), stored)
+    return ff.open_frames(path, frame_ndim=2)
+
+
+def warnings_of(dataset, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ff.Loader(dataset, 32, device="cpu", **options).close()
+    assert all(warning.filename == __file__ for warning in caught)
+    return [str(warning.message) for warning in caught]
+
+
+def advice_in(message):
+    return ff.Blocks(*map(int, re.search(r"ff.Blocks\((\d+), (\d+)\)", message).groups()))
+
+
+@pytest.mark.parametrize(
+    ("counts", "block", "options"),
+    [
+        ((8192,), (32,), {}),
+        ((128, 64), (4, 8), {}),
+        ((8192,), (32,), {"compression": None, "scaleoffset": 0}),
+    ],
+)
+def test_the_warning_comes_once_and_its_advice_silences_it(tmp_path, counts, block, options):
+    dataset = scan(tmp_path / "a.h5", counts, block, **options)
+    (message,) = warnings_of(ff.concat([dataset, dataset]), shuffle=True)
+    assert "a.h5#/x is stored in blocks of 32 frames" in message
+    assert not warnings_of(dataset, shuffle=advice_in(message))
+    assert warnings_of(dataset, shuffle=ff.Blocks(2, 4096))
+    assert not warnings_of(dataset, shuffle=False)
+
+
+@pytest.mark.parametrize(
+    ("frames", "block", "compression"), [(1024, 32, "lzf"), (8192, 2, "lzf"), (8192, 32, None)]
+)
+def test_no_warning_where_little_is_decoded_again(tmp_path, frames, block, compression):
+    dataset = scan(tmp_path / "a.h5", (frames,), (block,), compression=compression)
+    assert not warnings_of(dataset, shuffle=True)
+
+
+def test_where_no_setting_helps_the_warning_says_so(tmp_path):
+    (message,) = warnings_of(scan(tmp_path / "a.h5", (256, 256), (16, 16)), shuffle=True)
+    assert "No ff.Blocks setting" in message
+
+
+@pytest.mark.slow
+def test_with_the_advice_an_epoch_reads_the_file_less_than_twice(tmp_path):
+    dataset = scan(path := tmp_path / "a.h5", (8192,), (32,), written=True)
+    advice = advice_in(*warnings_of(dataset, shuffle=True))
+    with ff.Loader(dataset, 32, shuffle=advice, device="cpu", io="pread") as loader:
+        assert sum(len(batch["frames"]) for batch in loader) == 8192
+        print(loader.stats.bytes_by_route["pread"] / path.stat().st_size)
+        assert loader.stats.bytes_by_route["pread"] < 2 * path.stat().st_size
