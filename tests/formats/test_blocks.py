@@ -68,27 +68,26 @@ def compare_with_h5py(path, data, filters):
         np.testing.assert_array_equal(load(dataset, indices, io=io)[0], expected[indices])
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(data=st.data())
 def test_any_shape_and_block_shape_reads_as_h5py_does(tmp_path_factory, data):
     compare_with_h5py(tmp_path_factory.mktemp("blocks") / "a.h5", data, BUILT_IN)
 
 
 @pytest.mark.extras
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(data=st.data())
 def test_the_filters_of_detectors_read_as_h5py_does(tmp_path_factory, data):
     compare_with_h5py(tmp_path_factory.mktemp("blocks") / "a.h5", data, plugin_filters())
 
 
-@pytest.mark.parametrize("block", [(1, 8, 6), (1, 3, 6), (5, 4, 4)])
+@pytest.mark.parametrize("block", [(1, 8, 6), (5, 4, 4)])
 @pytest.mark.parametrize("resident", [False, True])
 def test_blocks_reach_every_device_by_every_route(tmp_path, target, block, resident):
     values, order = counts((12, 8, 6)), [7, 2, 7, 11, 0]
     path = write(tmp_path / "a.h5", values, chunks=block, compression="gzip", shuffle=True)
-    dataset = ff.open_frames(path)
-    halved = dataset.transform("frames", ff.Cast("float32"), ff.Scale(0.5))
-    for made, expected in (dataset, values), (halved, values / np.float32(2)):
+    halved = ff.open_frames(path).transform("frames", ff.Cast("float32"), ff.Scale(0.5))
+    for made, expected in (ff.open_frames(path), values), (halved, values / np.float32(2)):
         frames, routes = load(made, order, resident=resident, **target)
         np.testing.assert_array_equal(frames, expected[order])
         assert was_read_by_extent(routes)

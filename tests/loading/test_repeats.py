@@ -72,5 +72,4 @@ def test_with_the_advice_an_epoch_reads_the_file_less_than_twice(tmp_path):
     advice = advice_in(*warnings_of(dataset, shuffle=True))
     with ff.Loader(dataset, 32, shuffle=advice, device="cpu", io="pread") as loader:
         assert sum(len(batch["frames"]) for batch in loader) == 8192
-        print(loader.stats.bytes_by_route["pread"] / path.stat().st_size)
         assert loader.stats.bytes_by_route["pread"] < 2 * path.stat().st_size
