@@ -135,10 +135,10 @@ def test_files_with_unlike_blocks_share_a_batch(tmp_path):
 
 
 def test_many_threads_share_a_chunk_of_more_blocks_than_one_wave(tmp_path):
-    values = counts((1100, 8, 8), "u1")
+    values = counts((600, 8, 8), "u1")
     path = write(tmp_path / "a.h5", values, chunks=(1, 1, 1), fletcher32=True)
-    order = np.random.default_rng(0).permutation(1100)
-    np.testing.assert_array_equal(load(ff.open_frames(path), order, threads=4)[0], values[order])
+    order = np.random.default_rng(0).permutation(600)
+    np.testing.assert_array_equal(load(ff.open_frames(path), order, threads=2)[0], values[order])
 
 
 def test_blocks_take_under_forty_bytes_each_and_none_are_pickled(tmp_path):

@@ -1,5 +1,6 @@
 """Reading a chunk's frames from blocks: each block is fetched and decoded once."""
 
+import random
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from framefeed.base.buffers import Pool
 from framefeed.base.dtypes import Array, Ints, address_of
 from framefeed.base.errors import DataError
-from framefeed.base.threads import Workers
+from framefeed.base.threads import ALONE, Workers
 from framefeed.formats import cache
 from framefeed.formats.blocks import BlockArray, Table
 from framefeed.formats.blocks_layout import Layout
@@ -23,12 +24,14 @@ from framefeed.read.host import HostReader
 from framefeed.read.stores import File
 
 _BYTES = np.dtype(np.uint8)
-# Blocks are read in waves, since those of one chunk may hold far more than its frames.
-_WAVE_BYTES = 256 << 20
-_WAVE_BLOCKS = 1 << 16
+# A thread reads blocks in waves, since those of one chunk may hold far more than its frames.
+_WAVE_BYTES = 32 << 20
+_CACHED_WAVE_BYTES = 8 << 20
+_WAVE_BLOCKS = 1 << 14
 _MOST_HELD_FILES = 20_000  # With more, each wave looks at only those that it needs.
 _DECODING_COST = 8  # Of a decoded byte, in bytes copied.
 _BLOCK_COST = 1 << 13
+_MOST_BUFFERS = 64  # One is in use for each thread.
 
 
 class Member(NamedTuple):
@@ -64,7 +67,13 @@ class Reader:
             direct=layout.is_flat and layout.block_frames == 1,
             narrow=layout.is_narrow * layout.axes[-1].block * layout.itemsize,
         )
-        self._stored, self._scratch = Pool(4), Pool(64)
+        shared = layout.block_frames > 1 and layout.block_bytes <= cache.BLOCK_BYTES
+        self._caches, self._random = shared and bool(layout.codecs), random.Random()
+        nbytes = int(self._settings["narrow"][0]) or layout.block_bytes
+        room = _CACHED_WAVE_BYTES if self._caches else _WAVE_BYTES
+        self._wave = min(max(room // nbytes, 1), _WAVE_BLOCKS)
+        self._effort = nbytes * (_DECODING_COST if layout.codecs else 1) + _BLOCK_COST
+        self._stored, self._scratch = Pool(_MOST_BUFFERS), Pool(_MOST_BUFFERS)
         held = self._first_files[-1] <= _MOST_HELD_FILES
         self._host = self._host_of(range(self._first_files[-1]), io) if held else None
 
@@ -76,40 +85,36 @@ class Reader:
         order = np.lexsort((line, members))
         wanted, breaks = wanted.take(order), np.diff(line[order]) | np.diff(members[order])
         lines = np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(wanted)]])
-        total, routes = (len(lines) - 1) * self._layout.tiles, Counter[str]()
-        wave = min(max(_WAVE_BYTES // self._read_bytes, 1), _WAVE_BLOCKS)
-        for start in range(0, total, wave):
-            blocks = np.zeros(min(wave, total - start), loops.BLOCK)
-            loops.look_up(self._records, self._axes, self._settings, wanted, lines, start, blocks)
-            routes.update(self._read_wave(wanted, blocks, workers))
-        return routes
+        total, wave = (len(lines) - 1) * self._layout.tiles, self._wave
 
-    @property
-    def _read_bytes(self) -> int:
-        """What is decoded or copied for each block that is needed."""
-        return int(self._settings["narrow"][0]) or self._layout.block_bytes
+        def read_share(share: int, shares: int) -> Counter[str]:
+            first, stop = (total * edge // shares for edge in (share, share + 1))
+            starts, routes = list(range(first, stop, wave)), Counter[str]()
+            if self._caches:
+                # Chunks that load at once often want the same blocks. In different orders, each
+                # finds most of those that the others have reached in the cache.
+                self._random.shuffle(starts)
+            for start in starts:
+                blocks = np.zeros(min(wave, stop - start), loops.BLOCK)
+                described = self._records, self._axes, self._settings
+                loops.look_up(*described, wanted, lines, start, blocks)
+                routes.update(self._read_wave(wanted, blocks))
+            return routes
 
-    def _read_wave(self, frames: Records, blocks: Records, workers: Workers) -> dict[str, int]:
+        return sum(workers.split(read_share, total * self._effort), Counter())
+
+    def _read_wave(self, frames: Records, blocks: Records) -> dict[str, int]:
         host, extents = self._extents(frames, blocks)
-        _found, new = self._use_cache(frames, blocks)
+        _found, new = self._use_cache(frames, blocks) if self._caches else ([], [])
         stored = blocks["skipped"] != loops.DECODED
         extents["nbytes"] *= stored  # An empty extent still has its file confirmed.
-        fetched = host.fetch(extents, partial(self._stored.take, dtype=_BYTES), workers, pack=False)
+        fetched = host.fetch(extents, partial(self._stored.take, dtype=_BYTES), ALONE, pack=False)
         np.copyto(blocks["source"], fetched.addresses, where=stored)
-
-        def decode_share(share: int, shares: int) -> tuple[int, int] | None:
-            start, stop = (len(blocks) * edge // shares for edge in (share, share + 1))
-            scratch, _ = self._scratch.take(3 * self._room if len(self._steps) else 1, _BYTES)
-            bad, codec = loops.decode(
-                self._steps.copy(), self._axes, self._settings, frames, blocks[start:stop], scratch
-            )
-            return None if bad < 0 else (start + bad, codec)
-
-        decoded = np.count_nonzero(extents["nbytes"]) * bool(len(self._steps))
-        effort = self._read_bytes * (len(blocks) + _DECODING_COST * decoded)
-        failures = workers.split(decode_share, effort + _BLOCK_COST * len(blocks))
-        host.finish(fetched)  # A change explains a failure best.
-        for bad, codec in filter(None, failures):
+        scratch, _ = self._scratch.take(3 * self._room if len(self._steps) else 1, _BYTES)
+        steps = self._steps.copy()
+        bad, codec = loops.decode(steps, self._axes, self._settings, frames, blocks, scratch)
+        host.finish(fetched)
+        if bad >= 0:
             problem = "has the wrong size"
             if codec >= 0:
                 problem = f"fails at {self._layout.codecs[codec].name}"
@@ -138,9 +143,7 @@ class Reader:
         self, frames: Records, blocks: Records
     ) -> tuple[list[Array | None], list[tuple[int, Hashable, Array]]]:
         """Point blocks at their cached values, and give room to those with frames left to want."""
-        layout, new = self._layout, []
-        if layout.block_frames == 1 or not layout.codecs or layout.block_bytes > cache.BLOCK_BYTES:
-            return [], []
+        layout, new = self._layout, list[tuple[int, Hashable, Array]]()
         written = np.flatnonzero(blocks["file"] >= 0)
         members = frames["member"][blocks["first"][written]].tolist()
         numbers = blocks["number"][written].tolist()

@@ -131,16 +131,16 @@ def _c_function(symbol: str) -> Any:
 def _callback(codec: Codec) -> Any:
     """A C function with the arguments and result of those in `jit.codecs`."""
     library = require("imagecodecs")
-    decode: Callable[[Array, Array], int] = {
+    decoders: dict[Name, Callable[[Array, Array], int]] = {
         "lzw": lambda data, out: len(library.lzw_decode(data, out=out)),
         "packbits": lambda data, out: len(library.packbits_decode(data, out=out)),
         "delta": partial(_undo_prediction, library.delta_decode, codec),
         "float delta": partial(_undo_prediction, library.floatpred_decode, codec),
-    }[codec.name]
+    }
 
     def undo(source: int, nbytes: int, target: int, room: int) -> int:
         try:
-            return decode(_bytes_at(source, nbytes), _bytes_at(target, room))
+            return decoders[codec.name](_bytes_at(source, nbytes), _bytes_at(target, room))
         except (RuntimeError, ValueError):
             return -1
 
@@ -148,9 +148,8 @@ def _callback(codec: Codec) -> Any:
 
 
 def _bytes_at(address: int, nbytes: int) -> Array:
-    return np.frombuffer(
-        (ctypes.c_uint8 * MAX_STORED_BYTES).from_address(address), np.uint8, nbytes
-    )
+    memory = (ctypes.c_uint8 * MAX_STORED_BYTES).from_address(address)  # One type for any length.
+    return np.frombuffer(memoryview(memory), np.uint8, nbytes)
 
 
 def _undo_prediction(decode: Any, codec: Codec, data: Array, out: Array) -> int:

@@ -26,7 +26,8 @@ def spans_of(dataset: Any, describe: Callable[[Any, str, File], StoredArray]) ->
             source = node_at(handle, address)
             return describe(source, f"{source.file.filename}#{source.name}", File.at(path))
 
-    arrays, rows, count = [], [np.empty((0, 4), np.int64)], 0
+    arrays: list[StoredArray] = []
+    rows, count = [np.empty((0, 4), np.int64)], 0
     for mapping, number in _mappings(dataset):
         path = find_source(dataset, numbered(mapping.file_name, number or 0))
         if path is None:

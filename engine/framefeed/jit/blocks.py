@@ -128,7 +128,7 @@ def decode(
 
 @compiled_inner
 def _decode_one(
-    steps: Records, axes: Records, settings: Any, frames: Records, block: Any, scratch: int
+    steps: Records, axes: Records, settings: Any, frames: Records, block: Any, scratch: Any
 ) -> tuple[bool, int]:
     start, reach = _tile(axes, settings.itemsize, block.tile)
     home, written = block.kept, block.file >= 0

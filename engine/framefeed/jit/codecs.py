@@ -53,7 +53,7 @@ _CRC_TABLE = _crc_table()
 
 
 @compiled_inner
-def undo(step: Any, source: int, nbytes: int, target: int, room: int, spare: int) -> int:
+def undo(step: Any, source: int, nbytes: int, target: int, room: int, spare: int) -> Any:
     """Undo any codec but a checksum. `spare` has as much room as `target`, and at least 8 bytes."""
     kind, function = step.kind, step.function
     if kind == DEFLATE:
