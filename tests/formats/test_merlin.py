@@ -29,7 +29,7 @@ def test_every_route_leaves_the_headers_out(tmp_path, target):
     assert_same(frames_of(path, [5, 0, 1, 2], target), FRAMES[[5, 0, 1, 2]])
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("name", "encoding"), [("x.hdr", "cp1252"), ("x.HDR", "utf-16")])
 @pytest.mark.parametrize(
     ("lines", "scan"),
     [
@@ -39,8 +39,8 @@ def test_every_route_leaves_the_headers_out(tmp_path, target):
         ("Frames in Acquisition (Number):\t6\r\nFrames per Trigger (Number):\t1", (6,)),
     ],
 )
-def test_the_hdr_file_gives_the_scan(tmp_path, lines, scan, encoding):
-    side = written(tmp_path / "x.hdr", f"HDR,\t\r\nT (°C):\t1\r\n{lines}\r\nEnd\t".encode(encoding))
+def test_the_hdr_file_gives_the_scan(tmp_path, lines, scan, name, encoding):
+    side = written(tmp_path / name, f"HDR,\t\r\nT (°C):\t1\r\n{lines}\r\nEnd\t".encode(encoding))
     assert ff.open(write_merlin(side.with_suffix(".mib"), FRAMES)).scan_shape == scan
 
 

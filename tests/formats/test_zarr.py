@@ -102,6 +102,11 @@ def test_a_group_gives_its_only_array_or_lists_them(tmp_path, packed):
         assert_same(load(ff.open(f"{path}#{member}"))["frames"], FRAMES)
 
 
+def test_an_array_has_no_members(tmp_path):
+    with pytest.raises(ff.DataError, match="x.zarr is one Zarr array, so it has no member 'a'"):
+        ff.open(f"{version_2(tmp_path / 'x.zarr')}#a")
+
+
 @pytest.mark.parametrize("frames_last", [False, True])
 def test_a_zspy_gives_its_signal_by_its_axes(tmp_path, frames_last):
     scan = FRAMES.reshape(2, 2, 3, 5)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -109,11 +110,10 @@ def _scan_shape(path: str) -> Shape | None:
 
 def _side_entries(path: str) -> dict[str, int]:
     """The counts in lines such as `Frames per Trigger (Number):  256`, by lower-case name."""
-    stem, suffix = os.path.splitext(path)
-    try:
-        with File.at(stem + (".HDR" if suffix.isupper() else ".hdr")).open() as stream:
+    for suffix in (".hdr", ".HDR"):
+        side = os.path.splitext(path)[0] + suffix
+        with suppress(FileNotFoundError), File.at(side).open() as stream:
             lines = text_of(stream.read(_MOST_HEADER_BYTES)).lower().splitlines()
-    except FileNotFoundError:
-        return {}
-    pairs = (line.partition(":") for line in lines)
-    return {key.partition("(")[0].strip(): count_in(value) for key, _, value in pairs}
+            pairs = (line.partition(":") for line in lines)
+            return {key.partition("(")[0].strip(): count_in(value) for key, _, value in pairs}
+    return {}

@@ -46,6 +46,8 @@ def arrays(path: str, member: str | None) -> list[StoredArray]:
         signals = [inner for inner in shapes if _HYPERSPY_SIGNAL.fullmatch(inner)]
         if shapes:
             key = choose_member(path, None, signals or shapes)
+        elif _array_at(tree, ""):
+            raise DataError(f"{path} is one Zarr array, so it has no member {member!r}.")
         else:
             key = choose_member(path, key, members(path))
     return [_described(tree, key, f"{path}#{key}" if key else path)]
