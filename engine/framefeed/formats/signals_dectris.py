@@ -11,6 +11,7 @@ from framefeed.base.warn import warn
 from framefeed.formats.hdf5_files import reading
 
 _DATA = "/entry/data"
+_LINK = re.compile(r"data_\d{6}")
 _SETTINGS = "/entry/instrument/detector/detectorSpecific"
 
 
@@ -22,10 +23,8 @@ def data_files(handle: Any, path: str, address: str) -> list[str]:
     # Diamond's masters add a virtual dataset, as their writers take turns at the frames.
     if not isinstance(group, h5py.Group) or getattr(group.get("data"), "is_virtual", False):
         return []
-    numbered = (name for name in map(str, group) if re.fullmatch(r"data_\d{6}", name))
-    names = sorted(
-        n for n in numbered if (node := group.get(n)) is None or getattr(node, "ndim", 0)
-    )
+    links = {name: group.get(name) for name in map(str, group) if _LINK.fullmatch(name)}
+    names = sorted(n for n, node in links.items() if node is None or getattr(node, "shape", None))
     for name, number in zip(names, count(int(names[0][5:]) if names else 0)):
         if name != f"data_{number:06}":
             raise DataError(f"{path} links to {name}, but not to data_{number:06} before it.")
