@@ -155,10 +155,14 @@ def test_its_size_aware_sampler_makes_the_same_choices(pair):
     assert list(ours) == list(theirs) != []
 
 
+def as_release(monkeypatch, known):
+    if not known:
+        monkeypatch.setattr(batches.nvalchemi, "__version__", "0.5.0")
+
+
 @pytest.mark.parametrize("bypass", [True, False])
 def test_batches_can_do_what_nvalchemis_can(pair, monkeypatch, bypass):
-    assert batches._may_bypass()
-    monkeypatch.setattr(batches, "_may_bypass", lambda: bypass)
+    as_release(monkeypatch, known=bypass)
     results = []
     for dataset in pair(graphs()):
         first, second, third = dataset.load_batches(LISTS)
@@ -173,21 +177,26 @@ def test_batches_can_do_what_nvalchemis_can(pair, monkeypatch, bypass):
         assert_same_batch(ours, theirs)
 
 
-@pytest.mark.parametrize("change", ["release", "attribute", "method"])
+@pytest.mark.parametrize("change", [None, "release", "attribute", "method"])
 def test_the_constructors_are_used_once_nvalchemi_changes(monkeypatch, change):
-    original = batches.SegmentedLevelStorage.__init__
+    ours = compat.InMemoryDataset(data.Batch.from_raw_dicts(graphs()))
+    original, made = batches.SegmentedLevelStorage.__init__, []
 
-    def with_more(self, *arguments, **options):
+    def counted(self, *arguments, **options):
         original(self, *arguments, **options)
-        self._more = None
+        made.append(self)
+        if change == "attribute":
+            self._more = None
 
-    if change == "release":
-        monkeypatch.setattr(batches.nvalchemi, "__version__", "0.5.0")
-    elif change == "attribute":
-        monkeypatch.setattr(batches.SegmentedLevelStorage, "__init__", with_more)
-    else:
+    monkeypatch.setattr(batches.SegmentedLevelStorage, "__init__", counted)
+    as_release(monkeypatch, known=change != "release")
+    if change == "method":
         monkeypatch.setattr(batches.TensorDict, "_new_unsafe", None)
-    assert not batches._may_bypass.__wrapped__()
+    ours.load_batches([[0]])
+    made.clear()
+    (batch,) = ours.load_batches([[2]])
+    assert bool(made) == bool(change)
+    assert_same(batch.positions, graphs()[2]["positions"])
 
 
 def test_a_dataset_can_be_pickled(pair):
@@ -236,7 +245,7 @@ def test_in_memory_keeps_only_those_of_the_batchs_tensors_that_cannot_move(share
 
 @pytest.mark.parametrize("bypass", [True, False])
 def test_in_memory_keeps_custom_levels(executor, monkeypatch, bypass):
-    monkeypatch.setattr(batches, "_may_bypass", lambda: bypass)
+    as_release(monkeypatch, known=bypass)
     schema = batches.LevelSchema()
     schema.add_level("sites", segmented=True)
     schema.add_level("probes", segmented=True)

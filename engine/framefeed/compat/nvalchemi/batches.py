@@ -7,7 +7,7 @@ they give, they are bypassed.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import nvalchemi
@@ -47,10 +47,14 @@ class Form:
     """The subclass of `AtomicData` that single graphs have, if there is one."""
 
     def batch(self, tensors: Tensors) -> Any:
-        batch = (_bypassed if _may_bypass() else _constructed)(self, tensors)
+        batch = (_bypassed if self._bypasses else _constructed)(self, tensors)
         if self.data_class is not None and hasattr(batch, "_data_class"):
             batch._data_class = self.data_class
         return batch
+
+    @cached_property
+    def _bypasses(self) -> bool:
+        return _may_bypass()
 
     @cached_property
     def _fields(self) -> list[frozenset[str]]:
@@ -118,7 +122,6 @@ def _bypassed(form: Form, tensors: Tensors) -> Any:
     return Batch(device=device, storage=storage, keys=form.key_sets())
 
 
-@cache
 def _may_bypass() -> bool:
     if not getattr(nvalchemi, "__version__", "").startswith(_KNOWN_RELEASES):
         return False
