@@ -45,6 +45,7 @@ def _kernel_cases(folder, nbytes):
     yield "enlarge 2x", *scan(4, "f4", ff.Resample(2)), "image", 0.8
     yield "pad and enlarge 2x", *scan(9, "f4", pad, ff.Resample(2)), "image", 0.8
     yield "transpose", *scan(1, "f4", ff.Orient(transpose=True)), "image", None
+    yield "bin 2x2", *scan(0.5, "u2", ff.Bin(2)), "bins", None
     yield "sort atoms", _atoms(folder, frames, False), "coord", "rows_float32", None
     mixed = _atoms(folder, frames, True)
     yield "translate and count types", mixed, "atype", "types", None

@@ -18,13 +18,14 @@ from framefeed.formats.raw import Raw
 from framefeed.loading.feed import Feed
 from framefeed.loading.loader import Loader
 from framefeed.loading.statistics import statistics
-from framefeed.ops import Cast, Clip, Crop, Orient, Pad, Resample, Scale
+from framefeed.ops import Bin, Cast, Clip, Crop, Mask, Orient, Pad, Resample, Scale
 from framefeed.order.budget import Budget
 from framefeed.order.shuffle import Blocks
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Bin",
     "Blocks",
     "Budget",
     "Cast",
@@ -35,6 +36,7 @@ __all__ = [
     "Feed",
     "Label",
     "Loader",
+    "Mask",
     "Orient",
     "Pad",
     "Raw",

@@ -12,6 +12,7 @@ from framefeed.datasets.dataset import contents
 from tests.support import assert_near, assert_same, load, noise, saved
 
 X = noise((4, 12, 10), "u2")
+BAD = noise((12, 10), "bool")
 
 
 @pytest.mark.parametrize("fortran", [False, True])
@@ -36,6 +37,37 @@ def test_ptyrads_usual_chain_is_one_pass(executor, tmp_path, fortran):
     assert_near(load(dataset, **executor)["frames"], expected[:, 0] / 2.25)
 
 
+@pytest.mark.parametrize(
+    ("ops", "dtype"),
+    [
+        ([ff.Mask(BAD), ff.Bin(2)], "int32"),
+        ([ff.Orient(transpose=True), ff.Crop((1, 9, 2, 10)), ff.Clip(max=9), ff.Bin(2)], "int32"),
+        ([ff.Cast("float32"), ff.Bin((1, 3))], "float32"),
+        ([ff.Scale(noise((12, 10))), ff.Mask(BAD), ff.Bin(2, mean=True)], "float32"),
+        ([ff.Bin(2), ff.Cast("int64")], "int64"),
+        ([ff.Bin(2), ff.Scale(0.5), ff.Clip(0, 1), ff.Cast("bfloat16")], "bfloat16"),
+        ([ff.Mask(BAD), ff.Scale(0.5), ff.Pad((1, 1, 1, 1)), ff.Resample(2)], "float32"),
+    ],
+    ids=str,
+)
+def test_the_usual_chains_with_a_bin_or_a_mask_are_one_pass(ops, dtype):
+    column = contents(ff.open_frames(X).transform("frames", *ops)).column("frames")
+    assert ([len(recipe) for recipe in column.recipes], column.dtype) == ([1], dtype)
+
+
+def test_a_mask_is_a_frozen_copy_that_survives_pickling():
+    bad = torch.from_numpy(BAD.copy())
+    mask = ff.Mask(bad, torch.tensor(7))
+    bad[:] = False
+    with pytest.raises(ValueError, match="read-only"):
+        mask.bad[0, 0] = True
+    mask, bins = pickle.loads(pickle.dumps((mask, ff.Bin(torch.tensor([2, 1])))))
+    assert (type(mask.bad), mask.fill, bins) == (np.ndarray, 7, ff.Bin((2, 1)))
+    dataset = pickle.loads(pickle.dumps(ff.open_frames(X).transform("frames", mask, bins)))
+    expected = np.where(BAD, 7, X).reshape(4, 6, 2, 10).sum(2, np.int32)
+    assert_same(load(dataset)["frames"], expected)
+
+
 def test_ops_keep_their_own_copy_of_an_array():
     gain = noise((12, 10))
     expected, dataset = X * gain, ff.open_frames(X).transform("frames", ff.Scale(gain))
@@ -55,6 +87,13 @@ def test_ops_keep_their_own_copy_of_an_array():
         (lambda: ff.Scale("2"), "Scale's gain must be a number"),
         (lambda: ff.Clip(3, 2), "Clip's min .* is above"),
         (lambda: ff.Clip(float("nan")), "Clip's min must be a real number"),
+        (lambda: ff.Bin((2, 0)), "Bin's factors must be at least 1"),
+        (lambda: ff.Bin(1.5), "Bin's factors must be a whole number"),
+        (lambda: ff.Bin((2, 2, 2)), r"Bin's factors must be one number or \(rows, columns\)"),
+        (lambda: ff.Bin(2, 4), r"Bin's mean must be True or False.*ff.Bin\(\(2, 4\)\)"),
+        (lambda: ff.Mask(True), "Mask's bad must be an array"),
+        (lambda: ff.Mask("mask.npy"), "Mask's bad must be .* numeric array"),
+        (lambda: ff.Mask(BAD, X[0]), "Mask's fill must be one number"),
         *((lambda s=s: ff.Resample(s), "Resample's scale") for s in (0, np.inf, 2 + 1j, (1, 2, 3))),
     ],
 )
@@ -76,6 +115,16 @@ def test_bad_arguments_are_named(make, message):
         (X[:, 0], ff.Orient(), "needs two axes"),
         (X.astype("c8"), ff.Clip(0), "no order"),
         (X.astype("c8"), ff.Cast("float32"), "drop the imaginary part"),
+        (X, ff.Bin((2, 11)), "leave 6 x 0 pixels"),
+        (X, ff.Bin(2**61), "leave 0 x 0 pixels"),
+        (X[:, 0], ff.Bin(2), "needs two axes"),
+        (X, ff.Mask(BAD.T), "must have the frame's shape"),
+        (X, ff.Mask(np.arange(10)), "must have the frame's shape"),
+        (X, ff.Mask([BAD, BAD]), "must have the frame's shape"),
+        *((X, ff.Mask(BAD, x), "uint16 cannot hold the fill") for x in (-1, 0.5, 65_536, np.nan)),
+        (X.astype("i8"), ff.Mask(BAD, 2**63), "int64 cannot hold the fill"),
+        (X.astype("f2"), ff.Mask(BAD, 1e5), "outside the range of float16"),
+        (X.astype("f4"), ff.Mask(BAD, 1j), "cannot hold a complex fill"),
         (X, ff.Resample(1e308), "the limits are"),
         (X, ff.Pad((2**30, 0, 2**30, 0)), "the limits are"),
         (X, ff.Pad((2**62 - 1, 2**62 - 1, 0, 0)), "the limits are"),

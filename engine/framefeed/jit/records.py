@@ -20,7 +20,7 @@ CONSTANTS = 0
 ABSENT = -1
 """The `tail` of a value that a frame lacks."""
 STACK, PAD, PACK = range(3)
-AFFINE, CLAMP = range(2)
+AFFINE, CLAMP, MASK = range(3)
 
 
 def _record(*numbers: str, **addresses: str) -> Record:
@@ -80,13 +80,14 @@ JOB = _record(
     index_map="const int32",
 )
 
-# The parameters of kernels. The stages in ops/stages.py say what they mean.
+# The parameters of kernels. The stages in ops/ say what they mean.
 ROWS = _record("width", "repeat", "broadcast", "hessian", "shifted", "fill", "itemsize")
 TYPES = _record("tally")
 RANDOM = _record("key")
 STEP = _record("kind", "per_pixel", a="const Work", b="const Work")
+_SOURCE = "planes", "plane_size", "origin", "step_y", "step_x"  # In elements of the source.
 IMAGE = _record(
-    *("planes", "plane_size", "origin", "step_y", "step_x"),  # In elements of the source.
+    *_SOURCE,
     *("height", "width", "top", "left"),  # The window, and its place on the canvas.
     *("canvas_height", "canvas_width", "out_height", "out_width"),
     *("fill_plane", "fill_row"),  # The strides of `fill`.
@@ -99,6 +100,13 @@ IMAGE = _record(
     y_weights="const Work",
     x_weights="const Work",
 )
+BINS = _record(
+    *_SOURCE,
+    *("width", "down", "across", "out_height", "out_width", "mean"),
+    *("step_count", "later_count"),
+    steps="const Step",
+    later="const Step",
+)
 
 _STRUCTS = {
     "Job": JOB,
@@ -107,12 +115,13 @@ _STRUCTS = {
     "Random": RANDOM,
     "Step": STEP,
     "Image": IMAGE,
+    "Bins": BINS,
 }
 
 
 def c_declarations() -> str:
     """What CUDA kernels need of this module. common.cuh includes it as `records.cuh`."""
-    lines = [f"constexpr int TAP_LANES = {TAP_LANES}, CLAMP = {CLAMP};"]
+    lines = [f"constexpr int TAP_LANES = {TAP_LANES}, CLAMP = {CLAMP}, MASK = {MASK};"]
     for name, record in _STRUCTS.items():
         members = (f"{c_type} {member};" for member, c_type in (record.metadata or {}).items())
         lines.append(f"struct {name} {{ {' '.join(members)} }};")

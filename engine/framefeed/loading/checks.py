@@ -17,7 +17,7 @@ from framefeed.datasets.synthetic import synthetic
 from framefeed.devices.cuda import known
 from framefeed.devices.cuda.executor import verify
 from framefeed.loading.feed import Feed
-from framefeed.ops import Cast, Clip, Orient, Pad, Resample, Scale
+from framefeed.ops import Bin, Cast, Clip, Mask, Orient, Pad, Resample, Scale
 from framefeed.read import direct, gds
 from framefeed.read.stores import File
 
@@ -77,6 +77,7 @@ def _samples(folder: Path) -> dict[str, Dataset]:
             "frames", Orient(transpose=True), Scale(0.5, 1), Clip(9), Pad((1, 2, 3, 4))
         ),
         "resample": cast.transform("frames", Pad((8, 8, 8, 8)), Resample((2, 1.5))),
+        "bin": scan.transform("frames", Mask(rng.random((96, 100)) < 0.1), Bin((5, 3), mean=True)),
         "atoms": open_deepmd(arrays.parent, type_map=["O", "H"], fields=labels),
         "random": synthetic(24, {"x": (5, 33)}),
     }

@@ -127,7 +127,52 @@ class Resample(_Op):
         self._settle("scale", tuple(float(s) for s in np.broadcast_to(scale, 2)))
 
 
-Op: TypeAlias = Cast | Orient | Crop | Scale | Clip | Pad | Resample
+@dataclass(frozen=True, repr=False)
+class Bin(_Op):
+    """Sum windows of `factors` pixels, one number or `(rows, columns)`, or take their `mean`.
+
+    Leftover rows and columns are dropped. Sums of integers are int32 where every possible sum fits,
+    else int64, else float64. Their means are float32.
+    """
+
+    factors: Any
+    mean: bool = False
+
+    def __post_init__(self) -> None:
+        if np.shape(self.factors) not in ((), (2,)):
+            raise ValueError(
+                f"Bin's factors must be one number or (rows, columns), not {self.factors!r}."
+            )
+        if not isinstance(self.mean, bool | np.bool_):
+            raise TypeError(
+                f"Bin's mean must be True or False, not {self.mean!r}. Two factors are given "
+                "together, as in ff.Bin((2, 4))."
+            )
+        pair = self.factors if np.ndim(self.factors) else [self.factors] * 2
+        self._settle("factors", tuple(whole_number("Each of Bin's factors", n, 1) for n in pair))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Mask(_Op):
+    """Set the pixels where `bad` is true, or not zero, to the number `fill`, whatever they held.
+
+    `bad` has the frame's shape, or that of its last two axes.
+    """
+
+    bad: Any
+    fill: Any = 0
+
+    def __post_init__(self) -> None:
+        bad, fill = _operand("Mask's bad", self.bad), _operand("Mask's fill", self.fill)
+        if not np.ndim(bad):
+            raise ValueError(f"Mask's bad must be an array with a value for each pixel, not {bad}.")
+        if np.ndim(fill):
+            raise ValueError(f"Mask's fill must be one number, not an array of shape {fill.shape}.")
+        self._settle("bad", _operand("Mask's bad", bad != 0))
+        self._settle("fill", fill)
+
+
+Op: TypeAlias = Cast | Orient | Crop | Scale | Clip | Pad | Resample | Bin | Mask
 
 
 def _sides(name: str, value: Any) -> tuple[int, ...]:

@@ -2,63 +2,40 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import torch
 
-from framefeed.base.dtypes import (
-    COMPLEX,
-    FLOAT8,
-    INTEGERS,
-    Array,
-    Element,
-    Shape,
-    name_of,
-    to_numpy,
-    torch_dtype,
-)
-from framefeed.formats.arrays import MAX_FRAME_ELEMENTS
-from framefeed.jit.records import AFFINE, CLAMP
-from framefeed.ops import Cast, Clip, Crop, Op, Orient, Pad, Resample, Scale
-from framefeed.ops.stages import Image, Recipe, Rows, Step
+from framefeed.base.dtypes import COMPLEX, FLOAT8, INTEGERS, NARROW_FLOATS, Element, Shape, name_of
+from framefeed.jit.records import MASK
+from framefeed.ops import Bin, Cast, Clip, Crop, Mask, Op, Resample, Scale
+from framefeed.ops.folding import MisfitError, folded, step_of, widened
+from framefeed.ops.stages import Bins, Image, Recipe, Rows
+
+__all__ = ["MisfitError", "cast", "fuse"]
 
 _FULL_FLOATS = ("float32", "float64", *COMPLEX)
-_MAX_SIDE = 2**31 - 1  # Kernels hold row and column numbers in 32 bits.
-
-
-class MisfitError(ValueError):
-    """An op does not fit the frames. The caller adds which frames those are."""
 
 
 def fuse(recipe: Recipe, shape: Shape, op: Op) -> tuple[Recipe, Shape]:
     """The recipe and frame shape after `op`."""
     if isinstance(op, Cast):
         return cast(recipe, name_of(op.dtype)), shape
-    if len(shape) < 2 and not isinstance(op, Scale | Clip):
+    if len(shape) < 2 and not isinstance(op, Scale | Clip | Mask):
         raise MisfitError("it needs two axes; if the file holds images, check frame_ndim")
     dtype = _result_type(recipe[-1].target, op)
+    if isinstance(op, Bin):
+        return _bin(recipe, shape, op, dtype)
     if isinstance(op, Resample) and op.scale == (1, 1):
         return cast(recipe, dtype), shape
     # Arithmetic on 16-bit floats is done in float32 and rounded after each op, as in torch.
     rounds = isinstance(op, Scale | Clip | Resample) and dtype in ("float16", "bfloat16")
-    earlier, image = _open_image(
-        cast(cast(recipe, dtype), "float32" if rounds else dtype), shape, op
-    )
-    match op:
-        case Orient():
-            image = _orient(image, op)
-        case Crop():
-            image = _crop(image, op)
-        case Scale():
-            image = _scale(image, op, shape)
-        case Clip():
-            image = _clip(image, op)
-        case Pad():
-            image = _pad(image, op)
-        case Resample():
-            image = _resample(image, op)
-    _require_size(image.planes, *image.canvas)
+    recipe = cast(cast(recipe, dtype), "float32" if rounds else dtype)
+    last = recipe[-1]
+    if isinstance(last, Bins) and last.target == last.real and isinstance(op, Scale | Clip | Mask):
+        later = (*last.later, step_of(op, last.real, shape))
+        return (*recipe[:-1], replace(last, later=later, target=dtype)), shape
+    earlier, image = _open_image(recipe, shape, op)
+    image = folded(image, op, shape)
     shape = (*image.planes, *image.out) if len(shape) >= 2 else shape
     return (*earlier, replace(image, target=dtype)), shape
 
@@ -73,12 +50,43 @@ def cast(recipe: Recipe, dtype: str) -> Recipe:
     if isinstance(last, Rows) and last.source.name == last.target:
         return (*earlier, replace(last, target=dtype))
     if isinstance(last, Image) and last.work == last.target:
-        only_moves = last.source.name == last.work and not last.steps and last.scale is None
+        only_masks = all(step.kind == MASK for step in last.steps)
+        only_moves = last.source.name == last.work and only_masks and last.scale is None
         if only_moves and dtype in _FULL_FLOATS:
-            fill = None if last.fill is None else _operand(last.fill, dtype, last.work)
-            return (*earlier, replace(last, work=dtype, target=dtype, fill=fill))
+            return (*earlier, widened(last, dtype))
+        return (*earlier, replace(last, target=dtype))
+    if isinstance(last, Bins) and last.computed == last.target:
         return (*earlier, replace(last, target=dtype))
     return (*recipe, Rows(Element(last.target), dtype))
+
+
+def _bin(recipe: Recipe, shape: Shape, op: Bin, dtype: str) -> tuple[Recipe, Shape]:
+    down, across = op.factors
+    height, width = shape[-2] // down, shape[-1] // across
+    if not (height and width):
+        raise MisfitError(f"it would leave {height} x {width} pixels")
+    if op.factors == (1, 1):
+        return cast(recipe, dtype), shape
+    given = recipe[-1].target
+    work = _sum_type(given, down * across)
+    earlier, image = _open_image(recipe, shape, op)
+    if given not in (work, image.source.name):  # Going straight to `work` would skip a rounding.
+        earlier, image = _open_image((*recipe, Rows(Element(given), given)), shape, op)
+    image = folded(image, Crop((0, height * down, 0, width * across)), shape)
+    bins = Bins(image if given == work else widened(image, work), op.factors, op.mean, dtype)
+    return (*earlier, bins), (*shape[:-2], height, width)
+
+
+def _sum_type(dtype: str, count: int) -> str:
+    """The type in which `count` values are added. torch has few ops for wide unsigned types."""
+    if dtype not in ("bool", *INTEGERS):
+        return "float32" if dtype in NARROW_FLOATS else dtype
+    most = count * (1 if dtype == "bool" else np.iinfo(dtype).max)
+    least = count * (0 if dtype == "bool" else np.iinfo(dtype).min)
+    for wide in ("int32", "int64"):
+        if np.iinfo(wide).min <= least and most <= np.iinfo(wide).max:
+            return wide
+    return "float64"
 
 
 def _result_type(dtype: str, op: Op) -> str:
@@ -91,6 +99,9 @@ def _result_type(dtype: str, op: Op) -> str:
     elif isinstance(op, Scale):
         if np.iscomplexobj(op.gain) or np.iscomplexobj(op.offset):
             return "complex128" if dtype in ("float64", "complex128") else "complex64"
+    elif isinstance(op, Bin):
+        if dtype in ("bool", *INTEGERS) and not op.mean:
+            return _sum_type(dtype, math.prod(op.factors))
     elif not isinstance(op, Resample):
         return dtype
     return "float32" if dtype in ("bool", *INTEGERS, *FLOAT8) else dtype
@@ -107,8 +118,8 @@ def _open_image(recipe: Recipe, shape: Shape, op: Op) -> tuple[Recipe, Image]:
         recipe, source = recipe[:-1], last.source
     size = math.prod(shape)
     earlier = tuple(
-        stage if isinstance(stage, Image) or stage.count is not None else replace(stage, count=size)
-        for stage in recipe
+        s if isinstance(s, Image | Bins) or s.count is not None else replace(s, count=size)
+        for s in recipe
     )
     height, width = (1, 1, *shape)[-2:]
     return earlier, Image(
@@ -123,98 +134,3 @@ def _open_image(recipe: Recipe, shape: Shape, op: Op) -> tuple[Recipe, Image]:
         corner=(0, 0),
         canvas=(height, width),
     )
-
-
-def _require_size(planes: Shape, height: float, width: float) -> None:
-    if max(height, width) > _MAX_SIDE or math.prod(planes) * height * width > MAX_FRAME_ELEMENTS:
-        raise MisfitError(f"the limits are {_MAX_SIDE:,} pixels a side and 2**36 values a frame")
-
-
-def _rewindow(image: Image, origin: int, strides: Any, window: Any, move: Any) -> Image:
-    """Look at the source through another window; `move` does the same to per-pixel operands."""
-    steps = tuple(
-        Step(step.kind, move(step.a), move(step.b)) if step.a.ndim else step for step in image.steps
-    )
-    return replace(image, origin=origin, strides=strides, window=window, canvas=window, steps=steps)
-
-
-def _orient(image: Image, op: Orient) -> Image:
-    origin, strides = image.origin, list(image.strides)
-    flipped = tuple(axis for axis, flip in ((-2, op.flip_rows), (-1, op.flip_cols)) if flip)
-    for axis in flipped:
-        origin += (image.window[axis] - 1) * strides[axis]
-        strides[axis] *= -1
-    order = -1 if op.transpose else 1
-    return _rewindow(
-        image,
-        origin,
-        tuple(strides[::order]),
-        image.window[::order],
-        lambda x: np.flip(x, flipped).swapaxes(-1, -2) if op.transpose else np.flip(x, flipped),
-    )
-
-
-def _crop(image: Image, op: Crop) -> Image:
-    top, bottom, left, right = op.window
-    if bottom > image.window[0] or right > image.window[1]:
-        raise MisfitError("the window (top, bottom, left, right) reaches outside the frame")
-    origin = image.origin + top * image.strides[0] + left * image.strides[1]
-    window = (bottom - top, right - left)
-    return _rewindow(image, origin, image.strides, window, lambda x: x[..., top:bottom, left:right])
-
-
-def _operand(value: Any, dtype: str, carried: str | None = None) -> Array:
-    """`value` as torch converts it to `dtype`. `carried` names the type that it is a carrier of."""
-    tensor = torch.from_numpy(np.array(value))
-    return to_numpy(
-        (tensor.view(torch_dtype(carried)) if carried else tensor).to(torch_dtype(dtype))
-    )
-
-
-def _scale(image: Image, op: Scale, shape: Shape) -> Image:
-    operands = [_operand(x, image.work) for x in (op.gain, op.offset)]
-    if any(x.ndim for x in operands):
-        try:
-            full = (*image.planes, *image.window)
-            operands = [np.broadcast_to(x, shape).reshape(full) for x in operands]
-        except ValueError:
-            raise MisfitError("its arrays must have the frame's shape") from None
-    return replace(image, steps=(*image.steps, Step(AFFINE, *operands)))
-
-
-def _clip(image: Image, op: Clip) -> Image:
-    dtype = torch_dtype(image.work)
-    least, most = -math.inf, math.inf
-    low, high = least if op.min is None else op.min, most if op.max is None else op.max
-    if image.work in INTEGERS:
-        least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
-        if low > most or high < least:
-            raise MisfitError(f"{image.work} holds no value in that range; put a Cast first")
-        low, high = int(max(low, least)), int(min(high, most))
-    step = Step(CLAMP, _operand(low, image.work), _operand(high, image.work))
-    return replace(image, steps=(*image.steps, step))
-
-
-def _resample(image: Image, op: Resample) -> Image:
-    height, width = (side * factor for side, factor in zip(image.canvas, op.scale, strict=True))
-    _require_size(image.planes, height, width)
-    if min(height, width) < 1:
-        raise MisfitError(f"it would leave {int(height)} x {int(width)} pixels")
-    gain = 1 / math.prod(op.scale) if op.conserve_intensity else 1.0
-    return replace(image, scale=op.scale, gain=gain)
-
-
-def _pad(image: Image, op: Pad) -> Image:
-    top, bottom, left, right = op.margins
-    canvas = (top + image.window[0] + bottom, left + image.window[1] + right)
-    given = np.asarray(op.fill)
-    if given.shape[-2:] == canvas and given.size == math.prod(canvas):
-        given = given.reshape(canvas)
-    elif given.ndim and given.shape != (*image.planes, *canvas):
-        raise MisfitError(f"the template must have the padded shape, {(*image.planes, *canvas)}")
-    if np.iscomplexobj(given) and image.work not in COMPLEX:
-        raise MisfitError(f"{image.work} cannot hold a complex fill; put a Cast first")
-    fill = _operand(given, image.work)
-    if image.work in ("bool", *INTEGERS) and not np.array_equal(fill, given):
-        raise MisfitError(f"{image.work} cannot hold the fill; put ff.Cast(torch.float32) first")
-    return replace(image, corner=(top, left), canvas=canvas, fill=fill)

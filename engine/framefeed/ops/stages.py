@@ -3,31 +3,17 @@
 Each stage names a kernel variant, and lays out that kernel's parameters as a record.
 """
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from framefeed.base.dtypes import Array, Element, Shape, bits_of, size_of
-from framefeed.jit.records import IMAGE, RANDOM, ROWS, STEP, TAP_LANES, TYPES, Records, filled
+from framefeed.base.dtypes import Element, bits_of, size_of
+from framefeed.jit.records import RANDOM, ROWS, TYPES, Records, filled
+from framefeed.ops.images import Bins, Image
+from framefeed.ops.variant import Place, Variant
 
-Place: TypeAlias = Callable[[Array], int]
-"""Puts a copy of an array where kernels can read it, and returns its address there."""
-
-
-class Variant(NamedTuple):
-    """A kernel and the types that it is compiled for."""
-
-    kernel: str
-    source: Element
-    work: str
-    target: str
-
-    def __str__(self) -> str:
-        order = "_swapped" if self.source.swapped else ""
-        return f"{self.kernel}_{self.source.name}{order}_{self.work}_{self.target}"
+__all__ = ["Bins", "Image", "Random", "Recipe", "Rows", "Stage", "Sum", "Types", "Variant"]
 
 
 @dataclass(frozen=True)
@@ -130,95 +116,5 @@ class Random:
         return filled(RANDOM, key=self.key)
 
 
-class Step(NamedTuple):
-    """`x * a + b` or `clamp(x, a, b)`. The operands are 0-d, or shaped like the stage's window."""
-
-    kind: int
-    a: Array
-    b: Array
-
-
-@dataclass(frozen=True, eq=False)
-class Image:
-    """Read a strided window of each plane, apply `steps`, set it on a canvas, and resample that.
-
-    Operands are NumPy arrays in the carrier of `work`: torch moves a tensor's memory to send it.
-    """
-
-    source: Element
-    work: str
-    target: str
-    planes: Shape
-    plane_size: int
-    origin: int
-    strides: tuple[int, int]
-    window: tuple[int, int]
-    corner: tuple[int, int]
-    canvas: tuple[int, int]
-    steps: tuple[Step, ...] = ()
-    fill: Array | None = None
-    """0-d, one plane of the canvas or all of them."""
-    scale: tuple[float, float] | None = None
-    gain: float = 1.0
-    """Multiplies the resampled values."""
-
-    @property
-    def out(self) -> tuple[int, int]:
-        scale = self.scale or (1, 1)
-        return int(self.canvas[0] * scale[0]), int(self.canvas[1] * scale[1])
-
-    @property
-    def count(self) -> int:
-        return math.prod((*self.planes, *self.out))
-
-    @property
-    def variant(self) -> Variant:
-        return Variant("image", self.source, self.work, self.target)
-
-    def params(self, place: Place) -> Records:
-        steps = np.zeros(len(self.steps), STEP)
-        for number, (kind, a, b) in enumerate(self.steps):
-            steps[number] = filled(STEP, kind=kind, per_pixel=a.ndim > 0, a=place(a), b=place(b))[0]
-        image = filled(
-            IMAGE,
-            planes=math.prod(self.planes),
-            plane_size=self.plane_size,
-            origin=self.origin,
-            steps=place(steps),
-            step_count=len(steps),
-        )
-        image["step_y"], image["step_x"] = self.strides
-        image["height"], image["width"] = self.window
-        image["top"], image["left"] = self.corner
-        image["canvas_height"], image["canvas_width"] = height, width = self.canvas
-        image["out_height"], image["out_width"] = self.out
-        if self.fill is not None:
-            image["fill"] = place(self.fill if self.fill.ndim else self.fill.repeat(width))
-            image["fill_plane"] = height * width if self.fill.ndim > 2 else 0
-            image["fill_row"] = width if self.fill.ndim > 1 else 0
-        axes = zip("yx", self.canvas, self.out, self.scale or (), (self.gain, 1.0), strict=False)
-        for axis, length, outputs, scale, gain in axes:
-            index, weights = _taps(length, outputs, scale, np.finfo(self.work).dtype)
-            image[f"{axis}_index"], image[f"{axis}_next"] = place(index), outputs != length
-            image[f"{axis}_weights"] = place((weights * gain).astype(self.work))
-        return image
-
-
-def _taps(
-    length: int, outputs: int, scale: float, real: np.dtype[np.floating]
-) -> tuple[Array, Array]:
-    """For each output along an axis: its lower source index, and the weights of that and the next.
-
-    Positions are rounded once, to the data's precision, as torch rounds them. An axis that keeps
-    its length is copied.
-    """
-    j = np.minimum(np.arange(-(-outputs // TAP_LANES) * TAP_LANES), outputs - 1)
-    position = j if outputs == length else float(real.type(1 / scale)) * (j + 0.5) - 0.5
-    position = np.maximum(position, 0).astype(real)
-    index = np.minimum(position.astype(np.int32), length - 1)
-    upper = np.clip(position - index.astype(real), 0, 1)
-    return index, np.stack([1 - upper, upper]).astype(np.float64)
-
-
-Stage: TypeAlias = Rows | Types | Sum | Random | Image
+Stage: TypeAlias = Rows | Types | Sum | Random | Image | Bins
 Recipe: TypeAlias = tuple[Stage, ...]

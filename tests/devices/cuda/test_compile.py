@@ -20,6 +20,7 @@ TYPICAL = [
     Rows(Element("float32"), "float64").variant,
     Types(Element("int64")).variant,
     Sum(Element("float32"), "float64").variant,
+    Variant("bins", Element("uint16"), "int32", "int32"),
     Random(0).variant,
 ]
 
@@ -88,6 +89,14 @@ def test_the_usual_images_take_64_registers_on_every_architecture(source):
 )
 def test_images_of_other_types_fit_their_registers(types, registers, architecture):
     assert_image_fits(types, architecture, registers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [90, 120])
+@pytest.mark.parametrize("work", ["int64", "float32", "float64", "complex64", "complex128"])
+def test_bins_of_other_types_compile_without_spills(work, architecture):
+    source = Element("uint32" if work == "int64" else work, True)
+    assert_no_spills(Variant("bins", source, work, work), architecture)
 
 
 @pytest.mark.parametrize("variant", TYPICAL, ids=str)

@@ -18,13 +18,14 @@ def sanitized():
     return {"FRAMEFEED_SANITIZE": "1", "LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"}
 
 
-def test_the_kernels_give_the_expected_values_and_no_report(sanitized):
+@pytest.mark.parametrize("tests", ["test_kernels.py", "test_binning.py"])
+def test_the_kernels_give_the_expected_values_and_no_report(sanitized, tests):
     script = """
         import sys, pytest
         options = ["-qx", "--capture=sys", "-p", "no:cacheprovider"]
-        sys.exit(pytest.main([*options, "tests/devices/test_kernels.py", "-k", "simulated-native"]))
+        sys.exit(pytest.main([*options, f"tests/devices/{sys.argv[1]}", "-k", "simulated-native"]))
     """
-    assert " passed" in run_python(script, env=sanitized, timeout=580).stdout
+    assert " passed" in run_python(script, tests, env=sanitized, timeout=580).stdout
 
 
 def test_a_read_past_the_end_is_caught(sanitized):

@@ -1,6 +1,6 @@
 """Run plans on the CPU: fetch the extents, then let fused kernels write the batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise, repeat
@@ -22,13 +22,13 @@ from framefeed.base.dtypes import (
 )
 from framefeed.base.machine import available_bytes
 from framefeed.base.threads import Workers
-from framefeed.devices.cpu import image, rows
+from framefeed.devices.cpu import bins, image, rows
 from framefeed.devices.executor import Batch, Chunk
 from framefeed.devices.transport import Transport
 from framefeed.jit.compiling import compile_kernel, compiled
 from framefeed.jit.intrinsics import call
 from framefeed.jit.records import Records
-from framefeed.ops.stages import Rows, Stage, Variant
+from framefeed.ops.stages import Bins, Image, Rows, Stage, Variant
 from framefeed.plan.chunk import Output, Plan
 from framefeed.plan.spec import BatchSpec
 from framefeed.read.gds import POSIX
@@ -36,7 +36,7 @@ from framefeed.read.host import HostReader
 
 _BYTES = np.dtype(np.uint8)
 _COPY = Variant("copy", Element("uint8"), "uint8", "uint8")
-_KERNELS = {
+_KERNELS: dict[str, Callable[..., rows.Kernel]] = {
     "copy": rows.copy_kernel,
     "convert": rows.rows_kernel,
     "gather": rows.rows_kernel,
@@ -44,12 +44,14 @@ _KERNELS = {
     "sums": rows.sums_kernel,
     "random": rows.random_kernel,
     "image": image.image_kernel,
+    "bins": bins.bins_kernel,
 }
 
 
 @cache
-def _compiled_kernel(variant: Variant) -> Any:
-    return compile_kernel(_KERNELS[variant.kernel](variant), str(variant))
+def _compiled_kernel(variant: Variant, *constants: int) -> Any:
+    name = "_".join(map(str, (variant, *constants)))
+    return compile_kernel(_KERNELS[variant.kernel](variant, *constants), name)
 
 
 def _kernel_of(stage: Stage) -> Any:
@@ -57,6 +59,10 @@ def _kernel_of(stage: Stage) -> Any:
     if isinstance(stage, Rows):
         variant = stage.variant._replace(kernel="gather" if stage.width else "convert")
         return _compiled_kernel(_COPY if _is_copy(stage) else variant)
+    if isinstance(stage, Image):
+        return _compiled_kernel(stage.variant, stage.masks)
+    if isinstance(stage, Bins):
+        return _compiled_kernel(stage.variant, *bins.constants_of(stage))
     return _compiled_kernel(stage.variant)
 
 

@@ -8,52 +8,14 @@ from framefeed.base.dtypes import COMPLEX, INTEGERS, Array, size_of
 from framefeed.devices.cpu.rows import Kernel
 from framefeed.jit.compiling import inlined
 from framefeed.jit.convert import convert
-from framefeed.jit.copying import LINE_BYTES, STREAM_FROM_BYTES, fence, prefetch, stream_bytes
+from framefeed.jit.copying import LINE_BYTES, STREAM_FROM_BYTES, fence, stream_bytes
 from framefeed.jit.intrinsics import copy_bytes, view
-from framefeed.jit.records import CLAMP, IMAGE, JOB, STEP, TAP_LANES
+from framefeed.jit.lines import clamp, mask, read_row, scale
+from framefeed.jit.records import CLAMP, IMAGE, JOB, MASK, STEP, TAP_LANES
 from framefeed.jit.vector import blend_line
 from framefeed.ops.stages import Variant
 
 _PIECE_BYTES = 4096  # Output is streamed once this much has gathered.
-
-
-@inlined
-def _read_row(
-    window: Array, image: Any, frame: int, first: int, source: str, swapped: bool, work: str
-) -> None:
-    """Convert the row of the window that starts at the frame's element `first`."""
-    values, step = view(frame, image.planes * image.plane_size, source), image.step_x
-    if step == 1:
-        at = frame + first * values.itemsize
-        row = view(at, len(window), source)
-        prefetch(at + 4 * image.step_y * values.itemsize, len(window) * values.itemsize)
-        for x in range(len(window)):
-            window[x] = convert(row[x], source, swapped, work)
-    else:
-        for x in range(len(window)):
-            window[x] = convert(values[np.uint64(first + x * step)], source, swapped, work)
-
-
-@inlined
-def _clamp(window: Array, step: Any, work: str) -> None:
-    low, high = view(step.a, 1, work)[0], view(step.b, 1, work)[0]
-    for x in range(len(window)):
-        value = low if window[x] < low else window[x]
-        window[x] = high if value > high else value
-
-
-@inlined
-def _scale(window: Array, step: Any, row: int, work: str) -> None:
-    """`row` counts the rows of all planes, for operands that are per pixel."""
-    skip = step.per_pixel * row * len(window) * window.itemsize
-    gains, offsets = view(step.a + skip, len(window), work), view(step.b + skip, len(window), work)
-    if step.per_pixel:
-        for x in range(len(window)):
-            window[x] = window[x] * gains[x] + offsets[x]
-    else:
-        gain, offset = gains[0], offsets[0]
-        for x in range(len(window)):
-            window[x] = window[x] * gain + offset
 
 
 @inlined
@@ -93,7 +55,8 @@ def _stream_lines(target: int, pending_at: int, pending: int) -> int:
     return done
 
 
-def image_kernel(variant: Variant) -> Kernel:
+def image_kernel(variant: Variant, masks: bool = False) -> Kernel:
+    """`Image`. Only a stage that `masks` waits for that step to compile."""
     (source, swapped), work, target = variant.source, variant.work, variant.target
     work_size, target_size = size_of(work), size_of(target)
     # Numba drops the branches that these rule out, which would not compile for every type.
@@ -123,9 +86,7 @@ def image_kernel(variant: Variant) -> Kernel:
             job = view(jobs_address, job_count, JOB)[number]
             out_at, pending = job.target, 0
             for plane in range(image.planes):
-                newest = (
-                    -1
-                )  # The last canvas row that was made. Even and odd ones each have a line.
+                newest = -1  # The last canvas row made. Even and odd ones each have a line.
                 for y in range(out_height):
                     upper = np.int64(y_index[y]) if resamples else y
                     lower = min(upper + image.y_next, image.canvas_height - 1)
@@ -136,13 +97,15 @@ def image_kernel(variant: Variant) -> Kernel:
                         inner = row - image.top
                         if 0 <= inner < image.height:
                             first = plane * image.plane_size + image.origin + inner * image.step_y
-                            _read_row(window, image, job.source, first, source, swapped, work)
+                            read_row(window, image, job.source, first, source, swapped, work)
                             for k in range(len(steps)):
                                 if steps[k].kind == CLAMP:
                                     if ordered:
-                                        _clamp(window, steps[k], work)
+                                        clamp(window, steps[k], work)
+                                elif masks and steps[k].kind == MASK:
+                                    mask(window, steps[k], plane * image.height + inner, work)
                                 elif arithmetic:
-                                    _scale(window, steps[k], plane * image.height + inner, work)
+                                    scale(window, steps[k], plane * image.height + inner, work)
                         if arithmetic and resamples:
                             line[canvas_width] = line[canvas_width - 1]
                             to = wide_at + (row & 1) * wide_bytes

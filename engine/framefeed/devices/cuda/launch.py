@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from framefeed.base.dtypes import size_of
-from framefeed.ops.stages import Image, Rows, Stage
+from framefeed.ops.stages import Bins, Image, Rows, Stage
 
 THREADS = 256
 _MOST_BLOCKS = 1 << 20  # Kernels loop over the grid, so a larger launch is still covered.
@@ -24,9 +24,9 @@ def launch_of(stage: Stage, params: int, jobs: int, count: int, largest: int, er
     """For `count` jobs that write at most `largest` elements each. The others are addresses."""
     if isinstance(stage, Image):
         tiles = (math.ceil(side / tile) for side, tile in zip(stage.out, _TILE, strict=True))
-        count_of_tiles = math.prod((*stage.planes, *tiles))
-        # Rounded up, a large frame would have whole blocks with nothing to do.
-        shift = max(count_of_tiles.bit_length() - 1, _ceil_log2(min(count_of_tiles, THREADS)))
+        shift = _shift_for(math.prod((*stage.planes, *tiles)))
+    elif isinstance(stage, Bins):
+        shift = _shift_for(stage.count)
     else:
         packed = 4
         if isinstance(stage, Rows):
@@ -44,6 +44,11 @@ def launch_of(stage: Stage, params: int, jobs: int, count: int, largest: int, er
         np.uint64(error),
     )
     return Launch(blocks, arguments)
+
+
+def _shift_for(pieces: int) -> int:
+    """About a lane for each piece. Rounded up, a large frame would have whole blocks left idle."""
+    return max(pieces.bit_length() - 1, _ceil_log2(min(pieces, THREADS)))
 
 
 def _ceil_log2(number: int) -> int:

@@ -125,6 +125,7 @@ INLINE Source in_native_order(Source value) {
     else return value;
 }
 
+INLINE int at_most(int value, int limit) { return value < limit ? value : limit; }
 INLINE bool is_aligned(const void* address, uint64 bytes) { return uint64(address) % bytes == 0; }
 
 // One stored element. Members of an npz file start at any byte, so it may not be `aligned`.
@@ -138,6 +139,9 @@ INLINE Source load(const uint8* source, int64 index, bool aligned) {
     return in_native_order(value);
 }
 
+// Emits nothing, but stops the compiler from holding what it has read in registers across a loop.
+INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+
 // Elements that move in one access.
 template <class T, int N> struct alignas(sizeof(T) * N) Pack { T values[N]; };
 
@@ -145,6 +149,29 @@ template <class T, int N> struct alignas(sizeof(T) * N) Pack { T values[N]; };
 // when told that they are global (`__isGlobal`, `__cvta_global_to_generic`), NVRTC 12.9 fails or
 // hangs on some types.
 #include "records.cuh"
+
+// One step, on values whose places among its operands are `first + offset(k)`: 0 unless `per_pixel`.
+template <class T, int N, class Offset>
+INLINE void apply(const Step& step, T (&values)[N], int64 first, Offset offset) {
+    const T *a = reinterpret_cast<const T*>(step.a), *b = reinterpret_cast<const T*>(step.b);
+    if (int(step.kind) == MASK) {
+        const uint8* bad = reinterpret_cast<const uint8*>(a) + first;
+#pragma unroll
+        for (int k = 0; k < N; ++k)
+            if (bad[offset(k)]) values[k] = *b;
+    } else if (int(step.kind) == CLAMP) {
+        if constexpr (is_float<T> || is_integer<T>) {
+#pragma unroll
+            for (int k = 0; k < N; ++k) {
+                if (values[k] < *a) values[k] = *a;
+                if (values[k] > *b) values[k] = *b;
+            }
+        }
+    } else if constexpr (is_float<T> || is_complex<T>) {
+#pragma unroll
+        for (int k = 0; k < N; ++k) values[k] = values[k] * (a + first)[offset(k)] + (b + first)[offset(k)];
+    }
+}
 
 // Defines the entry point. Each job gets `1 << shift` neighbouring threads, its lanes, and each of
 // them calls `body`. If that returns false, the job's address is left in `*error`. Registers are

@@ -1,4 +1,4 @@
-// Orient, crop, scale, clip, pad and resample in one pass: `Image` in stages.py.
+// Orient, crop, scale, clip, mask, pad and resample in one pass: `Image` in ops/images.py.
 //
 // A thread writes a tile of ROWS x COLUMNS pixels. Going down the tile it keeps the last two
 // resampled lines in registers, so enlarging reads each source pixel about once.
@@ -13,36 +13,8 @@ struct Line { Work values[COLUMNS]; };
 struct Columns { int x[COLUMNS]; };  // Ascending, and counted from the window's left edge.
 struct Tile { int64 plane; int y, x; };
 
-// Emits nothing, but stops the compiler from holding what it has read in registers across a loop.
-INLINE void forget_loads() { asm volatile("" ::: "memory"); }
-
-INLINE int at_most(int value, int limit) { return value < limit ? value : limit; }
 INLINE bool within(int position, int length) { return uint32(position) < uint32(length); }
 INLINE int clamped(int x, int last) { return x < 0 ? 0 : at_most(x, last); }
-
-// `first` numbers the first pixel of the line's row, in the window.
-template <class T>
-INLINE void apply(const Image& p, const Step& step, T (&values)[COLUMNS], const Columns& columns, int64 first) {
-    if constexpr (is_float<T> || is_complex<T>) {
-        if (int(step.kind) != CLAMP) {
-            const bool per_pixel = int(step.per_pixel);
-            const T *gain = step.a + (per_pixel ? first : 0), *offset = step.b + (per_pixel ? first : 0);
-#pragma unroll
-            for (int k = 0; k < COLUMNS; ++k) {
-                const uint32 x = clamped(columns.x[k], per_pixel ? int(p.width) - 1 : 0);
-                values[k] = values[k] * gain[x] + offset[x];
-            }
-            return;
-        }
-    }
-    if constexpr (is_float<T> || is_integer<T>) {
-#pragma unroll
-        for (int k = 0; k < COLUMNS; ++k) {
-            if (values[k] < *step.a) values[k] = *step.a;
-            if (values[k] > *step.b) values[k] = *step.b;
-        }
-    }
-}
 
 // Row `y` of the window, after the steps. A column outside it reads the nearest one, so that there
 // is no branch and all loads are issued before any value is used.
@@ -58,7 +30,9 @@ INLINE Line window(const Image& p, const Job& job, int64 plane, int y, const Col
 #pragma unroll 1
     for (int s = 0; s < int(p.step_count); ++s) {
         forget_loads();
-        apply(p, p.steps[s], line.values, columns, (plane * int(p.height) + y) * int(p.width));
+        const bool per_pixel = int(p.steps[s].per_pixel);
+        apply(p.steps[s], line.values, per_pixel ? (plane * int(p.height) + y) * int(p.width) : 0,
+              [&](int k) { return uint32(clamped(columns.x[k], per_pixel ? int(p.width) - 1 : 0)); });
     }
     return line;
 }
