@@ -6,7 +6,7 @@ from typing import Any
 
 import framefeed as ff
 from framefeed.cli.output import say, say_json, table
-from framefeed.loading.diagnosis import diagnose
+from framefeed.loading.internal import diagnose
 
 
 def doctor(path: Path | None, as_json: bool) -> int:

@@ -14,10 +14,7 @@ from framefeed.base.dtypes import Ints, torch_dtype
 from framefeed.base.errors import DataError
 from framefeed.base.indices import as_array, frame_numbers, selection
 from framefeed.base.threads import ALONE
-from framefeed.datasets.contents import ATOM as ATOM
-from framefeed.datasets.contents import Contents as Contents
-from framefeed.datasets.contents import Numbering
-from framefeed.datasets.contents import is_atomistic as is_atomistic
+from framefeed.datasets.contents import Contents, Numbering, is_atomistic
 from framefeed.datasets.fields import open_fields
 from framefeed.datasets.names import Names
 from framefeed.devices.cpu.executor import CpuExecutor

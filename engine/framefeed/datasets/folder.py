@@ -12,7 +12,8 @@ import numpy as np
 from framefeed.base.dtypes import Element, name_of, stored_element
 from framefeed.base.errors import DataError, did_you_mean
 from framefeed.base.warn import warn
-from framefeed.datasets.dataset import Contents, Dataset
+from framefeed.datasets.contents import Contents
+from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.fields import common_type
 from framefeed.datasets.runs import absent_run, conversion, frame_runs, reshaped_run
 from framefeed.formats.arrays import StoredArray, require_frame

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from framefeed.base.errors import DataError
-from framefeed.datasets.dataset import Contents, Dataset
+from framefeed.datasets.contents import Contents
+from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.fields import open_fields
 from framefeed.order.membership import Membership
 

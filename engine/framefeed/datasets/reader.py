@@ -10,7 +10,8 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Element, Ints, Shape, stored_element
 from framefeed.base.errors import DataError
-from framefeed.datasets.dataset import Contents, Dataset
+from framefeed.datasets.contents import Contents
+from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.fields import common_type
 from framefeed.datasets.runs import absent_run, conversion
 from framefeed.formats.arrays import require_frame

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from framefeed.base.errors import whole_number
-from framefeed.datasets.dataset import Contents, Dataset
+from framefeed.datasets.contents import Contents
+from framefeed.datasets.dataset import Dataset
 from framefeed.formats.arrays import require_frame, require_length
 from framefeed.ops.stages import Random
 from framefeed.order.membership import Membership

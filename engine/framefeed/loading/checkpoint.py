@@ -14,7 +14,7 @@ from framefeed.base.buffers import require_memory
 from framefeed.base.dtypes import Array
 from framefeed.base.errors import whole_number
 from framefeed.base.threads import ALONE
-from framefeed.datasets.dataset import Contents
+from framefeed.datasets.contents import Contents
 from framefeed.devices.cpu.executor import CpuExecutor
 from framefeed.loading.resident import stored_bytes
 from framefeed.loading.schedule import Schedule

@@ -20,6 +20,7 @@ from framefeed.devices.executor import Batch
 from framefeed.formats.address import stored_arrays
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.registry import recognised
+from framefeed.loading.diagnosis import diagnose
 from framefeed.loading.engine import Engine, Stats
 from framefeed.loading.feed import Feed
 from framefeed.loading.gathering import GatheringFeed
@@ -42,7 +43,7 @@ __all__ = [  # noqa: RUF022
     # Loading.
     "GatheringFeed", "Moments", "choose_device", "engine_of", "host_batches",
     # What the commands show.
-    "files_of", "inspection", "installed", "layout_of", "progress_bar",
+    "diagnose", "files_of", "inspection", "installed", "layout_of", "progress_bar",
 ]  # fmt: skip
 
 

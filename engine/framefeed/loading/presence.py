@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from framefeed.base.dtypes import Element
-from framefeed.datasets.dataset import ATOM, Contents, is_atomistic
+from framefeed.datasets.contents import ATOM, Contents, is_atomistic
 from framefeed.datasets.runs import conversion
 from framefeed.ops.stages import Rows, Types
 from framefeed.plan.column import Column, Run, column_of

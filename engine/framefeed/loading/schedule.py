@@ -11,7 +11,7 @@ import numpy as np
 from framefeed.base.dtypes import Array
 from framefeed.base.errors import whole_number
 from framefeed.base.indices import as_array
-from framefeed.datasets.dataset import ATOM, Contents, is_atomistic
+from framefeed.datasets.contents import ATOM, Contents, is_atomistic
 from framefeed.jit.records import PACK, STACK
 from framefeed.order.budget import Budget
 from framefeed.order.epoch import Epoch, Order, Pools

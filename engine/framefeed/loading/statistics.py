@@ -10,7 +10,8 @@ import torch
 from framefeed.base.dtypes import NARROW_FLOATS, Array, Shape
 from framefeed.base.errors import DataError
 from framefeed.base.progress import progress_bar
-from framefeed.datasets.dataset import Contents, Dataset, contents
+from framefeed.datasets.contents import Contents
+from framefeed.datasets.dataset import Dataset, contents
 from framefeed.devices.executor import Batch
 from framefeed.jit.compiling import compiled
 from framefeed.loading.loader import Loader

@@ -9,7 +9,8 @@ import torch
 
 from framefeed.base.dtypes import Element, name_of
 from framefeed.base.errors import one_of
-from framefeed.datasets.dataset import ATOM, Contents, Dataset
+from framefeed.datasets.contents import ATOM, Contents
+from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.deepmd.atoms import atoms_of, choose_type_map
 from framefeed.datasets.deepmd.items import Item, types_run
 from framefeed.datasets.deepmd.labels import Label, is_hessian, label_for
