@@ -52,8 +52,9 @@ def write_empad(path, frames, tags, raw_name="scan.raw"):
 
 def gatan_image(values, units=(), data_type=None, **meta_data):
     """An entry of `ImageList`. `units` are those of the array's axes, slowest first."""
+    axes = [{"Origin": np.float32(0), "Scale": np.float32(1), "Units": unit} for unit in units]
     data = {
-        "Calibrations": {"Dimension": [{"Units": unit} for unit in reversed(units)]},
+        "Calibrations": {"Dimension": axes[::-1]},
         "Data": values.ravel(),
         "DataType": np.uint32(data_type or _GATAN_IMAGE_TYPES[values.dtype.str[1:]]),
         "Dimensions": [np.uint32(side) for side in reversed(values.shape)],
