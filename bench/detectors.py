@@ -135,7 +135,6 @@ def write_dm4(path, scan):
 def uncompressed(folder):
     logging.getLogger("rsciio").setLevel(logging.ERROR)
     scan = patterns(2048, 256)
-    np.save(npy := folder / "scan.npy", scan)
     order = shuffled(len(scan))
     writers = {
         "Merlin": ("scan.mib", write_merlin),
@@ -145,6 +144,7 @@ def uncompressed(folder):
     }
     for kind, (name, write) in writers.items():
         write(path := folder / name, scan)
+        np.save(npy := folder / "scan.npy", scan)  # Anew, so that both are as fresh in the cache.
         runs = {
             ".npy": partial(ours, npy, order),
             "ours": partial(ours, path, order),
