@@ -110,7 +110,7 @@ def test_results_are_printed_while_their_section_runs(tmp_path):
 @pytest.mark.slow
 def test_every_kernel_is_measured(simulated, tmp_path):
     results = list(gpu_kernels.kernels(tmp_path, 1 << 16, rounds=1, repeats=1))
-    assert [result.target for result in results] == [0.8] * 5 + [None] * 5
+    assert [result.target for result in results] == [0.8] * 5 + [None] * 6
     launched = {variant.kernel for variant, _ in simulated.launches}
     assert launched == {path.stem for path in KERNELS.glob("*.cu")}
 

@@ -41,7 +41,7 @@ def diagnose(path: Path) -> dict[str, Any]:
     shown, failure = checks.direct_read(sample, device) if sample else (gds.UNVERIFIED, None)
     if sample:
         results["route native direct"] = failure
-    if reads_directly := state.serves(file_system) and not failure:
+    if reads_directly := state.serves(file_system) and not failure and shown != gds.POSIX:
         route = f"direct from {direct.AUTO_BYTES >> 20} MiB a read when not cached; else {route}"
     findings = list(_findings(on_gpu, state, file_system))
     if on_gpu and installed("kvikio") and not sample:

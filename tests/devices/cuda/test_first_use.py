@@ -19,6 +19,7 @@ VARIANTS = [
     Variant("rows", Element("int32"), "int32", "int32"),
     Variant("image", Element("uint16", True), "float32", "bfloat16"),
     Variant("image", Element("uint8"), "bool", "bool"),
+    Variant("bins", Element("uint16", True), "int32", "float32"),
     Variant("types", Element("int64"), "float64", "int32"),
     Variant("sums", Element("float32"), "float64", "float64"),
     Variant("random", Element("float32"), "float32", "float32"),

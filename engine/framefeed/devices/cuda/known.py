@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import interpolate
 
 from framefeed.base.dtypes import Array, Element, to_numpy, torch_dtype
-from framefeed.ops.stages import Image, Random, Rows, Stage, Sum, Types, Variant
+from framefeed.ops.stages import Bins, Image, Random, Rows, Stage, Sum, Types, Variant
 from framefeed.plan.column import Column, Run, column_of
 from framefeed.read.sources import Memory, Resident
 from framefeed.read.stores import File
@@ -78,6 +78,17 @@ def _image(variant: Variant, numbers: Array) -> _Case:
     return _Case(stage, images, {})
 
 
+def _bins(variant: Variant, numbers: Array) -> _Case:
+    """Windows of 5 x 2 pixels, whose sums every type holds."""
+    window = _HEIGHT // 5 * 5, _WIDTH // 2 * 2
+    geometry = (), _HEIGHT * _WIDTH, 0, (_WIDTH, 1), window, (0, 0), window
+    stage = Bins(
+        Image(variant.source, variant.work, variant.work, *geometry), (5, 2), False, variant.target
+    )
+    windows = numbers[:, : window[0], : window[1]].reshape(_FRAMES, -1, 5, _WIDTH // 2, 2)
+    return _Case(stage, windows.sum(axis=(2, 4)), {})
+
+
 def _types(variant: Variant, numbers: Array) -> _Case:
     renamed = np.arange(9, dtype=np.int32)[::-1]
     details = {"index_map": np.insert(renamed, 0, len(renamed)), "aux": _HEIGHT * _WIDTH}
@@ -98,6 +109,7 @@ def _random(variant: Variant, numbers: Array) -> _Case:
 _CASES: dict[str, Callable[[Variant, Array], _Case]] = {
     "rows": _rows,
     "image": _image,
+    "bins": _bins,
     "types": _types,
     "sums": _sums,
     "random": _random,
