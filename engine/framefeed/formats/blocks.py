@@ -17,6 +17,7 @@ from framefeed.formats.codecs import Codec
 from framefeed.read.stores import File
 
 MAX_BLOCK_BYTES = 1 << 30
+"""The codecs count in C ints, and a stored block may be larger than its values."""
 
 
 class Listing(NamedTuple):

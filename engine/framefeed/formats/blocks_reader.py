@@ -17,7 +17,7 @@ from framefeed.base.threads import ALONE, Workers
 from framefeed.formats import cache
 from framefeed.formats.blocks import BlockArray, Table
 from framefeed.formats.blocks_layout import Layout
-from framefeed.formats.codecs import MAX_STORED_BYTES, steps_of
+from framefeed.formats.codecs import raise_interruption, steps_of
 from framefeed.jit import blocks as loops
 from framefeed.jit.records import EXTENT, Records, filled
 from framefeed.read.host import HostReader
@@ -55,7 +55,8 @@ class Reader:
         described = map(_member_record, members, self._tables, self._first_files)
         self._records = np.array(list(described), loops.MEMBER)
         self._fill = np.frombuffer(layout.fill, np.uint8)
-        self._room = min(2 * layout.block_bytes + 1024, MAX_STORED_BYTES)
+        # Codecs may enlarge noise: LZW by half, and those that are chained by far less.
+        self._room = layout.block_bytes * 3 // 2 + 1024
         self._settings = filled(
             loops.SETTINGS,
             itemsize=layout.itemsize,
@@ -113,6 +114,7 @@ class Reader:
         scratch, _ = self._scratch.take(3 * self._room if len(self._steps) else 1, _BYTES)
         steps = self._steps.copy()
         bad, codec = loops.decode(steps, self._axes, self._settings, frames, blocks, scratch)
+        raise_interruption()
         host.finish(fetched)
         if bad >= 0:
             problem = "has the wrong size"

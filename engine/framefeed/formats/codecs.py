@@ -7,6 +7,7 @@ number of blocks without taking the GIL. TIFF's own go through imagecodecs' Pyth
 import ctypes
 import importlib
 import math
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -18,9 +19,6 @@ from framefeed.base.optional import require
 from framefeed.jit import codecs as loops
 from framefeed.jit.compiling import compiled
 from framefeed.jit.records import Records, filled
-
-MAX_STORED_BYTES = (1 << 31) - 1
-"""The codecs count in C ints."""
 
 Name: TypeAlias = Literal[
     "zlib",  # HDF5's gzip, TIFF's deflate and Zarr's zlib.
@@ -85,11 +83,18 @@ _COMPILED: dict[Name, tuple[int, dict[str, str]]] = {
     "crc32c": (loops.CRC32C, {}),
 }
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)
+_interruptions: dict[int, BaseException] = {}
 
 
 def steps_of(codecs: Sequence[Codec]) -> Records:
     """A `STEP` record for each codec. ImportError if imagecodecs cannot undo one."""
     return np.concatenate([np.empty(0, loops.STEP), *map(_step, codecs)])
+
+
+def raise_interruption() -> None:
+    """Raise what stopped this thread's last step, such as Ctrl-C, if the block was not to blame."""
+    if error := _interruptions.pop(threading.get_ident(), None):
+        raise error
 
 
 def crc32c(data: bytes | Array) -> int:
@@ -143,12 +148,15 @@ def _callback(codec: Codec) -> Any:
             return decoders[codec.name](_bytes_at(source, nbytes), _bytes_at(target, room))
         except (RuntimeError, ValueError):
             return -1
+        except BaseException as error:  # It cannot pass through compiled code.
+            _interruptions[threading.get_ident()] = error
+            return -1
 
     return _Callback(undo)
 
 
 def _bytes_at(address: int, nbytes: int) -> Array:
-    memory = (ctypes.c_uint8 * MAX_STORED_BYTES).from_address(address)  # One type for any length.
+    memory = (ctypes.c_uint8 * (1 << 31)).from_address(address)  # One type for any length.
     return np.frombuffer(memoryview(memory), np.uint8, nbytes)
 
 

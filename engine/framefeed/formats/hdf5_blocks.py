@@ -18,6 +18,7 @@ from framefeed.read.stores import File
 
 _SHUFFLE, _BITSHUFFLE = 2, 32008
 _EXTENSIBLE_ARRAY = 4
+_LEAST_HDF5 = 1, 14, 4  # Earlier ones list no blocks, or leave a user block out of their offsets.
 _NOTES = _record("rank", "axes", "rows", "room", "count")
 _PLAIN_FILTERS: dict[int, Name] = {
     1: "zlib",
@@ -34,10 +35,12 @@ def blocks_of(
     dataset: Any, name: str, file: File, shape: Shape, dtype: np.dtype[Any]
 ) -> BlockArray | None:
     """None where only h5py can read the dataset. `shape` includes the axes of an element."""
+    import h5py
+
     # A writer in this process may hold blocks that are not in the file yet.
     if not dataset.chunks or dataset.file.mode != "r":
         return None
-    if not hasattr(_library(), "H5Dchunk_iter"):  # It came with HDF5 1.14.
+    if h5py.version.hdf5_version_tuple < _LEAST_HDF5:
         return None
     settings, block = dataset.id.get_create_plist(), dataset.chunks + shape[dataset.ndim :]
     codecs, fill = _codecs(settings), _fill(dataset, settings, dtype)
