@@ -1,16 +1,18 @@
 """Compressed HDF5 scans, beside h5py, its best DataLoader and the bare codec.
 
-Frames are 192² uint16 counts around a bright disc, with a block for each. Every contender gives
-shuffled batches of 32 from a file in the page cache, and each of its rounds opens the file anew, so
-it is a first epoch that includes listing the blocks. A DataLoader's workers are started outside the
-timing. The bare codec has the blocks in memory, and runs on every core into one frame for each: it
-is imagecodecs for gzip, and the C function of hdf5plugin for bitshuffle. All outputs are compared.
+Frames are 192² uint16 counts around a bright disc, with a block for each, in a file in the page
+cache. Batches of 32 are shuffled. Each of framefeed's rounds opens the file anew, so it is a first
+epoch that includes listing the blocks. h5py reads the first quarter of the same batches, and a
+DataLoader's workers are started outside the timing. The bare codec has the blocks in memory, and
+runs on every core into one frame for each: it is imagecodecs for gzip, and the C function of
+hdf5plugin for bitshuffle. All outputs are compared.
 """
 
 import ctypes
 import subprocess
 import sys
 import tracemalloc
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -22,9 +24,10 @@ import torch
 from torch.utils.data import DataLoader
 
 import framefeed as ff
-from bench.harness import CORES, Result, Rival, drained, main, on_every_core, race, same
+from bench.harness import CORES, Result, Rival, drained, main, on_every_core, race
 
 BATCH, SIDE, FRAMES, DISTINCT = 32, 192, 16384, 256
+PEER_FRAMES = 4096
 FILTERS = {"bitshuffle+LZ4": dict(hdf5plugin.Bitshuffle()), "gzip": {"compression": "gzip"}}
 FIRST_BATCH = """
 import sys, time
@@ -94,11 +97,12 @@ def bare_codec(name):
 def compare(folder, name, values):
     path, decode = folder / "scan.h5", bare_codec(name)
     blocks = [np.frombuffer(b, np.uint8) for b in write(path, values, FRAMES, FILTERS[name])]
-    batches, expected = [], torch.from_numpy(values.view(np.int16))
+    batches = []
     for batch in ours(path):
         batches.append(batch["frame_index"].tolist())
-        same(batch["frames"].view(torch.int16), expected[batch["frame_index"] % DISTINCT])
+        assert np.array_equal(batch["frames"], values[np.array(batches[-1]) % DISTINCT])
     order = np.concatenate(batches) % DISTINCT
+    batches = batches[: PEER_FRAMES // BATCH]
 
     def decode_share(core):
         out, share = np.empty_like(values[0]), order[core::CORES].tolist()
@@ -113,8 +117,8 @@ def compare(folder, name, values):
         peers[count] = DataLoader(Batches(path), None, **options).__iter__
     for peer in peers.values():
         for indices, batch in zip(batches, peer(), strict=True):
-            same(batch.view(torch.int16), expected[np.array(indices) % DISTINCT])
-    contenders = {key: drained(peer, FRAMES) for key, peer in peers.items()}
+            assert np.array_equal(batch, values[np.array(indices) % DISTINCT])
+    contenders = {key: drained(peer, PEER_FRAMES) for key, peer in peers.items()}
     contenders |= {
         "ours": drained(partial(ours, path), FRAMES),
         "bare": on_every_core(decode_share),
@@ -131,7 +135,7 @@ def growth(folder, values):
     sizes = FRAMES // 4, 10 * FRAMES // 4
     for frames in sizes:
         write(folder / f"{frames}.h5", values, frames, FILTERS["bitshuffle+LZ4"])
-    times = race({n: drained(partial(ours, folder / f"{n}.h5"), n) for n in sizes}, rounds=5)
+    times = race({n: drained(partial(ours, folder / f"{n}.h5"), n) for n in sizes}, rounds=3)
     small, large = (times[frames] for frames in sizes)
     yield Result(f"{sizes[1]:,} compressed frames", f"{sizes[0]:,} of them", large, small, 1 / 1.2)
 
@@ -152,6 +156,7 @@ def million(folder):
 
 
 def run(folder):
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     values = patterns()
     for name in FILTERS:
         yield from compare(folder, name, values)

@@ -13,13 +13,13 @@ from framefeed.formats.codecs import Codec, Name, steps_of
 from framefeed.formats.hdf5_files import reading
 from framefeed.jit.compiling import compile_kernel
 from framefeed.jit.intrinsics import view
-from framefeed.jit.records import _record, filled
+from framefeed.jit.records import filled, int64_record
 from framefeed.read.stores import File
 
 _SHUFFLE, _BITSHUFFLE = 2, 32008
 _EXTENSIBLE_ARRAY = 4
 _LEAST_HDF5 = 1, 14, 4  # Earlier ones list no blocks, or leave a user block out of their offsets.
-_NOTES = _record("rank", "axes", "rows", "room", "count")
+_NOTES = int64_record("rank", "axes", "rows", "room", "count")
 _PLAIN_FILTERS: dict[int, Name] = {
     1: "zlib",
     3: "fletcher32",

@@ -8,23 +8,23 @@ from framefeed.base.dtypes import Array, Ints
 from framefeed.jit.codecs import FLETCHER32, undo, verified
 from framefeed.jit.compiling import compiled, compiled_brief, compiled_inner, inlined
 from framefeed.jit.intrinsics import call, copy_bytes, view
-from framefeed.jit.records import Records, _record
+from framefeed.jit.records import Records, int64_record
 
-AXIS = _record("side", "block", "stride", "step")
+AXIS = int64_record("side", "block", "stride", "step")
 
-MEMBER = _record(
+MEMBER = int64_record(
     *("axes", "axis_count"),  # The address and number of its counting axes.
     *("blocks", "numbers", "offsets", "sizes", "file_ids", "skipped"),  # Its table, by addresses.
     "first_file",
 )
 
-FRAME = _record(
+FRAME = int64_record(
     *("member", "number", "target"),
     "first_block",  # The number of its first tile.
     "inside",  # Where it starts in each of its blocks, in bytes.
 )
 
-BLOCK = _record(
+BLOCK = int64_record(
     *("first", "stop"),  # The frames that want it.
     *("tile", "number"),
     *("file", "offset", "nbytes", "skipped"),  # As stored. The file is -1 if it was never written.
@@ -32,7 +32,7 @@ BLOCK = _record(
     "kept",  # Where the decoded block is to stay, or 0.
 )
 
-SETTINGS = _record(
+SETTINGS = int64_record(
     *("itemsize", "block_bytes", "tiles", "short_edges"),
     "room",  # For a block at any step between stored and decoded.
     "fill",  # The address of the fill value.

@@ -11,7 +11,7 @@ import numpy as np
 
 from framefeed.jit.compiling import compiled_inner, inlined
 from framefeed.jit.intrinsics import call, copy_bytes, view
-from framefeed.jit.records import _record
+from framefeed.jit.records import int64_record
 
 (
     DEFLATE,
@@ -29,7 +29,7 @@ from framefeed.jit.records import _record
     CRC32C,
 ) = range(13)
 
-STEP = _record(
+STEP = int64_record(
     "kind",
     *("function", "unshuffle"),  # Addresses of C functions.
     *("create", "destroy", "context"),  # The function's state: one for each thread.

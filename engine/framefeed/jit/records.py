@@ -23,7 +23,7 @@ STACK, PAD, PACK = range(3)
 AFFINE, CLAMP, MASK = range(3)
 
 
-def _record(*numbers: str, **addresses: str) -> Record:
+def int64_record(*numbers: str, **addresses: str) -> Record:
     """Members that are numbers, then those that are addresses, each with the C type it holds."""
     c_types = dict.fromkeys(numbers, "int64") | {n: f"{to}*" for n, to in addresses.items()}
     return np.dtype([(name, np.int64) for name in c_types], metadata=c_types)
@@ -37,9 +37,9 @@ def filled(record: Record, **values: int) -> Records:
     return array
 
 
-EXTENT = _record("source", "offset", "nbytes")
+EXTENT = int64_record("source", "offset", "nbytes")
 
-RUN = _record(
+RUN = int64_record(
     *("source", "offset", "nbytes"),  # The extent of the first frame.
     "stride",
     "shape",
@@ -48,13 +48,13 @@ RUN = _record(
     "aux",  # The stage gives this its meaning.
 )
 
-SHAPE = _record(
+SHAPE = int64_record(
     "rows",  # The first axis.
     "tail",  # An id for the other axes.
     "elements",
 )
 
-FIELD = _record(
+FIELD = int64_record(
     *("first_run", "stop_run"),
     "lookup",  # Which row of frame numbers addresses its runs.
     "location",  # Neighbouring fields with the same location have their runs at the same frames.
@@ -64,15 +64,15 @@ FIELD = _record(
     "shift_by",  # The field whose packed row offset is added to this one's values, or -1.
 )
 
-STAGE = _record(
+STAGE = int64_record(
     "count",  # The elements that it writes for each frame; -1 for as many as the field has.
     "itemsize",
 )
 
-FILE = _record("size", "modified_ns", "inode", path="const char")
+FILE = int64_record("size", "modified_ns", "inode", path="const char")
 """An inode of 0 is not compared."""
 
-JOB = _record(
+JOB = int64_record(
     *("count", "room"),  # A kernel writes `count` elements, then fills up to `room`.
     "aux",
     source="const uint8",
@@ -81,12 +81,12 @@ JOB = _record(
 )
 
 # The parameters of kernels. The stages in ops/ say what they mean.
-ROWS = _record("width", "repeat", "broadcast", "hessian", "shifted", "fill", "itemsize")
-TYPES = _record("tally")
-RANDOM = _record("key")
-STEP = _record("kind", "per_pixel", a="const Work", b="const Work")
+ROWS = int64_record("width", "repeat", "broadcast", "hessian", "shifted", "fill", "itemsize")
+TYPES = int64_record("tally")
+RANDOM = int64_record("key")
+STEP = int64_record("kind", "per_pixel", a="const Work", b="const Work")
 _SOURCE = "planes", "plane_size", "origin", "step_y", "step_x"  # In elements of the source.
-IMAGE = _record(
+IMAGE = int64_record(
     *_SOURCE,
     *("height", "width", "top", "left"),  # The window, and its place on the canvas.
     *("canvas_height", "canvas_width", "out_height", "out_width"),
@@ -100,7 +100,7 @@ IMAGE = _record(
     y_weights="const Work",
     x_weights="const Work",
 )
-BINS = _record(
+BINS = int64_record(
     *_SOURCE,
     *("width", "down", "across", "out_height", "out_width", "mean"),
     *("step_count", "later_count"),
