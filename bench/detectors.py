@@ -34,14 +34,14 @@ def patterns(frames, side):
     return scan
 
 
-def shuffled(frames):
-    return np.random.default_rng(0).permutation(frames).reshape(-1, BATCH)
+def epoch(path, key="frames"):
+    with ff.Loader(ff.open(path), BATCH, shuffle=True, seed=0, device="cpu") as loader:
+        yield from (batch[key] for batch in loader)
 
 
-def ours(path, order):
-    with ff.Feed(ff.open(path), device="cpu") as feed:
-        for batch in feed.load_batches(order):
-            yield batch["frames"]
+def order_of(path):
+    """The loader's shuffle, which the peers follow."""
+    return np.array([indices.tolist() for indices in epoch(path, "frame_index")])
 
 
 def check(batches, scan, order):
@@ -81,7 +81,7 @@ def from_zarr(path, order, by_frame):
 def sharded_zarr(folder):
     import zarr
 
-    scan, path = patterns(2048, 192), folder / "scan.zarr"
+    scan, path = patterns(4096, 192), folder / "scan.zarr"
     zarr.create_array(
         path,
         data=scan,
@@ -89,8 +89,8 @@ def sharded_zarr(folder):
         shards=(256, 192, 192),
         compressors=zarr.codecs.ZstdCodec(level=3),
     )
-    order = shuffled(len(scan))
-    runs = {"ours": (partial(ours, path), order)}
+    order = order_of(path)
+    runs = {"ours": (lambda _: epoch(path), order)}
     for by_frame in (False, True):
         runs["TensorStore", by_frame] = partial(from_tensorstore, path, by_frame=by_frame), order
         runs["zarr-python", by_frame] = partial(from_zarr, path, by_frame=by_frame), order[:4]
@@ -135,7 +135,6 @@ def write_dm4(path, scan):
 def uncompressed(folder):
     logging.getLogger("rsciio").setLevel(logging.ERROR)
     scan = patterns(2048, 256)
-    order = shuffled(len(scan))
     writers = {
         "Merlin": ("scan.mib", write_merlin),
         "MRC": ("scan.mrc", mrcfile.write),
@@ -145,9 +144,10 @@ def uncompressed(folder):
     for kind, (name, write) in writers.items():
         write(path := folder / name, scan)
         np.save(npy := folder / "scan.npy", scan)  # Anew, so that both are as fresh in the cache.
+        order = order_of(npy)
         runs = {
-            ".npy": partial(ours, npy, order),
-            "ours": partial(ours, path, order),
+            ".npy": partial(epoch, npy),
+            "ours": partial(epoch, path),
             "peer": partial(from_rosetta, path, order),
         }
         for run in runs.values():
