@@ -58,7 +58,7 @@ def _spans(numbers: list[int]) -> str:
 def _read(dataset: Dataset, findings: _Findings, advance: Callable[[int], None]) -> None:
     findings.errors |= dict.fromkeys(inspection.gaps_in(dataset))
     with Feed(dataset, device="cpu", io="pread", collate=packing_all(dataset)) as feed:
-        step = max(1, _BATCH_BYTES // engine_of(feed).spec.frame_bytes)
+        step = max(1, int(_BATCH_BYTES / engine_of(feed).footprint.mean))
         for first in range(0, len(dataset), step):
             frames = range(first, min(first + step, len(dataset)))
             _examine(dataset, feed, frames, findings)

@@ -28,7 +28,7 @@ def _least(builder: Any, one: Any, other: Any) -> Any:
     return builder.select(builder.icmp_signed("<", one, other), one, other)
 
 
-def _hint(builder: Any, address: Any, level: int) -> None:
+def prefetch_line(builder: Any, address: Any, level: int) -> None:
     """Prefetch one line into this level of cache."""
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
     hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
@@ -55,7 +55,7 @@ def stream_bytes(_: Any, target: Any, source: Any, count: Any, later: Any, later
         tail = builder.add(head, builder.and_(builder.sub(length, head), I64(-LINE_BYTES)))
         # One page at a time. Several at once gain a tenth, and lose sixfold at some alignments.
         with cgutils.for_range_slice(builder, head, tail, I64(LINE_BYTES)) as (offset, line):
-            _hint(builder, builder.add(ahead, builder.mul(line, step)), 2)
+            prefetch_line(builder, builder.add(ahead, builder.mul(line, step)), 2)
             line_to, line_from = pointers(offset, ir.VectorType(I64, LINE_BYTES // 8).as_pointer())
             store = builder.store(builder.load(line_from, align=1), line_to, align=LINE_BYTES)
             store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
@@ -86,7 +86,7 @@ def prefetch(_: Any, address: Any, count: Any) -> Any:
         start, length = widened(context, builder, args, signature.args)
         length = _least(builder, length, I64(_PREFETCH_BYTES))
         with cgutils.for_range_slice(builder, I64(0), length, I64(LINE_BYTES)) as (offset, _):
-            _hint(builder, builder.add(start, offset), 1)
+            prefetch_line(builder, builder.add(start, offset), 1)
         return context.get_dummy_value()
 
     return types.void(address, count), generate

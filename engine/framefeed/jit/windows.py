@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from framefeed.jit.copying import LINE_BYTES, _hint
+from framefeed.jit.copying import LINE_BYTES, prefetch_line
 from framefeed.jit.intrinsics import I64, intrinsic, numba_type, widened
 
 LANES = 32
@@ -69,7 +69,7 @@ def _prefetcher(builder: Any, start: Any, row_bytes: Any, stride: Any, nbytes: i
     def advance() -> None:
         at, skip = builder.load(row), builder.load(done)
         for line in range(0, nbytes, LINE_BYTES):
-            _hint(builder, builder.add(builder.add(at, skip), I64(line)), 1)
+            prefetch_line(builder, builder.add(builder.add(at, skip), I64(line)), 1)
         skip = builder.add(skip, I64(nbytes))
         ended = builder.icmp_signed(">=", skip, row_bytes)
         builder.store(builder.select(ended, builder.add(at, stride), at), row)

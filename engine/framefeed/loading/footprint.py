@@ -35,7 +35,8 @@ class Footprint:
         self._by_run = [_run_bytes(column) for column in spec.columns.values()]
         self.largest = sum(float(sizes.max()) for sizes in self._by_run)
         """No frame takes more, padding included."""
-        self.is_even = self.largest <= LEEWAY * spec.frame_bytes
+        self.mean = sum(map(_mean, spec.columns.values(), self._by_run))
+        self.is_even = self.largest <= LEEWAY * self.mean
         """Whether the mean frame can stand for any."""
 
     @cached_property
@@ -58,7 +59,7 @@ class Footprint:
         frames, bounds = request
         counts = np.diff(bounds)
         if self.is_even:
-            return counts * float(self._spec.frame_bytes)
+            return counts * self.mean
         total = np.zeros(len(counts))
         for column, padded, sizes in self._tables:
             if (most := sizes.max()) <= LEEWAY * sizes.min():
@@ -68,6 +69,13 @@ class Footprint:
             else:
                 total += np.add.reduceat(sizes[column.run_of(frames)], bounds[:-1])
         return total
+
+
+def _mean(column: Column, by_run: Array) -> float:
+    if column.index is None or not len(column):
+        return float(np.average(by_run, weights=np.diff(column.starts) + 1e-9))
+    sample = np.arange(0, len(column), 1 + len(column) // 10_000)
+    return float(by_run[column.run_of(sample)].mean())
 
 
 def _run_bytes(column: Column) -> Array:

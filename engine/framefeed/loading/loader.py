@@ -23,6 +23,7 @@ from framefeed.loading.engine import Engine, Stats
 from framefeed.loading.options import Options
 from framefeed.loading.pacing import Cut, Pace, prefetched
 from framefeed.loading.place import Place
+from framefeed.loading.repeats import warn_of_repeats
 from framefeed.loading.schedule import Ordering, Schedule, checked, with_measured_field
 from framefeed.loading.transforms import Transform, checked_transforms
 from framefeed.order.budget import Budget
@@ -77,6 +78,7 @@ class Loader(IterableDataset[Batch]):
         self._set_up(dataset, options, batch_sampler)
         data, spec = contents(dataset), self._engine.spec
         self._schedule = Schedule(with_measured_field(ordering, data, spec), data, spec)
+        warn_of_repeats(data.columns, ordering.shuffle, resident)
 
     def __getstate__(self) -> tuple[Any, ...]:
         given = self._dataset, self._options, self._batch_sampler

@@ -37,7 +37,7 @@ class Pace:
 
     def __init__(self, engine: Engine, batch_frames: float, window_steps: float = 0) -> None:
         self._engine, self._batch_frames = engine, max(batch_frames, 1)
-        self._batch_bytes = self._batch_frames * engine.spec.frame_bytes
+        self._batch_bytes = self._batch_frames * engine.footprint.mean
         buffer = engine.settings.buffer_bytes
         fits = 1 < window_steps <= buffer / 2 / self._batch_bytes
         self._window = window_steps if fits and engine.reads_extents else 1

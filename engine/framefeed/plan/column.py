@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from framefeed.base.buffers import require_memory
 from framefeed.base.dtypes import Array, Element, Ints, Shape
 from framefeed.base.errors import DataError
 from framefeed.jit.records import ALIGNMENT, CONSTANTS, RUN, Records
@@ -238,6 +239,7 @@ def join(columns: Sequence[Column]) -> Column:
     placed = list(zip(columns, bases, strict=False))
     index = None
     if any(column.index is not None for column in columns):
+        require_memory(8 * sum(map(len, columns)), "Joining these subsets")
         index = np.concatenate(
             [base + (np.arange(len(c)) if c.index is None else c.index) for c, base in placed]
         )

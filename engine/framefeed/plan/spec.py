@@ -9,7 +9,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Element, Ints, size_of
 from framefeed.base.errors import did_you_mean, one_of
-from framefeed.jit.records import ABSENT, CONSTANTS, FIELD, PACK, PAD, SHAPE, STACK, STAGE, Records
+from framefeed.jit.records import ABSENT, FIELD, PACK, PAD, SHAPE, STACK, STAGE, Records
 from framefeed.ops.stages import Recipe, Rows, Stage
 from framefeed.plan.column import Column, merge
 
@@ -17,7 +17,6 @@ Collate: TypeAlias = str | Mapping[str, str]
 
 FRAME_INDEX = "frame_index"
 _MODES = {"stack": STACK, "pad": PAD, "pack": PACK}
-_PLAN_BYTES = 96  # What planning one field of one frame takes.
 
 
 class Tables(NamedTuple):
@@ -77,8 +76,6 @@ class BatchSpec:
         self.itemsizes = np.array([size_of(column.dtype) for column in columns.values()])
         self.run_rows = self.tables.shapes["rows"][runs["shape"]]
         """The first-axis length of each run's frames."""
-        self.frame_bytes = self._mean_frame_bytes()
-        """Roughly what one frame takes while it is loaded: stored, planned and delivered."""
 
     def _fields(self) -> Records:
         rows: list[tuple[int, ...]] = []
@@ -100,23 +97,6 @@ class BatchSpec:
     def _shift_by(self, name: str) -> int:
         other = self.columns[name].shift_by
         return list(self.columns).index(other) if other and self.modes[other] == PACK else -1
-
-    def _mean_frame_bytes(self) -> int:
-        total = 0.0
-        for column, field in zip(self.columns.values(), self.tables.fields, strict=True):
-            runs = self.tables.runs[field["first_run"] : field["stop_run"]]
-            sizes = self.tables.shapes["elements"][runs["shape"]] * size_of(column.dtype)
-            sizes += np.where(runs["source"] == CONSTANTS, 0, runs["nbytes"])
-            if column.index is not None and len(runs) > 1 and len(column):
-                sample = np.arange(0, len(column), 1 + len(column) // 10_000)
-                total += sizes[column.run_of(sample)].mean() + _PLAN_BYTES
-            else:
-                total += np.average(sizes, weights=np.diff(column.starts) + 1e-9) + _PLAN_BYTES
-        scratch = sum(
-            (self.stages[stage].count or 0) * size_of(self.stages[stage].target)
-            for stage in set(range(len(self.stages))) - set(self.tables.first_stage - 1)
-        )
-        return int(total) + scratch
 
 
 def _same(a: Ints | None, b: Ints | None) -> bool:

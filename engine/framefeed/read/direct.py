@@ -20,8 +20,8 @@ from framefeed.jit.compiling import compiled
 from framefeed.jit.intrinsics import call
 from framefeed.jit.records import Records
 from framefeed.read.extents import Reads, merge_extents
-from framefeed.read.files import Files, short_read
-from framefeed.read.stores import File
+from framefeed.read.files import Files
+from framefeed.read.stores import File, short_read
 
 BLOCK = 4096
 """GDS needs the file offset, the length and the device address to be multiples of this."""

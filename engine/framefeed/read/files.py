@@ -15,7 +15,6 @@ from framefeed.jit.records import FILE, Records
 from framefeed.read import system
 from framefeed.read.mounts import makes_up_inodes
 from framefeed.read.stores import LOCAL, File
-from framefeed.read.stores import short_read as short_read
 
 _CALL_BYTES = 1 << 15  # The system calls for an extent take about as long as copying this much.
 

@@ -3,6 +3,7 @@
 import resource
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,14 +42,15 @@ class Fetched:
     activity: int
     """The process's disk activity before any of them was asked for."""
     buffer: Array | None = None
+    base: int = 0
+    """The address of `buffer`."""
     staged: Ints | None = None
     """Which extents lie in `buffer`."""
     keep: list[Array] = field(default_factory=list)
 
     def move(self, address: int) -> None:
         """Point the staged extents at a copy of the buffer."""
-        assert self.buffer is not None
-        self.addresses[self.staged] += address - address_of(self.buffer)
+        self.addresses[self.staged] += address - self.base
 
 
 class _CacheWatch:
@@ -240,29 +242,18 @@ class HostReader:
         """
         reads = merge_extents(extents.take(read), 1, ALIGNMENT) if len(read) else None
         start = (reads.nbytes + ALIGNMENT - 1) & -ALIGNMENT if reads else 0
-        sizes = extents["nbytes"][copied]
-        rooms = (sizes + ALIGNMENT - 1) & -ALIGNMENT
-        copied_bytes = int(rooms.sum())
-        end = start + copied_bytes
-        if len(unfilled):
-            spaces = (extents["nbytes"][unfilled] + ALIGNMENT - 1) & -ALIGNMENT
-            places, end = end + np.cumsum(spaces) - spaces, end + int(spaces.sum())
-        fetched.buffer, base = take(max(end, ALIGNMENT))
-        fetched.staged = np.concatenate([read, copied, unfilled])
-        if len(unfilled):
-            fetched.addresses[unfilled] = base + places
+        laid = np.concatenate([copied, unfilled]) if len(unfilled) else copied
+        sizes, targets = np.empty_like(laid), np.empty_like(laid)
+        end = system.lay_out(extents, laid, start, sizes, targets) if len(laid) else start
+        fetched.buffer, fetched.base = take(max(end, ALIGNMENT))
+        fetched.staged = np.concatenate([read, laid]) if reads else laid
+        targets += fetched.base
         if reads:
-            announce = not self._watch.warm
-            self.files.read(reads.extents, base + reads.places, reads.nbytes, announce, workers)
-            fetched.addresses[read] = base + reads.found
+            places, announce = fetched.base + reads.places, not self._watch.warm
+            self.files.read(reads.extents, places, reads.nbytes, announce, workers)
+            fetched.addresses[read] = fetched.base + reads.found
         if len(copied):
-            ends = np.cumsum(rooms)
-            sources, targets = fetched.addresses[copied], base + start + ends - rooms
-
-            def copy_share(share: int, shares: int) -> None:
-                edges = [copied_bytes * edge // shares for edge in (share, share + 1)]
-                part = slice(*np.searchsorted(ends, edges, side="right"))
-                system.gather(sizes[part], sources[part], targets[part])
-
-            workers.split(copy_share, copied_bytes)
-            fetched.addresses[copied] = targets
+            workers.split(
+                partial(system.gather, fetched.addresses[copied], sizes, targets), end - start
+            )
+        fetched.addresses[laid] = targets

@@ -15,7 +15,7 @@ from framefeed.base.dtypes import Array, Ints
 from framefeed.jit.compiling import compiled, compiled_brief, compiled_inner
 from framefeed.jit.copying import AHEAD, AHEAD_BYTES, copy_piece, fence
 from framefeed.jit.intrinsics import call, view
-from framefeed.jit.records import Records
+from framefeed.jit.records import ALIGNMENT, Records
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 
@@ -159,13 +159,25 @@ def read_leads(libc: Ints, files: Records, leads: Array, status: Ints) -> None:
 
 
 @compiled
-def gather(sizes: Ints, sources: Ints, targets: Ints) -> None:
-    """Copy pieces from anywhere to rising addresses in one buffer."""
-    for i in range(len(sizes)):
-        later, total = min(i + AHEAD, len(sizes) - 1), targets[-1] - targets[0]
-        wanted = min(sizes[later], AHEAD_BYTES)
-        copy_piece(targets[i], sources[i], sizes[i], total, sources[later], wanted)
+def gather(sources: Ints, sizes: Ints, targets: Ints, share: int, shares: int) -> None:
+    """Copy one share of the pieces, by bytes, from anywhere to rising addresses in one buffer."""
+    last = len(sources) - 1
+    span = (targets[last] + sizes[last] - targets[0]) // shares + 1
+    for i in range(len(sources)):
+        if 0 <= targets[i] - targets[0] - share * span < span:
+            later = min(i + AHEAD, last)
+            wanted = min(sizes[later], AHEAD_BYTES)
+            copy_piece(targets[i], sources[i], sizes[i], span, sources[later], wanted)
     fence()
+
+
+@compiled_brief
+def lay_out(extents: Records, chosen: Ints, start: int, sizes: Ints, places: Ints) -> int:
+    """Give the chosen extents aligned places in a buffer from `start` on, and return their end."""
+    for i in range(len(chosen)):
+        sizes[i], places[i] = extents[chosen[i]].nbytes, start
+        start += (sizes[i] + ALIGNMENT - 1) & -ALIGNMENT
+    return start
 
 
 @compiled_brief
