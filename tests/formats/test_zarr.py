@@ -71,6 +71,24 @@ def test_an_absent_block_is_the_fill_value_and_other_files_are_no_blocks(tmp_pat
     assert_same(frames_of(path), np.where(np.arange(4)[:, None, None] == 1, np.uint16(7), FRAMES))
 
 
+@pytest.mark.parametrize("compressor", [{"id": "zlib"}, None])
+@pytest.mark.parametrize("frame_ndim", [1, 2])
+def test_a_million_blocks_are_looked_for_only_when_read(tmp_path, compressor, frame_ndim):
+    path = version_2(tmp_path / "x.zarr", shape=(10**6, 3, 5), compressor=compressor)
+    for number, frame in enumerate(() if compressor else FRAMES):
+        written(path / f"{number}.0.0", frame.tobytes())
+    (path / "5.0.0").symlink_to(tmp_path / "a listing would stop here")
+    written(path / "6.0.0", b"")
+    dataset, rows = ff.open(path, frame_ndim=frame_ndim), 3 if frame_ndim == 1 else 1
+    expected = np.concatenate([FRAMES, np.full_like(FRAMES[:1], 7)])
+    assert_same(load(dataset, range(5 * rows))["frames"].reshape(5, 3, 5), expected)
+    with pytest.raises(ff.DataError, match="is damaged.*6.0.0"):
+        load(dataset, [6 * rows])
+    shutil.rmtree(path)
+    with pytest.raises(ff.DataError, match="x.zarr.* was deleted"):
+        load(dataset, [0])
+
+
 def test_a_link_to_a_missing_block_is_not_the_fill_value(tmp_path):
     (block := version_2(tmp_path / "x.zarr") / "1.0.0").unlink()
     block.symlink_to(tmp_path / "elsewhere")

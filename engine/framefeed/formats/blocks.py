@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -18,6 +18,27 @@ from framefeed.read.stores import File
 
 MAX_BLOCK_BYTES = 1 << 30
 """The codecs count in C ints, and a stored block may be larger than its values."""
+WHOLE_FILE = 2**32 - 2
+"""The size of a block in `OwnFiles`, which is known only once its file is looked at."""
+
+
+@dataclass(frozen=True)
+class OwnFiles:
+    """A file for every block of the grid, looked for only when that block is read."""
+
+    count: int
+    find: Callable[[int], File | None]
+    """None if the block with this number was never written."""
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, number: int) -> File | None:
+        return self.find(number)
+
+    def __iter__(self) -> Iterator[File]:
+        """Those that are there."""
+        return filter(None, map(self.find, range(self.count)))
 
 
 class Listing(NamedTuple):
@@ -26,8 +47,7 @@ class Listing(NamedTuple):
     Offsets and sizes may come from a file unchecked: a bad one is reported when it is needed.
     """
 
-    files: Sequence[File]
-    """Only `len` and indexing are used, so a long list can make its items on demand."""
+    files: Sequence[File] | OwnFiles
     numbers: ArrayLike
     """Places in the array's `grid`, counted in C order."""
     offsets: ArrayLike
@@ -41,7 +61,7 @@ class Listing(NamedTuple):
 class Table(NamedTuple):
     """A listing in 28 bytes a block, sorted by number."""
 
-    files: Sequence[File]
+    files: Sequence[File] | OwnFiles
     numbers: Array
     offsets: Array
     sizes: Array

@@ -15,7 +15,7 @@ from framefeed.base.dtypes import Array, Ints, address_of
 from framefeed.base.errors import DataError
 from framefeed.base.threads import ALONE, Workers
 from framefeed.formats import cache
-from framefeed.formats.blocks import BlockArray, Table
+from framefeed.formats.blocks import WHOLE_FILE, BlockArray, OwnFiles, Table
 from framefeed.formats.blocks_layout import Layout
 from framefeed.formats.codecs import raise_interruption, steps_of
 from framefeed.jit import blocks as loops
@@ -75,8 +75,10 @@ class Reader:
         self._wave = min(max(room // nbytes, 1), _WAVE_BLOCKS)
         self._effort = nbytes * (_DECODING_COST if layout.codecs else 1) + _BLOCK_COST
         self._stored, self._scratch = Pool(_MOST_BUFFERS), Pool(_MOST_BUFFERS)
-        held = self._first_files[-1] <= _MOST_HELD_FILES
-        self._host = self._host_of(range(self._first_files[-1]), io) if held else None
+        listed = not any(isinstance(table.files, OwnFiles) for table in self._tables)
+        self._host = None
+        if listed and self._first_files[-1] <= _MOST_HELD_FILES:
+            self._host = HostReader([None, *map(self._file, range(self._first_files[-1]))], 0, io)
 
     def read(self, members: Ints, frames: Ints, targets: Ints, workers: Workers) -> dict[str, int]:
         wanted = np.empty(len(frames), loops.FRAME)
@@ -129,13 +131,12 @@ class Reader:
         host, extents = self._host, np.empty(len(blocks), EXTENT)
         sources = blocks["file"] + 1
         if host is None:
-            used = np.union1d(sources, [0])
-            host, sources = self._host_of(used[1:] - 1, "pread"), np.searchsorted(used, sources)
+            host, sources = self._host_for(blocks)
         offsets, sizes = blocks["offset"], blocks["nbytes"]
         bad = (sizes > host.sizes[sources] - offsets) | (sizes > self._room) | (sizes <= 0)
         if (bad := bad & (sources > 0)).any():
             block = blocks[bad.argmax()]
-            size = self._file(block["file"]).size
+            size = host.sizes[sources[bad.argmax()]]
             problem = f"claims {block['nbytes']:,} bytes, in a file of {size:,}"
             raise self._damaged(frames, block, problem)
         extents["source"], extents["offset"], extents["nbytes"] = sources, offsets, sizes
@@ -162,15 +163,24 @@ class Reader:
                 new.append((at, key, memory))
         return found, new
 
-    def _file(self, number: int) -> File:
+    def _file(self, number: int) -> File | None:
         member = bisect_right(self._first_files, number) - 1
         return self._tables[member].files[int(number) - self._first_files[member]]
 
-    def _host_of(self, files: range | Ints, io: str) -> HostReader:
-        return HostReader([None, *map(self._file, files)], 0, io)
+    def _host_for(self, blocks: Records) -> tuple[HostReader, Ints]:
+        """A reader of just these blocks' files, and their ids in it. It completes `OwnFiles`."""
+        used = np.union1d(blocks["file"], [-1])
+        files = [None, *map(self._file, used[1:].tolist())]
+        host, sources = HostReader(files, 0, "pread"), np.searchsorted(used, blocks["file"])
+        np.copyto(blocks["nbytes"], host.sizes[sources], where=blocks["nbytes"] == WHOLE_FILE)
+        absent = np.array([file is None for file in files])[sources]
+        blocks["file"][absent], blocks["offset"][absent], blocks["nbytes"][absent] = -1, 0, 0
+        return host, np.where(absent, 0, sources)
 
     def _damaged(self, frames: Records, block: np.void, problem: str) -> DataError:
         frame, file = frames[block["first"]], self._file(block["file"])
+        if file is None:
+            return DataError(f"A block of {self._members[frame['member']].array.name} was deleted.")
         file.confirm()
         return DataError(
             f"Frame {frame['number']} of {self._members[frame['member']].array.name} is damaged: "

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from framefeed.base.dtypes import Shape
 from framefeed.formats.arrays import StoredArray
-from framefeed.formats.blocks import BlockArray
+from framefeed.formats.blocks import BlockArray, OwnFiles
 from framefeed.formats.hdf5_array import Hdf5Array
 from framefeed.formats.hdf5_files import reading
 
@@ -26,7 +26,9 @@ def storage_of(source: object) -> Storage | None:
     holder, nbytes = array.holder, array.size * array.dtype.itemsize
     if isinstance(holder, BlockArray):
         names = tuple(codec.name for codec in holder.codecs)
-        return Storage(holder.block, names, int(holder.table().sizes.sum()), nbytes)
+        files, sizes = holder.table().files, holder.table().sizes
+        stored = sum(file.size for file in files) if isinstance(files, OwnFiles) else sizes.sum()
+        return Storage(holder.block, names, int(stored), nbytes)
     if isinstance(holder, Hdf5Array) and holder.chunks:
         with reading(holder.file.name) as handle:
             stored = handle[holder.address].id.get_storage_size()

@@ -5,17 +5,20 @@ import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from framefeed.base.dtypes import Array, Shape
 from framefeed.base.errors import DataError
-from framefeed.formats.blocks import Listing
+from framefeed.formats.blocks import WHOLE_FILE, Listing, OwnFiles
 from framefeed.formats.codecs import crc32c
 from framefeed.formats.zarr_metadata import Metadata, Shards
-from framefeed.formats.zarr_trees import Content, Tree
+from framefeed.formats.zarr_trees import Content, Folder, Tree
 from framefeed.read.stores import File
 
+# Fewer files are quick to list. A larger grid is likely to be sparse, and its table would be large.
+_UNLISTED_BLOCKS = range(20_000, 1 << 23)
 _CHECKSUM_BYTES = 4
 _UNWRITTEN = np.uint64(2**64 - 1)
 
@@ -25,6 +28,9 @@ def list_blocks(tree: Tree, key: str, metadata: Metadata, source: File) -> Listi
     source.confirm()
     tree = replace(tree)  # An archive's directory is not kept beyond this call.
     grid, shards = _grid(metadata.shape, metadata.block), metadata.shards
+    if isinstance(tree, Folder) and not shards and (count := math.prod(grid)) in _UNLISTED_BLOCKS:
+        find, every = partial(_own_file, tree, key, metadata, grid, source), np.arange(count)
+        return Listing(OwnFiles(count, find), every, 0, WHOLE_FILE, every)
     files: dict[File, int] = {}
     rows = [np.empty((4, 0), np.int64)]
     whole = []
@@ -37,6 +43,16 @@ def list_blocks(tree: Tree, key: str, metadata: Metadata, source: File) -> Listi
             rows.append(np.stack([numbers, offsets, sizes, np.full(len(numbers), file_id)]))
     rows.append(np.array(whole, np.int64).reshape(-1, 4).T)
     return Listing(list(files), *np.concatenate(rows, axis=1))
+
+
+def _own_file(
+    tree: Folder, key: str, metadata: Metadata, grid: Shape, source: File, number: int
+) -> File | None:
+    place = tuple(map(int, np.unravel_index(number, grid)))
+    if content := tree.content(posixpath.join(key, metadata.key(place))):
+        return content.file
+    source.confirm()  # A folder that is gone is not one of fill values.
+    return None
 
 
 def _grid(shape: Shape, block: Shape) -> Shape:
