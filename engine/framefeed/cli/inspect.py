@@ -7,7 +7,7 @@ from typing import Any
 from framefeed import DataError, Dataset
 from framefeed.cli.opening import open_path
 from framefeed.cli.output import amount, say, say_json, table
-from framefeed.loading.internal import columns_of, inspection, layout_of
+from framefeed.loading.internal import NoDefaultError, columns_of, inspection, layout_of
 
 _LAYOUTS = {"frames": "array frames", "deepmd": "DeePMD systems", "folder": "feature folder"}
 _PARTS_SHOWN = 10
@@ -20,8 +20,8 @@ def inspect(path: str, frame_ndim: int | None, plot: Path | None, as_json: bool)
     report: dict[str, Any] = {"path": path, "layout": layout_of(path)}
     try:
         dataset = open_path(path, frame_ndim)
-    except DataError as error:
-        if plot is not None or not inspection.asks_for_member(error):
+    except NoDefaultError as error:
+        if plot is not None:
             raise
         report["no_default"] = str(error)
     else:

@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -103,11 +102,6 @@ def members_at(address: str) -> dict[str, Shape]:
     """The shape of each array in the one container that an address is in, by its selector."""
     (path, _), *others = expand(address)
     return {} if others else members_of(path)
-
-
-def asks_for_member(error: DataError) -> bool:
-    """Whether all that is wrong is that a container has several arrays and none was named."""
-    return bool(re.search(r" holds [\d,]+ .*\. Name one of ", str(error)))
 
 
 def place_of(column: Column, frame: int) -> tuple[str | None, int]:

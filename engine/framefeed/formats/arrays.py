@@ -20,6 +20,10 @@ MAX_ELEMENTS = 1 << 56
 MAX_FRAME_ELEMENTS = 1 << 36
 
 
+class NoDefaultError(DataError):
+    """A container has several arrays, and the address names none."""
+
+
 class ArrayLike(Protocol):
     """What NumPy, h5py and Zarr arrays have in common."""
 
@@ -120,4 +124,5 @@ def choose_member(path: str, member: str | None, names: Collection[str]) -> str:
     example = (
         difflib.get_close_matches(member or "", names, n=1, cutoff=0)[0] if member else min(names)
     )
-    raise DataError(f'{path} {problem}. Name one of {listed}, as in "{path}#{example}".')
+    error = DataError if member else NoDefaultError
+    raise error(f'{path} {problem}. Name one of {listed}, as in "{path}#{example}".')

@@ -8,7 +8,7 @@ from typing import Any
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
 from framefeed.formats import signals_dectris as dectris
-from framefeed.formats.arrays import StoredArray, choose_member
+from framefeed.formats.arrays import NoDefaultError, StoredArray, choose_member
 from framefeed.formats.hdf5_dataset import describe as describe
 from framefeed.formats.hdf5_dataset import element_of
 from framefeed.formats.hdf5_files import node_at
@@ -83,7 +83,7 @@ def _only_signal(handle: Any, path: str, signals: dict[str, Signal], file: File)
             for group, signal in signals.items()
         ]
         listed = ", ".join(selectors[:_SIGNALS_LISTED]) + ", ..." * (len(signals) > _SIGNALS_LISTED)
-        raise DataError(
+        raise NoDefaultError(
             f"{path} holds {len(signals):,} signals and no default. Name one of {listed}, as in "
             f'"{path}{selectors[0]}". For a 4-D scan, add frame_ndim=2.'
         )

@@ -7,7 +7,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
-from framefeed.formats.arrays import StoredArray, require_shape
+from framefeed.formats.arrays import NoDefaultError, StoredArray, require_shape
 from framefeed.read.stores import File
 
 
@@ -41,7 +41,7 @@ def choose_image(path: str, member: str | None, shapes: dict[str, Shape]) -> int
         return int(member or next(iter(shapes)))
     listed = [f"#{number} {shape}" for number, shape in shapes.items()]
     problem = f"has no image {member!r}" if member else f"holds {len(shapes):,} images or stacks"
-    raise DataError(
+    raise (DataError if member else NoDefaultError)(
         f"{path} {problem}. Name one of {', '.join(listed[:30])}{', ...' * (len(listed) > 30)}, "
         f'as in "{path}#{next(iter(shapes))}".'
     )

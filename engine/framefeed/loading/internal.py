@@ -18,7 +18,7 @@ from framefeed.datasets.detect import layout_of
 from framefeed.datasets.inspection import files_of
 from framefeed.devices.executor import Batch
 from framefeed.formats.address import stored_arrays
-from framefeed.formats.arrays import StoredArray
+from framefeed.formats.arrays import NoDefaultError, StoredArray
 from framefeed.formats.registry import recognised
 from framefeed.loading.diagnosis import diagnose
 from framefeed.loading.engine import Engine, Stats
@@ -43,7 +43,8 @@ __all__ = [  # noqa: RUF022
     # Loading.
     "GatheringFeed", "Moments", "choose_device", "engine_of", "host_batches",
     # What the commands show.
-    "diagnose", "files_of", "inspection", "installed", "layout_of", "progress_bar",
+    "NoDefaultError", "diagnose", "files_of", "inspection", "installed", "layout_of",
+    "progress_bar",
 ]  # fmt: skip
 
 
