@@ -128,6 +128,14 @@ def rows_kernel(variant: Variant) -> Kernel:
                     for i in range(length if params.shifted else 0):
                         out[i] += shift
                 if streams:
+                    if not gathers and count * source_size > AHEAD_BYTES:
+                        # Too long to fetch whole frames ahead, so each piece fetches the next.
+                        later, wanted = (
+                            job.source + (first + length) * source_size,
+                            piece * source_size,
+                        )
+                        if first + length == count:
+                            later = jobs[min(number + 1, job_count - 1)].source
                     part = wanted if first + length == count else min(wanted, length * source_size)
                     stream_bytes(out_at, scratch, length * target_size, later, part)
                     later, wanted = later + part, wanted - part
