@@ -17,7 +17,7 @@ import tifffile
 import torch
 
 import framefeed as ff
-from bench.harness import CORES, Result, Rival, drained, main, race
+from bench.harness import CORES, Result, Rival, drained, evict, main, race
 from tests.formats.detectors import gatan_image, write_gatan, write_merlin
 
 BATCH = 32
@@ -143,7 +143,11 @@ def uncompressed(folder):
     }
     for kind, (name, write) in writers.items():
         write(path := folder / name, scan)
-        np.save(npy := folder / "scan.npy", scan)  # Anew, so that both are as fresh in the cache.
+        np.save(npy := folder / "scan.npy", scan)
+        # The size of a writer's writes decides that of the cache's pages, so both are read anew.
+        evict(path, npy)
+        for file in (path, npy):
+            file.read_bytes()
         order = order_of(npy)
         runs = {
             ".npy": partial(epoch, npy),

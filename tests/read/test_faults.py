@@ -110,6 +110,7 @@ def test_a_new_inode_is_no_change_where_the_mount_makes_them_up(path, monkeypatc
             feed.load_batches([[1]])
 
 
+@pytest.mark.slow
 def test_pread_survives_truncation_at_any_moment(path):
     run_python(
         """
@@ -281,6 +282,7 @@ SLOW_SOURCE = """
     ("ending", "code", "last_words"),
     [("pass", 0, []), ("sys.exit(3)", 3, []), ("raise KeyError('mine')", 1, ["KeyError: 'mine'"])],
 )
+@pytest.mark.slow
 def test_a_program_ends_quietly_with_an_iterator_held_and_nothing_closed(ending, code, last_words):
     # Chunks sized by bytes alone would take these frames minutes, well past the time limit.
     done = run_python(f"{SLOW_SOURCE}    {ending}", check=False, timeout=100)
@@ -288,6 +290,7 @@ def test_a_program_ends_quietly_with_an_iterator_held_and_nothing_closed(ending,
     assert done.stderr.count("Traceback") == len(last_words)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_waiting_program():
     code = textwrap.dedent(f"{SLOW_SOURCE}    print(flush=True)\n    with loader: list(batches)")
     with subprocess.Popen(
@@ -307,6 +310,7 @@ def test_ctrl_c_ends_a_waiting_program():
     assert errors.endswith("KeyboardInterrupt\n")
 
 
+@pytest.mark.slow
 def test_a_thousand_abandoned_iterators_and_loaders_leave_nothing_behind(path):
     run_python(
         """
@@ -336,6 +340,7 @@ def test_a_thousand_abandoned_iterators_and_loaders_leave_nothing_behind(path):
     )
 
 
+@pytest.mark.slow
 def test_a_child_forked_in_the_midst_of_loading_goes_on_by_itself(path):
     run_python(
         """
@@ -363,6 +368,7 @@ def test_a_child_forked_in_the_midst_of_loading_goes_on_by_itself(path):
     )
 
 
+@pytest.mark.slow
 def test_it_works_with_nowhere_to_write_a_cache(tmp_path, path):
     # Permissions do not stop root, but a file that stands where a directory should be does.
     package = shutil.copytree(
@@ -386,6 +392,7 @@ def test_it_works_with_nowhere_to_write_a_cache(tmp_path, path):
     assert not list(package.rglob("*.nbi"))
 
 
+@pytest.mark.slow
 def test_a_second_run_compiles_nothing_and_leaves_numbas_compiler_unloaded(path):
     program = """
         import sys, framefeed as ff
@@ -398,6 +405,7 @@ def test_a_second_run_compiles_nothing_and_leaves_numbas_compiler_unloaded(path)
     assert (float(total), loaded) == (pytest.approx(VALUES.sum(dtype=np.float64)), "False")
 
 
+@pytest.mark.slow
 def test_no_index_leaves_its_array_under_numbas_bounds_checks():
     chosen = "cpu-native and (any_order or atoms_are or padding_and or mixed_types or odd_widths)"
     chosen += " or ranks_take or budget_is or weights_give"
