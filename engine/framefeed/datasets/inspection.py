@@ -18,12 +18,12 @@ from framefeed.datasets.deepmd.dataset import dataset_of
 from framefeed.datasets.deepmd.systems import MIXED_TYPES, find_systems
 from framefeed.datasets.detect import layout_of
 from framefeed.datasets.frames import open_frames
-from framefeed.formats import blocks_storage
 from framefeed.formats.address import expand
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.blocks import BlockArray
-from framefeed.formats.hdf5_array import Hdf5Array
-from framefeed.formats.hdf5_gaps import never_written
+from framefeed.formats.blocks import storage as blocks_storage
+from framefeed.formats.hdf5.array import Hdf5Array
+from framefeed.formats.hdf5.gaps import never_written
 from framefeed.formats.npy import open_npy
 from framefeed.formats.registry import members_of
 from framefeed.jit.records import CONSTANTS

@@ -15,9 +15,9 @@ from framefeed.base.warn import warn
 from framefeed.formats import cache
 from framefeed.formats.arrays import ByteStore, StoredArray, Strided
 from framefeed.formats.blocks import BlockArray
-from framefeed.formats.blocks_frames import Blocked
+from framefeed.formats.blocks.frames import Blocked
 from framefeed.formats.decoders import Indexed, Interleaved, Regrouped, Streamed
-from framefeed.formats.hdf5_array import Hdf5Array, Spans
+from framefeed.formats.hdf5.array import Hdf5Array, Spans
 from framefeed.ops import Orient
 from framefeed.ops.fuse import fuse
 from framefeed.ops.stages import Recipe, Rows

@@ -14,7 +14,7 @@ from framefeed.base.dtypes import Array, Ints, Shape
 from framefeed.base.errors import DataError
 from framefeed.formats import cache
 from framefeed.formats.arrays import ByteStore, StoredArray, Strided
-from framefeed.formats.hdf5_array import Hdf5Array
+from framefeed.formats.hdf5.array import Hdf5Array
 from framefeed.formats.memory import lock_of, plain_array
 from framefeed.read.sources import Decoder
 from framefeed.read.stores import File

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from framefeed.base.warn import warn
 from framefeed.formats import cache
-from framefeed.formats.blocks_frames import Blocked
+from framefeed.formats.blocks.frames import Blocked
 from framefeed.formats.decoders import Indexed
 from framefeed.order.shuffle import Blocks
 from framefeed.plan.column import Column

@@ -14,7 +14,7 @@ from framefeed.datasets.deepmd.text import MAX_TEXT_BYTES, text_array, type_name
 from framefeed.formats import hdf5
 from framefeed.formats.address import expand, warn_of_order
 from framefeed.formats.arrays import StoredArray
-from framefeed.formats.hdf5_files import node_at
+from framefeed.formats.hdf5.files import node_at
 from framefeed.formats.headers import open_many
 from framefeed.formats.registry import format_of
 from framefeed.read.stores import File

@@ -15,9 +15,9 @@ from framefeed.base.errors import DataError
 from framefeed.formats import zips
 from framefeed.formats.arrays import StoredArray, choose_member
 from framefeed.formats.blocks import BlockArray
-from framefeed.formats.zarr_blocks import list_blocks
-from framefeed.formats.zarr_metadata import numeric_shape, parse
-from framefeed.formats.zarr_trees import METADATA_NAMES, Archive, Content, Folder, Tree
+from framefeed.formats.zarr.blocks import list_blocks
+from framefeed.formats.zarr.metadata import numeric_shape, parse
+from framefeed.formats.zarr.trees import METADATA_NAMES, Archive, Content, Folder, Tree
 from framefeed.read.stores import File, absolute
 
 _MOST_JSON_BYTES = 1 << 24

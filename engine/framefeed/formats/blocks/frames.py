@@ -11,8 +11,8 @@ from framefeed.base.dtypes import Array, Ints, address_of
 from framefeed.base.threads import ALONE
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.blocks import BlockArray
-from framefeed.formats.blocks_layout import Layout, split_axes
-from framefeed.formats.blocks_reader import Member, Reader
+from framefeed.formats.blocks.layout import Layout, split_axes
+from framefeed.formats.blocks.reader import Member, Reader
 from framefeed.jit.blocks import AXIS
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from framefeed.formats.arrays import StoredArray
-from framefeed.formats.hdf5_array import Hdf5Array
-from framefeed.formats.hdf5_files import reading
+from framefeed.formats.hdf5.array import Hdf5Array
+from framefeed.formats.hdf5.files import reading
 
 
 def never_written(array: StoredArray) -> Iterator[str]:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from framefeed.base.dtypes import Shape
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.blocks import BlockArray, OwnFiles
-from framefeed.formats.hdf5_array import Hdf5Array
-from framefeed.formats.hdf5_files import reading
+from framefeed.formats.hdf5.array import Hdf5Array
+from framefeed.formats.hdf5.files import reading
 
 
 class Storage(NamedTuple):

@@ -13,8 +13,8 @@ from framefeed.base.dtypes import Array, Shape
 from framefeed.base.errors import DataError
 from framefeed.formats.blocks import WHOLE_FILE, Listing, OwnFiles
 from framefeed.formats.codecs import crc32c
-from framefeed.formats.zarr_metadata import Metadata, Shards
-from framefeed.formats.zarr_trees import Content, Folder, Tree
+from framefeed.formats.zarr.metadata import Metadata, Shards
+from framefeed.formats.zarr.trees import Content, Folder, Tree
 from framefeed.read.stores import File
 
 # Fewer files are quick to list. A larger grid is likely to be sparse, and its table would be large.

@@ -8,7 +8,7 @@ from typing import Any
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
 from framefeed.base.warn import warn
-from framefeed.formats.hdf5_files import reading
+from framefeed.formats.hdf5.files import reading
 
 _DATA = "/entry/data"
 _LINK = re.compile(r"data_\d{6}")

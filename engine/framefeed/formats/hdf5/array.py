@@ -15,8 +15,8 @@ from framefeed.base.dtypes import Array, Ints, Shape
 from framefeed.base.errors import DataError
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.blocks import BlockArray
-from framefeed.formats.hdf5_files import reading, require_filters
-from framefeed.formats.hdf5_parts import Parts
+from framefeed.formats.hdf5.files import reading, require_filters
+from framefeed.formats.hdf5.parts import Parts
 from framefeed.read.stores import File
 
 _LEAST_SPARE_DESCRIPTORS = 16  # Other threads may have closed this many since HDF5 ran out.

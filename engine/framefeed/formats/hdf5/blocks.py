@@ -10,7 +10,7 @@ import numpy as np
 from framefeed.base.dtypes import Shape, address_of
 from framefeed.formats.blocks import MAX_BLOCK_BYTES, BlockArray, Listing
 from framefeed.formats.codecs import Codec, Name, steps_of
-from framefeed.formats.hdf5_files import reading
+from framefeed.formats.hdf5.files import reading
 from framefeed.jit.compiling import compile_kernel
 from framefeed.jit.intrinsics import view
 from framefeed.jit.records import filled, int64_record

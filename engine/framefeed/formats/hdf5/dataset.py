@@ -7,11 +7,11 @@ import numpy as np
 from framefeed.base.dtypes import INTEGERS, Shape
 from framefeed.base.errors import DataError
 from framefeed.formats.arrays import MAX_AXES, StoredArray, require_shape
-from framefeed.formats.hdf5_array import Hdf5Array
-from framefeed.formats.hdf5_blocks import blocks_of
-from framefeed.formats.hdf5_files import require_filters
-from framefeed.formats.hdf5_parts import Parts, external_storage
-from framefeed.formats.hdf5_virtual import spans_of
+from framefeed.formats.hdf5.array import Hdf5Array
+from framefeed.formats.hdf5.blocks import blocks_of
+from framefeed.formats.hdf5.files import require_filters
+from framefeed.formats.hdf5.parts import Parts, external_storage
+from framefeed.formats.hdf5.virtual import spans_of
 from framefeed.read.stores import File, absolute
 
 _MATLAB_TYPES = {"single": "float32", "logical": "uint8", "char": "uint16"}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framefeed.formats.hdf5_files import node_at
+from framefeed.formats.hdf5.files import node_at
 
 _MOST_DEFAULTS = 16  # They may lead in a circle.
 _NEXUS_FRAME_NDIM = {"scalar": 0, "spectrum": 1, "rgb-image": 3, "rgba-image": 3}

@@ -7,13 +7,13 @@ from typing import Any
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
-from framefeed.formats import signals_dectris as dectris
 from framefeed.formats.arrays import NoDefaultError, StoredArray, choose_member
-from framefeed.formats.hdf5_dataset import describe as describe
-from framefeed.formats.hdf5_dataset import element_of
-from framefeed.formats.hdf5_files import node_at
-from framefeed.formats.hdf5_files import reading as reading
-from framefeed.formats.signals import Signal, default_group, signal_of
+from framefeed.formats.hdf5 import dectris
+from framefeed.formats.hdf5.dataset import describe as describe
+from framefeed.formats.hdf5.dataset import element_of
+from framefeed.formats.hdf5.files import node_at
+from framefeed.formats.hdf5.files import reading as reading
+from framefeed.formats.hdf5.signals import Signal, default_group, signal_of
 from framefeed.read.stores import File
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"

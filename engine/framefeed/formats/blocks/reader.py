@@ -16,7 +16,7 @@ from framefeed.base.errors import DataError
 from framefeed.base.threads import ALONE, Workers
 from framefeed.formats import cache
 from framefeed.formats.blocks import WHOLE_FILE, BlockArray, OwnFiles, Table
-from framefeed.formats.blocks_layout import Layout
+from framefeed.formats.blocks.layout import Layout
 from framefeed.formats.codecs import raise_interruption, steps_of
 from framefeed.jit import blocks as loops
 from framefeed.jit.records import EXTENT, Records, filled

@@ -14,7 +14,7 @@ from typing import Any
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
-from framefeed.formats.hdf5_files import filters_of, node_at, reading, selected
+from framefeed.formats.hdf5.files import filters_of, node_at, reading, selected
 from framefeed.read.stores import File, absolute
 
 _ORIGIN = "${ORIGIN}"  # To HDF5, the folder of the file that holds the dataset.

@@ -9,9 +9,9 @@ import numpy as np
 
 from framefeed.base.dtypes import Ints, Shape
 from framefeed.formats.arrays import StoredArray
-from framefeed.formats.hdf5_array import Spans
-from framefeed.formats.hdf5_files import node_at, reading
-from framefeed.formats.hdf5_parts import find_source, is_pattern, numbered
+from framefeed.formats.hdf5.array import Spans
+from framefeed.formats.hdf5.files import node_at, reading
+from framefeed.formats.hdf5.parts import find_source, is_pattern, numbered
 from framefeed.read.stores import File
 
 _MOST_SPANS = 1 << 18  # Each becomes a run.
