@@ -8,7 +8,14 @@ from contextlib import suppress
 from typing import Any
 
 from framefeed import DataError, Raw
-from framefeed.loading.internal import Shape, inspection, installed, recognised, stored_arrays
+from framefeed.loading.internal import (
+    NoDefaultError,
+    Shape,
+    inspection,
+    installed,
+    recognised,
+    stored_arrays,
+)
 
 _SCAN_AXES = (3, 4)
 _EMPAD_GAP = 1024
@@ -71,7 +78,7 @@ def _unnamed_arrays(path: str) -> list[Any]:
         if len(scans) != 1 or len(default) > 1:
             return default
     except DataError as error:
-        if not (len(scans) == 1 or (scans and inspection.asks_for_member(error))):
+        if not (len(scans) == 1 or (scans and isinstance(error, NoDefaultError))):
             raise
     return _arrays(f"{path}#{_only_scan(path)}")
 
