@@ -30,6 +30,7 @@ from framefeed.read.stores import File
 
 CHUNKS_AHEAD = 3
 _MOST_THREADS = 4096
+_SURELY_FITS = 1 << 24
 _CHUNK_SECONDS = 0.25  # Closing and exiting wait for the chunks that are being loaded.
 
 
@@ -74,7 +75,8 @@ class _Tally:
             allowed = max(_CHUNK_SECONDS, 4 * self.quickest)
             self.timely_frames = frames * allowed / max(seconds, 1e-9)
             for route, nbytes in routes.items():
-                self.routes[route] += nbytes
+                if nbytes:
+                    self.routes[route] += nbytes
             if gds != POSIX:
                 self.gds = gds
 
@@ -169,6 +171,8 @@ class Engine:
 
     def require_plannable(self, frames: int) -> None:
         """Refuse to load this many frames at once if even their plan is out of reach."""
+        if frames * self.footprint.largest < _SURELY_FITS:
+            return
         what = f"Loading {frames:,} frames at once"
         require_memory(frames * PLAN_BYTES * len(self.spec.columns), what)
         if (nbytes := frames * self.footprint.largest) >= MOST_BYTES:

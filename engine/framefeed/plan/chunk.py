@@ -43,7 +43,7 @@ class Plan:
         self.before = np.zeros((fields, len(bounds)), np.int64)
         """For each field, the elements before each batch, then the total."""
         self._lengths = np.empty((fields, len(bounds) - 1), np.int64)
-        self._models = np.empty_like(self._lengths)
+        self._models = np.empty(self._lengths.shape, np.int64)
         self.first_job = np.zeros(len(spec.stages) + 1, np.int64)
         """Of each stage, then the total."""
         described = tables.fields, tables.runs, tables.shapes, tables.first_stage, tables.stages
@@ -61,7 +61,10 @@ class Plan:
 
         Takes the device's addresses of each field's batches, the constants and scratch memory.
         """
-        jobs, readers = np.empty(self.first_job[-1], JOB), np.empty(len(self.extents), np.int64)
+        jobs, readers = (
+            np.empty(self.first_job.item(-1), JOB),
+            np.empty(len(self.extents), np.int64),
+        )
         next_job = self.first_job.copy()
         loops.write_jobs(*self._tables, next_job, targets, constants, scratch, jobs, readers)
         return jobs, readers

@@ -104,7 +104,7 @@ def store_of(name: str) -> Store:
 
 def absolute(path: str) -> str:
     """A path that survives `chdir`. Unlike `abspath`, this leaves `link/..` to the system."""
-    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    return path if path.startswith("/") else os.path.join(os.getcwd(), path)
 
 
 def short_read(file: File, offset: int, wanted: int, got: int) -> DataError:

@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,6 +24,7 @@ Address: TypeAlias = str | os.PathLike[str]
 Wanted: TypeAlias = Callable[[str], bool]
 
 MIXED_TYPES = "real_atom_types"
+_USUAL_TEXT_BYTES = 1 << 14
 _WITHOUT_FRAMES = {"type.raw", "type_map.raw", "bonds.raw", "formal_charges.raw"}
 
 
@@ -114,10 +116,18 @@ def _directories(root: str, nested: bool) -> Iterator[tuple[str, set[str], list[
 
 
 def _read_text(path: str) -> bytes:
-    if (size := File.at(path).size) > MAX_TEXT_BYTES:
-        raise DataError(f"{path} has {size:,} bytes; the limit is {MAX_TEXT_BYTES:,}.")
-    with open(path, "rb", buffering=0) as stream:  # A buffer slows thousands of small files.
-        return stream.read()
+    """With bare descriptors, as file objects make opening thousands of systems a tenth slower."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        if len(content := os.read(descriptor, _USUAL_TEXT_BYTES)) < _USUAL_TEXT_BYTES:
+            return content
+        if (size := File.at(path).size) > MAX_TEXT_BYTES:
+            raise DataError(f"{path} has {size:,} bytes; the limit is {MAX_TEXT_BYTES:,}.")
+        return Path(path).read_bytes()
+    except IsADirectoryError:
+        raise DataError(f"{path} is a directory, but a text file was expected.") from None
+    finally:
+        os.close(descriptor)
 
 
 def _directory_systems(
