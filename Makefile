@@ -44,12 +44,12 @@ gpu-check:
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q '$(TORCH)' -e '.[dev,formats]'
+	.venv/bin/pip install -q '$(TORCH)' -e '.[dev,formats,remote]'
 	touch $@
 
 .venv-all/ready: pyproject.toml tests/requirements/all.txt tests/requirements/bare.txt
 	$(PYTHON) -m venv .venv-all
-	.venv-all/bin/pip $(WHEELS) '$(TORCH)' -e '.[dev,formats]' -r tests/requirements/all.txt
+	.venv-all/bin/pip $(WHEELS) '$(TORCH)' -e '.[dev,formats,remote]' -r tests/requirements/all.txt
 	.venv-all/bin/pip $(BARE)
 	touch $@
 
@@ -62,6 +62,6 @@ gpu-check:
 
 .venv-hosts/ready: pyproject.toml tests/requirements/hosts.txt tests/requirements/bare.txt
 	$(HOSTS_PYTHON) -m venv .venv-hosts
-	.venv-hosts/bin/pip $(WHEELS) -e '.[dev,formats]' -r tests/requirements/hosts.txt
+	.venv-hosts/bin/pip $(WHEELS) -e '.[dev,formats,remote]' -r tests/requirements/hosts.txt
 	.venv-hosts/bin/pip $(BARE)
 	touch $@

@@ -5,6 +5,8 @@ module is private, and may change in any release.
 """
 
 from framefeed.base.errors import DataError
+from framefeed.datasets.atoms.dataset import open_atoms
+from framefeed.datasets.atoms.neighbors import Neighbors
 from framefeed.datasets.concat import concat
 from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.deepmd.dataset import open_deepmd
@@ -12,9 +14,11 @@ from framefeed.datasets.deepmd.labels import Label
 from framefeed.datasets.detect import open
 from framefeed.datasets.folder import open_folder
 from framefeed.datasets.frames import open_frames
+from framefeed.datasets.ragged import Ragged
 from framefeed.datasets.reader import from_reader
 from framefeed.datasets.synthetic import synthetic
 from framefeed.formats.raw import Raw
+from framefeed.loading.atom_statistics import atom_statistics
 from framefeed.loading.feed import Feed
 from framefeed.loading.loader import Loader
 from framefeed.loading.statistics import statistics
@@ -37,14 +41,18 @@ __all__ = [
     "Label",
     "Loader",
     "Mask",
+    "Neighbors",
     "Orient",
     "Pad",
+    "Ragged",
     "Raw",
     "Resample",
     "Scale",
+    "atom_statistics",
     "concat",
     "from_reader",
     "open",
+    "open_atoms",
     "open_deepmd",
     "open_folder",
     "open_frames",

@@ -9,6 +9,7 @@ from framefeed.base.optional import installed
 from framefeed.base.progress import progress_bar
 from framefeed.datasets import folder as folders
 from framefeed.datasets import inspection
+from framefeed.datasets.atoms import cache as atom_cache
 from framefeed.datasets.columns import columns_of, decoded_column, from_columns, ragged_columns
 from framefeed.datasets.contents import ATOM, is_atomistic
 from framefeed.datasets.deepmd.dataset import dataset_of, wanted_keys
@@ -28,6 +29,7 @@ from framefeed.loading.loader import Loader
 from framefeed.loading.options import choose_device
 from framefeed.loading.statistics import Moments, host_batches
 from framefeed.plan.column import Column
+from framefeed.read import paths
 from framefeed.read.sources import Memory
 from framefeed.read.stores import File
 
@@ -44,7 +46,7 @@ __all__ = [  # noqa: RUF022
     "GatheringFeed", "Moments", "choose_device", "engine_of", "host_batches",
     # What the commands show.
     "NoDefaultError", "diagnose", "files_of", "inspection", "installed", "layout_of",
-    "progress_bar",
+    "atom_cache", "paths", "progress_bar",
 ]  # fmt: skip
 
 

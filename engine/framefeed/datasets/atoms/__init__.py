@@ -1,0 +1,1 @@
+"""Atomistic data: `open_atoms`, its readers and its cache, and neighbour lists."""

@@ -1,0 +1,1 @@
+"""Names in any store, as `os.path` has them for local files."""
