@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from framefeed.base.dtypes import Array, Element, Ints, Shape, size_of
 from framefeed.datasets.contents import Contents
 from framefeed.datasets.dataset import Dataset, contents
+from framefeed.datasets.ragged import flat_columns
 from framefeed.datasets.runs import conversion
+from framefeed.formats.arrays import StoredArray
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, Run, column_of
 from framefeed.read.sources import Decoder, Memory, immovable
@@ -33,23 +33,9 @@ def decoded_column(decoder: Decoder, frames: int, shape: Shape, dtype: str) -> C
 
 
 def ragged_columns(arrays: Mapping[str, tuple[Array, str, str]], starts: Ints) -> dict[str, Column]:
-    """Frame `i` is rows `starts[i]` to `starts[i + 1]` of an array, with a stored and final type.
-
-    There is a run for each length, whose frame `i` is the window of that many rows from row `i`. So
-    a frame costs one entry of an index that the columns share, and not a run of each.
-    """
-    lengths, kinds = np.unique(np.diff(starts), return_inverse=True)
-    windows, columns = int(starts[-1]) + 1, {}
-    index = kinds * windows + starts[:-1]
-    for name, (array, stored, dtype) in arrays.items():
-        source, recipe, row = (
-            Memory(name, immovable(array)),
-            conversion(Element(stored), dtype),
-            array[:1].nbytes,
-        )
-        runs = (
-            Run(windows, source, (n, *array.shape[1:]), recipe, 0, row if n else 0, n * row)
-            for n in lengths.tolist()
-        )
-        columns[name] = column_of(runs, index=index)
-    return columns
+    """`flat_columns` of contiguous arrays in memory, each with its stored and its final type."""
+    stored = {
+        name: StoredArray(name, a.shape, a.dtype, Memory(name, immovable(a)), known_as=known_as)
+        for name, (a, known_as, _) in arrays.items()
+    }
+    return flat_columns(stored, starts, {name: dtype for name, (*_, dtype) in arrays.items()})

@@ -4,16 +4,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from torch.utils.data import Subset
 
 from framefeed.base.dtypes import Element, carrier
 from framefeed.base.errors import DataError
 from framefeed.datasets.contents import ATOM, Contents, Numbering, is_atomistic
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.fields import common_type
+from framefeed.datasets.texts import join_texts
 from framefeed.ops import Cast
 from framefeed.ops.stages import Rows
 from framefeed.order.membership import Membership
-from framefeed.plan.column import Column, Run, column_of, join
+from framefeed.plan.column import Column, Run, column_of, join_fields
+from framefeed.plan.spec import FRAME_INDEX
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
@@ -22,7 +25,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
 
     DeePMD datasets may differ in their labels: what one lacks is zero there, and so is its flag.
     """
-    if isinstance(datasets, Dataset):
+    if isinstance(datasets, Dataset | Subset):
         raise TypeError("concat takes a list of datasets.")
     members = [contents(dataset) for dataset in datasets]
     if not members:
@@ -37,18 +40,26 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
             f"{list(second)}. Open both with the same type_map."
         )
     fields = dict.fromkeys(name for member in members for name in member.columns)
+    pieces = {name: _pieces(members, name) for name in fields}
+    numbers, total = _numbers(members)
+    has_subsets = any(member.numbering is not None for member in members)
+    columns = join_fields(pieces | ({FRAME_INDEX: numbers} if has_subsets else {}))
+    numbering = Numbering(columns.pop(FRAME_INDEX), total) if has_subsets else None
+    units = {member.units for member in members}
     named = [member.names for member in members if member.names is not None]
     return Dataset(
         Contents(
-            {name: _joined(members, name) for name in fields},
+            columns,
             tuple(_name(member) for member in members),
             Membership.from_lengths([len(member) for member in members]),
             type_map=next(iter(type_maps), None),
             names=tuple(name for names in named for name in names)
             if len(named) == len(members)
             else None,
-            numbering=_numbering(members),
+            numbering=numbering,
             scan_shape=members[0].scan_shape if len(members) == 1 else None,
+            texts=join_texts([(member.texts, len(member)) for member in members]),
+            units=units.pop() if len(units) == 1 else None,
         )
     )
 
@@ -62,20 +73,19 @@ def _label(members: Sequence[Contents], number: int) -> str:
     return f"dataset {number} ({_name(members[number])})"
 
 
-def _numbering(members: Sequence[Contents]) -> Numbering | None:
+def _numbers(members: Sequence[Contents]) -> tuple[list[Column], int]:
     """Frames' numbers in the concatenation of the datasets that the members are subsets of."""
-    if all(member.numbering is None for member in members):
-        return None
     columns, before = [], 0
     for column, total in (member.numbering or Numbering.of(len(member)) for member in members):
         runs = column.runs.copy()
         runs["offset"] += before
         columns.append(replace(column, runs=runs))
         before += total
-    return Numbering(join(columns), before)
+    return columns, before
 
 
-def _joined(members: Sequence[Contents], field: str) -> Column:
+def _pieces(members: Sequence[Contents], field: str) -> list[Column]:
+    """The field in each member, ready to be joined."""
     having = [number for number, member in enumerate(members) if field in member.columns]
     # A member with no frames has no say in the type or the shape.
     having = [number for number in having if len(members[number])] or having[:1]
@@ -101,7 +111,7 @@ def _joined(members: Sequence[Contents], field: str) -> Column:
                 f"but {column.shape} in {_label(members, number)}."
             )
         columns.append(column if column.dtype == dtype else column.transformed(Cast(dtype), field))
-    return replace(join(columns), axis=model.axis, fill=model.fill)
+    return [replace(column, axis=model.axis, fill=model.fill) for column in columns]
 
 
 def _zeros(member: Contents, field: str, other: Contents) -> Column | None:

@@ -9,9 +9,10 @@ import numpy as np
 
 from framefeed.base.dtypes import Element, Ints, Shape
 from framefeed.base.errors import did_you_mean
+from framefeed.datasets.texts import Texts, select_texts
 from framefeed.ops.stages import Rows
 from framefeed.order.membership import Membership
-from framefeed.plan.column import Column, Run, column_of
+from framefeed.plan.column import Column, Run, column_of, index_type
 from framefeed.plan.selection import select, sliced_starts
 from framefeed.plan.spec import FRAME_INDEX
 from framefeed.read.sources import Resident
@@ -48,6 +49,10 @@ class Contents:
     """None unless a subset has been taken."""
     scan_shape: Shape | None = None
     """The axes that counted the frames before any subset, if there were several."""
+    texts: Mapping[str, Column] = Texts({})
+    """Ragged UTF-8 bytes by key, empty where a frame has none. `Texts` makes them on demand."""
+    units: str | None = None
+    """In words, where the format fixes them."""
 
     def __post_init__(self) -> None:
         if not callable(self.source):
@@ -76,6 +81,8 @@ class Contents:
 
     def subset(self, frames: range | Ints) -> "Contents":
         numbering = self.numbering or Numbering.of(len(self))
+        if not isinstance(frames, range):
+            frames = frames.astype(index_type(len(self)), copy=False)
         columns = select({**self.columns, FRAME_INDEX: numbering.column}, frames)
         starts, ids = self.membership
         if isinstance(frames, range):
@@ -83,13 +90,14 @@ class Contents:
             filled = np.flatnonzero(np.diff(starts))
             firsts, ids = Membership.from_frames(ids[filled])
             membership = Membership(np.append(starts[filled], len(frames))[firsts], ids)
+        elif len(ids) == 1 and len(frames):
+            membership = Membership(np.array([0, len(frames)]), ids)
         else:
             membership = Membership.from_frames(self.membership.of(frames))
         names = self.names and tuple(map(self.names.__getitem__, frames))
         numbering = numbering._replace(column=columns.pop(FRAME_INDEX))
-        return replace(
-            self, source=columns, membership=membership, names=names, numbering=numbering
-        )
+        picked = replace(self, source=columns, membership=membership, numbering=numbering)
+        return replace(picked, names=names, texts=select_texts(self.texts, frames))
 
     def sized_field(self) -> str | None:
         """The field whose first axis is a frame's size: atoms, else the first that varies."""

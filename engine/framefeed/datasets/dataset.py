@@ -9,18 +9,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import Subset
 
-from framefeed.base.dtypes import Ints, torch_dtype
-from framefeed.base.errors import DataError
+from framefeed.base.dtypes import Array, Ints, torch_dtype
+from framefeed.base.errors import DataError, did_you_mean
 from framefeed.base.indices import as_array, frame_numbers, selection
 from framefeed.base.threads import ALONE
 from framefeed.datasets.contents import Contents, Numbering, is_atomistic
 from framefeed.datasets.fields import open_fields
 from framefeed.datasets.names import Names
+from framefeed.datasets.splitting import split_frames
+from framefeed.datasets.texts import strings_of
 from framefeed.devices.cpu.executor import CpuExecutor
 from framefeed.ops import Op
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
+from framefeed.plan.column import Column
 from framefeed.plan.spec import BatchSpec
 
 
@@ -106,6 +110,17 @@ class Dataset:
     def _names(self) -> Names:
         return Names(self._contents.names or ())
 
+    def metadata(self, key: str) -> Array:
+        """A text value, such as `config_type`, for every frame: an array of str, empty where a
+        frame has none."""
+        texts = self._contents.texts
+        if key in texts:
+            return strings_of(texts[key])
+        advice = did_you_mean(key, texts) if texts else "It has no text values at all."
+        if key in self._contents.columns:
+            advice = "That is a field, which batches hold."
+        raise ValueError(f"The dataset has no text value {key!r}. {advice}")
+
     def sizes(self, indices: Any) -> Ints:
         """The atoms in each of these frames, or else the length of the first field that varies."""
         return self._per_frame(
@@ -144,6 +159,14 @@ class Dataset:
             return Dataset(self._contents.subset(span))
         return Dataset(self._contents.subset(selection(indices, len(self))))
 
+    def split(self, sizes: Sequence[float], *, seed: int = 0) -> list["Dataset"]:
+        """Disjoint random subsets that cover the dataset. `sizes` are counts or fractions.
+
+        Within each, frames keep their order. The choice depends only on the length and arguments.
+        """
+        sides = split_frames(len(self), sizes, seed)
+        return [Dataset(self._contents.subset(frames)) for frames in sides]
+
     def with_fields(self, sources: Mapping[str, Any]) -> "Dataset":
         """A dataset with more fields. Each source is as for `open_frames`, or a one-field
         dataset."""
@@ -155,10 +178,11 @@ class Dataset:
         for name, source in sources.items():
             if name in columns:
                 raise ValueError(f"The dataset already has a field called {name!r}.")
-            if isinstance(source, Dataset):
-                if len(source.fields) != 1:
+            if isinstance(source, Dataset | Subset):
+                given = contents(source)
+                if len(given.columns) != 1:
                     raise ValueError(f"The dataset given for {name!r} must have exactly one field.")
-                (column,), label = source._contents.columns.values(), source.parts[0].name
+                (column,), label = given.columns.values(), given.part_names[0]
             else:
                 opened = open_fields({name: source}, frames=len(self))[name]
                 column, label = opened.column, opened.label
@@ -167,7 +191,7 @@ class Dataset:
                     f"Field {name!r} ({label}) has {len(column):,} frames, but the dataset has "
                     f"{len(self):,}. To label a subset, attach the field first."
                 )
-            columns[name] = replace(column, axis=None) if is_atomistic(columns) else column
+            columns[name] = _beside_atoms(column) if is_atomistic(columns) else column
         return Dataset(replace(self._contents, source=columns))
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
@@ -203,11 +227,25 @@ class Dataset:
         ]
 
 
-def contents(dataset: Dataset) -> Contents:
+def _beside_atoms(column: Column) -> Column:
+    """An attached field is a value of the whole frame, unless it has lengths of its own."""
+    return replace(column, axis="" if column.ragged or column.shape[:1] == (None,) else None)
+
+
+def contents(dataset: Dataset | Subset[Any]) -> Contents:
+    return as_dataset(dataset)._contents
+
+
+def as_dataset(dataset: Any) -> Dataset:
+    """The dataset itself, or the frames that torch's `Subset` of one picks."""
+    # A subclass with its own `__getitem__` may change the frames, which a subset would not.
+    if isinstance(dataset, Subset) and type(dataset).__getitem__ is Subset.__getitem__:
+        inner, indices = as_dataset(dataset.dataset), dataset.indices
+        is_span = isinstance(indices, range)
+        return inner.subset(indices if is_span else frame_numbers(indices, len(inner)))
     if not isinstance(dataset, Dataset):
         raise TypeError(
             f"Expected a framefeed Dataset, not {type(dataset).__name__}. Open files or arrays "
-            "with "
-            "ff.open_frames, and wrap other readers in ff.from_reader."
+            "with ff.open_frames, and wrap other readers in ff.from_reader."
         )
-    return dataset._contents
+    return dataset

@@ -10,10 +10,11 @@ import numpy as np
 from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Shape, stored_element
 from framefeed.base.errors import DataError, did_you_mean, whole_number
 from framefeed.base.warn import warn
+from framefeed.datasets.ragged import Ragged, flat_columns
 from framefeed.datasets.runs import conversion, frame_runs, warn_if_slow
 from framefeed.formats.address import stored_arrays
 from framefeed.formats.arrays import StoredArray, require_frame, require_length
-from framefeed.plan.column import Column, column_of
+from framefeed.plan.column import Column, column_of, join
 
 
 class OpenField(NamedTuple):
@@ -64,6 +65,10 @@ def open_fields(
         ndim, last, stored = (
             v.get(name) if isinstance(v, Mapping) else v for v in options.values()
         )
+        items = source if isinstance(source, list | tuple) else [source]
+        if any(isinstance(item, Ragged) for item in items):
+            fields[name] = _open_ragged(name, items, ndim, last, stored)
+            continue
         arrays = stored_arrays(source, repr(name))
         if frames is not None and len(arrays) == 1:
             ndim = _fitting_ndim(arrays[0], frames)
@@ -83,6 +88,29 @@ def open_fields(
         fields[name] = OpenField(column_of(runs), names, lengths, _scan_shape(arrays, axes))
     warn_if_slow(every_run)
     return fields
+
+
+def _open_ragged(
+    name: str, sources: Sequence[Any], frame_ndim: Any, frames_last: Any, stored_dtype: Any
+) -> OpenField:
+    if not all(isinstance(source, Ragged) for source in sources):
+        raise TypeError(f"The list of sources for {name!r} mixes ff.Ragged with other kinds.")
+    opened = [source.opened(repr(name)) for source in sources]
+    arrays = [array._replace(known_as=stored_dtype or array.known_as) for array, _ in opened]
+    if frames_last or frame_ndim not in (None, len(arrays[0].shape)):
+        raise ValueError(
+            f"The offsets of {name!r} say what a frame is, so frame_ndim and frames_last do not "
+            "apply to it. Give them as dicts of the other fields."
+        )
+    lengths = [len(starts) - 1 for _, starts in opened]
+    axes = [_Axes((n,), a.shape, False) for n, a in zip(lengths, arrays, strict=True)]
+    _require_joinable(arrays, axes)
+    dtype = common_type(stored_element(a.dtype, a.name, a.known_as).name for a in arrays)
+    columns = [
+        flat_columns({name: array}, starts, {name: dtype})[name]
+        for array, (_, starts) in zip(arrays, opened, strict=True)
+    ]
+    return OpenField(join(columns), [array.name for array in arrays], lengths, None)
 
 
 def common_type(dtypes: Iterable[str]) -> str:

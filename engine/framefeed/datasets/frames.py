@@ -19,9 +19,10 @@ def open_frames(
 ) -> Dataset:
     """Open arrays as frames, reading only their headers.
 
-    `source` is a path, a glob, an `ff.Raw`, an array, anything with `shape`, `dtype` and array
-    indexing, a list of these (joined end to end), or a dict of field name to any of these. The lone
-    field is called `frames`. `file.npz#member` and `file.h5#/path` address a member.
+    `source` is a path, a glob, an `ff.Raw`, an `ff.Ragged`, an array, anything with `shape`,
+    `dtype` and array indexing, a list of these (joined end to end), or a dict of field name to any
+    of these. The lone field is called `frames`. `file.npz#member` and `file.h5#/path` address a
+    member.
 
     Axis 0 counts frames, or the last axis with `frames_last`. If `frame_ndim` says how many axes
     one frame has, all the others count frames, in C order. `stored_dtype` names a type that was

@@ -2,6 +2,7 @@
 
 import glob
 import os
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -59,7 +60,7 @@ def _array_behind(source: object) -> StoredArray | None:
 
 def storage_of(column: Column) -> dict[str, Any]:
     """How a field is stored, as JSON."""
-    frames, runs = np.diff(column.starts), column.runs
+    frames, runs = column.frames_by_run(), column.runs
     stored = runs["source"] != CONSTANTS
     lengths = [shape[0] for shape in column.shapes if shape]
     absent = np.array([shape is None for shape in column.shapes])[runs["shape"]]
@@ -107,7 +108,10 @@ def members_at(address: str) -> dict[str, Shape]:
 def place_of(column: Column, frame: int) -> tuple[str | None, int]:
     """A frame's file, and its number within that, which is where a user will look."""
     run, sources = int(column.run_of(np.array([frame]))[0]), column.runs["source"]
-    return column.source_name(run), frame - int(column.starts[np.argmax(sources == sources[run])])
+    first = int(column.starts[np.argmax(sources == sources[run])])
+    if column.index is not None:  # A ragged file's entries all lie between those of its neighbours.
+        first = bisect_left(column.index, first)
+    return column.source_name(run), frame - first
 
 
 def gaps_in(dataset: Dataset) -> Iterator[str]:

@@ -1,7 +1,162 @@
-"""Flat values with offsets."""
+"""Flat values with offsets, as columns.
 
+Such a column has a run for each length that occurs, whose frame `i` is the window of that many rows
+from row `i`. A frame then costs one entry of an index, which all fields with these offsets share.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 
-def Ragged(*arguments: Any, **options: Any) -> Any:
-    raise NotImplementedError
+from framefeed.base.dtypes import Ints, stored_element
+from framefeed.base.errors import DataError
+from framefeed.base.warn import warn
+from framefeed.datasets.runs import conversion, empty_run, frame_runs, row_run
+from framefeed.datasets.values import ValueReader
+from framefeed.datasets.windows import BlockWindows, Windows
+from framefeed.formats.address import stored_arrays
+from framefeed.formats.arrays import MAX_ELEMENTS, StoredArray, require_frame
+from framefeed.formats.blocks.frames import Blocked
+from framefeed.ops.stages import Recipe
+from framefeed.plan.column import Column, Run, column_of
+from framefeed.read.sources import Memory
+from framefeed.read.stores import File
+
+_LONGEST_TABULATED = 1 << 20
+_STEP = 1 << 16
+_OFFSETS = "Offsets are a 0 and then the running total of the frames' lengths."
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """A source whose frame `i` is `values[offsets[i]:offsets[i + 1]]`. Each is an array or a path.
+
+    The offsets are read when the dataset is opened. The values stay where they are.
+    """
+
+    values: Any
+    offsets: Any
+
+    def opened(self, label: str) -> tuple[StoredArray, Ints]:
+        """The values, and the offsets in memory."""
+        values = _lone_array(self.values, f"{label}.values")
+        given = np.asarray(self.offsets) if _is_numbers(self.offsets) else self.offsets
+        starts = read_starts(_lone_array(given, f"{label}.offsets"))
+        _require_within(values, starts)
+        if starts[0] or starts[-1] < values.shape[0]:
+            warn(
+                f"The offsets of {values.name} run from {starts[0]:,} to {starts[-1]:,}, so some "
+                f"of its {values.shape[0]:,} rows are in no frame. {_OFFSETS}"
+            )
+        return values, starts
+
+
+def _is_numbers(source: Any) -> bool:
+    return isinstance(source, list | tuple | range) and all(map(np.isreal, source[:1]))
+
+
+def _lone_array(source: Any, label: str) -> StoredArray:
+    array, *others = stored_arrays(source, label)
+    if others:
+        raise ValueError(
+            f"ff.Ragged takes one array for {label}, but {array.name} is one of {len(others) + 1}. "
+            "Pass a list with an ff.Ragged for each pair of values and offsets."
+        )
+    return array
+
+
+def read_starts(array: StoredArray) -> Ints:
+    """An array of offsets, in memory."""
+    if array.dtype.kind not in "iu" or len(array.shape) != 1 or not array.size:
+        raise DataError(
+            f"{array.name} holds {array.dtype} of shape {array.shape}, but a flat list of "
+            f"integers was expected. {_OFFSETS}"
+        )
+    recipe = conversion(stored_element(array.dtype, array.name, None), "int64")
+    whole = column_of(frame_runs(array, (), array.shape, False, recipe))
+    return ValueReader(whole).read(np.zeros(1, np.int64))
+
+
+def flat_columns(
+    arrays: Mapping[str, StoredArray],
+    starts: Ints,
+    dtypes: Mapping[str, str] | None = None,
+    axis: str = "",
+) -> dict[str, Column]:
+    """Columns with one index, whose frame `i` is rows `starts[i]` to `starts[i + 1]` of an array.
+
+    `dtypes` names the types to deliver, where they are not those stored. With an `axis`, the fields
+    share `<axis>_ptr` or `<axis>_mask`. `starts` is checked, and not kept.
+    """
+    if not arrays:
+        return {}
+    for array in arrays.values():
+        _require_within(array, starts)
+    places = int(starts[-1]) + 1
+    lengths, index = _numbered_windows(starts, places, next(iter(arrays.values())).name)
+    columns = {}
+    for name, array in arrays.items():
+        element = stored_element(array.dtype, array.name, array.known_as)
+        recipe = conversion(element, (dtypes or {}).get(name, element.name))
+        runs = _window_runs(array, lengths, places, recipe)
+        columns[name] = replace(column_of(runs), index=index, axis=axis, ragged=True)
+    return columns
+
+
+def _require_within(array: StoredArray, starts: Ints) -> None:
+    if not array.shape:
+        raise DataError(f"{array.name} holds a single number, so it has no rows to cut up.")
+    if starts[0] < 0 or starts[-1] > array.shape[0]:
+        raise DataError(
+            f"The offsets of {array.name} run from {starts[0]:,} to {starts[-1]:,}, but it has "
+            f"{array.shape[0]:,} rows. {_OFFSETS}"
+        )
+
+
+def _numbered_windows(starts: Ints, places: int, name: str) -> tuple[Ints, Ints]:
+    """The lengths that occur, longest first, and each frame's number among the runs of those."""
+    if (falls := starts[1:] < starts[:-1]).any():
+        frame = int(falls.argmax())
+        raise DataError(
+            f"The offsets of {name} fall from {starts[frame]:,} to {starts[frame + 1]:,} at frame "
+            f"{frame:,}. {_OFFSETS}"
+        )
+    index = np.subtract(starts[1:], starts[:-1], dtype=np.int64)
+    longest = int(index.max(initial=0))
+    if longest > _LONGEST_TABULATED:
+        lengths, index = np.unique(index, return_inverse=True)
+        kinds = np.arange(len(lengths))
+    else:  # Counting takes a tenth of the time of sorting.
+        occurs = np.bincount(index) > 0 if len(index) else np.ones(1, np.bool_)
+        lengths, kinds = np.flatnonzero(occurs), np.cumsum(occurs) - 1
+    if len(lengths) * places > MAX_ELEMENTS:
+        raise DataError(
+            f"{name} has {places - 1:,} rows in frames of {len(lengths):,} different lengths, and "
+            "the limit on their product is 2**56."
+        )
+    firsts = (len(lengths) - 1 - kinds) * places
+    for first in range(0, len(index), _STEP):  # In place, so that no second table is ever held.
+        piece = slice(first, min(first + _STEP, len(index)))
+        np.add(firsts[index[piece]], starts[piece], out=index[piece])
+    return lengths[::-1], index
+
+
+def _window_runs(array: StoredArray, lengths: Ints, places: int, recipe: Recipe) -> Iterator[Run]:
+    tail = array.shape[1:]
+    require_frame(array.name, (int(lengths[0]), *tail))
+    if array.gap:
+        raise ValueError(f"{array.name} has gaps between its rows, so it cannot be ragged.")
+    row = row_run(array, recipe)
+    source, step = row.source, 0
+    if not isinstance(source, File | Memory | np.ndarray):
+        kind = BlockWindows if isinstance(source, Blocked) else Windows
+        source, step = kind(array, source, lengths, places), places
+    for number, length in enumerate(lengths.tolist()):
+        shape, offset = (length, *tail), row.offset + number * step
+        if math.prod(shape):
+            yield Run(places, source, shape, recipe, offset, row.stride, length * row.nbytes)
+        else:
+            yield empty_run(places, shape, recipe)

@@ -37,7 +37,12 @@ def conversion(element: Element, dtype: str) -> Recipe:
 
 def absent_run(frames: int, dtype: str) -> Run:
     """Frames that lack a field."""
-    return Run(frames, _NOTHING, None, conversion(Element(dtype), dtype))
+    return empty_run(frames, None, conversion(Element(dtype), dtype))
+
+
+def empty_run(frames: int, shape: Shape | None, recipe: Recipe) -> Run:
+    """Frames with nothing to read."""
+    return Run(frames, _NOTHING, shape, recipe)
 
 
 def frame_runs(
@@ -47,7 +52,7 @@ def frame_runs(
     total, nbytes = math.prod(counts), math.prod(frame) * array.dtype.itemsize
     holder = array.holder
     if not total or not nbytes:
-        return [Run(total, _NOTHING, frame, recipe)]
+        return [empty_run(total, frame, recipe)]
     if isinstance(holder, Memory) and frames_last:
         array = array._replace(holder=Strided(holder))
     elif isinstance(holder, File | Memory | ByteStore):
@@ -130,6 +135,15 @@ def _fortran_map(frame: Shape) -> Array:
     return np.arange(math.prod(frame), dtype=np.int32).reshape(frame, order="F").ravel()
 
 
+def row_run(array: StoredArray, recipe: Recipe) -> Run:
+    """One run whose frames are the entries of the array's first axis."""
+    counts, row = array.shape[:1], array.shape[1:]
+    run, *others = frame_runs(array, counts, row, False, recipe)
+    if others:  # A virtual dataset.
+        return Run(counts[0], Indexed(array, counts, row, False), row, recipe, 0, 1, run.nbytes)
+    return run
+
+
 def reshaped_run(
     array: StoredArray,
     frames: int,
@@ -143,11 +157,7 @@ def reshaped_run(
     if isinstance(holder, File | Memory) and not array.fortran:
         return Run(frames, holder, shape, recipe, array.offset, nbytes, nbytes, index_map, aux)
     if array.shape[:1] == (frames,):
-        run, *others = frame_runs(array, (frames,), array.shape[1:], False, recipe)
-        if others:  # A virtual dataset.
-            source = Indexed(array, (frames,), array.shape[1:], False)
-            run = Run(frames, source, shape, recipe, 0, 1, nbytes)
-        return run._replace(shape=shape, index_map=index_map, aux=aux)
+        return row_run(array, recipe)._replace(shape=shape, index_map=index_map, aux=aux)
     kind = Interleaved if isinstance(holder, File) else Indexed
     regrouped = Regrouped(kind(array, (), array.shape, False), nbytes)
     return Run(frames, regrouped, shape, recipe, 0, 1, nbytes, index_map, aux)

@@ -37,7 +37,7 @@ class Plan:
         self._runs = np.empty((fields, len(frames)), np.int64)
         self.extents: Records = np.empty(self._runs.size, EXTENT)
         """Of each frame of the first field, then of the second, and so on."""
-        rows = stored[0][None] if len(stored) == 1 else np.array(stored)
+        rows = np.array(stored, np.int64)
         loops.locate(tables.fields, tables.starts, tables.runs, rows, self._runs, self.extents)
 
         self.before = np.zeros((fields, len(bounds)), np.int64)

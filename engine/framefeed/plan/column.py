@@ -1,6 +1,6 @@
 """A column: where each frame of one field is, and the recipe that turns it into values."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +18,17 @@ from framefeed.ops.stages import Recipe, Rows
 from framefeed.read.sources import Source
 
 _Key = TypeVar("_Key")
+_PIECE = 1 << 16
+
+
+def pieces(frames: int) -> Iterator[Ints]:
+    """The numbers of this many frames, a few at a time, so that a pass takes little memory."""
+    return (np.arange(at, min(at + _PIECE, frames)) for at in range(0, frames, _PIECE))
+
+
+def index_type(frames: int) -> type[np.signedinteger[Any]]:
+    """The type of an index into this many stored frames."""
+    return np.int32 if frames < 1 << 31 else np.int64
 
 
 class Run(NamedTuple):
@@ -50,7 +61,10 @@ class Column:
     recipes: tuple[Recipe, ...]
     constants: Array
     index: Ints | None = None
-    """The frame of the runs for each frame of the dataset, unless they are the same."""
+    """The frame of the runs for each frame of the dataset, unless they are the same.
+
+    It may be int32. Columns with the same frames share one, and whatever makes another keeps that.
+    """
     axis: str | None = ""
     """The name of the first axis where fields share it (`atom`); None if it is never collated."""
     fill: int = 0
@@ -58,6 +72,8 @@ class Column:
     """The field whose rows these values index, so that packing has to offset them."""
     ops: tuple[str, ...] = ()
     """What the user has asked for, in words."""
+    ragged: bool = False
+    """Whether it is cut by offsets, and so is packed and padded even where no lengths differ."""
 
     def __len__(self) -> int:
         return int(self.starts[-1]) if self.index is None else len(self.index)
@@ -74,6 +90,15 @@ class Column:
     def run_of(self, frames: Ints) -> Ints:
         stored = frames if self.index is None else self.index[frames]
         return np.searchsorted(self.starts, stored, side="right") - 1
+
+    def frames_by_run(self) -> Ints:
+        """How many of the column's frames each run holds."""
+        if self.index is None:
+            return np.diff(self.starts)
+        counts = np.zeros(len(self.runs), np.int64)
+        for frames in pieces(len(self)):
+            np.add.at(counts, self.run_of(frames), 1)
+        return counts
 
     def rows(self, frames: Ints) -> Ints:
         """The length of each frame's first axis: 1 for a scalar, 0 where the value is missing."""
@@ -230,21 +255,42 @@ def merge(columns: Sequence[Column], recipe_ids: Sequence[Sequence[int]]) -> Mer
 
 def join(columns: Sequence[Column]) -> Column:
     """Columns of one type, end to end."""
+    return _join(columns, {})
+
+
+def join_fields(fields: Mapping[_Key, Sequence[Column]]) -> dict[_Key, Column]:
+    """Join each field's columns. Fields that share an index in every member go on sharing one."""
+    indices: dict[object, Ints] = {}
+    return {key: _join(columns, indices) for key, columns in fields.items()}
+
+
+def _join(columns: Sequence[Column], indices: dict[object, Ints]) -> Column:
     columns = [column for column in columns if len(column)] or columns[:1]
     if len(columns) == 1:
         return columns[0]
     recipes: dict[Recipe, int] = {}
     merged = merge(columns, [[_id(recipes, r) for r in column.recipes] for column in columns])
+    if sum(int(column.starts[-1]) for column in columns) >= 1 << 63:
+        raise DataError("These fields are too large to join: the limit is 2**63 stored frames.")
     bases = np.cumsum([0, *(column.starts[-1] for column in columns)])
     placed = list(zip(columns, bases, strict=False))
     index = None
     if any(column.index is not None for column in columns):
-        require_memory(8 * sum(map(len, columns)), "Joining these subsets")
-        index = np.concatenate(
-            [base + (np.arange(len(c)) if c.index is None else c.index) for c, base in placed]
-        )
+        key = tuple((id(column.index), int(column.starts[-1])) for column in columns)
+        if key not in indices:
+            indices[key] = _joined_index(columns, bases)
+        index = indices[key]
     starts = np.concatenate([*(base + column.starts[:-1] for column, base in placed), bases[-1:]])
     ops = columns[0].ops if len({c.ops for c in columns}) == 1 else ("ops that differ by part",)
-    return replace(
-        columns[0], ops=ops, starts=starts, recipes=tuple(recipes), index=index, **merged._asdict()
-    )
+    first = replace(columns[0], ops=ops, ragged=any(column.ragged for column in columns))
+    return replace(first, starts=starts, recipes=tuple(recipes), index=index, **merged._asdict())
+
+
+def _joined_index(columns: Sequence[Column], bases: Ints) -> Ints:
+    ends = np.cumsum([len(column) for column in columns])
+    require_memory(8 * int(ends[-1]), "Joining these subsets")
+    index: Ints = np.empty(ends[-1], index_type(bases[-1]))
+    for column, base, own in zip(columns, bases, np.split(index, ends[:-1]), strict=False):
+        own[:] = np.arange(len(column)) if column.index is None else column.index
+        own += base
+    return index

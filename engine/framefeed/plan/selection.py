@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from framefeed.base.dtypes import Ints
+from framefeed.base.dtypes import Array, Ints
 from framefeed.jit.records import CONSTANTS
 from framefeed.plan.column import Column
 
@@ -16,10 +16,11 @@ _Key = TypeVar("_Key")
 def select(columns: Mapping[_Key, Column], frames: range | Ints) -> dict[_Key, Column]:
     """The columns of these frames. Those that shared an index go on sharing one."""
     indices: dict[int, Ints] = {}
+    usage: dict[object, Array] = {}
     selected = {}
     for key, column in columns.items():
         if column.index is None and isinstance(frames, range):
-            selected[key] = _without_unused_runs(_sliced(column, frames))
+            selected[key] = _without_unused_runs(_sliced(column, frames), {})
             continue
         if id(column.index) not in indices:
             if isinstance(frames, range):
@@ -27,7 +28,8 @@ def select(columns: Mapping[_Key, Column], frames: range | Ints) -> dict[_Key, C
             else:
                 index = frames if column.index is None else column.index[frames]
             indices[id(column.index)] = index
-        selected[key] = _without_unused_runs(replace(column, index=indices[id(column.index)]))
+        picked = replace(column, index=indices[id(column.index)])
+        selected[key] = _without_unused_runs(picked, usage)
     return selected
 
 
@@ -52,18 +54,18 @@ def _sliced(column: Column, span: range) -> Column:
     return replace(column, starts=starts, runs=runs)
 
 
-def _without_unused_runs(column: Column) -> Column:
+def _without_unused_runs(column: Column, usage: dict[object, Array]) -> Column:
     """Drop the runs and sources that hold no frame. Stored frames keep their numbers.
 
     Shapes and flags stay, as they decide the keys of batches, which a subset must not change.
+    `usage` spares a second pass over an index that another column shares.
     """
     if len(column.runs) == 1 or (column.sources == (None,) and not column.shape):
         return column
-    if column.index is None:
-        used = np.diff(column.starts) > 0
-    else:
-        used = np.zeros(len(column.runs), np.bool_)
-        used[np.searchsorted(column.starts, column.index, side="right") - 1] = True
+    key = id(column.index), column.starts.tobytes()
+    if key not in usage:
+        usage[key] = column.frames_by_run() > 0
+    used = usage[key]
     kept = np.flatnonzero(used) if used.any() else np.zeros(1, np.int64)
     runs, starts = column.runs.take(kept), np.append(column.starts[kept], column.starts[-1])
     runs["offset"][0] -= starts[0] * runs["stride"][0]
