@@ -1,0 +1,87 @@
+"""ASE's trajectories: a JSON text for each frame, which points to the frame's arrays."""
+
+import math
+import os
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from framefeed.base.errors import DataError
+from framefeed.datasets.atoms.readers.ase_json import decode, split_results
+from framefeed.datasets.atoms.readers.ranges import Ranges
+from framefeed.datasets.atoms.readers.records import Record, blaming, gathered
+from framefeed.datasets.atoms.table import Table
+
+UNITS: str | None = "Å, eV"
+
+_HEADER = struct.Struct("<8s16sqqq")
+_FROM_FIRST_FRAME = ("numbers", "pbc", "masses", "constraints")
+# Beside the positions these two are what a calculation starts from. Its results have their names.
+_NAMES = {key: key for key in ("positions", "masses", "momenta", "tags", "constraints")}
+_NAMES |= {"magmoms": "initial_magmoms", "charges": "initial_charges"}
+
+
+def recognises(path: str) -> bool:
+    return path.lower().endswith(".traj") and not os.path.isdir(path)
+
+
+def tables(path: str, name: str, threads: int) -> Iterator[Table]:
+    with Ranges(path) as file:
+        count, index = _header(file, name)
+
+        def frame(number: int) -> dict[str, Any]:
+            start = file.integer(index + 8 * number)
+            values = decode(file.at(start + 8, file.integer(start)).decode())
+            return _with_arrays(file, values, "<" if values.get("_little_endian", True) else ">")
+
+        with blaming(name, "frame 0"):
+            first = frame(0) if count else {}
+        shared = {key: first[key] for key in _FROM_FIRST_FRAME if key in first}
+        yield from gathered(name, "frame", range(count), count, lambda i: _record(frame(i), shared))
+
+
+def _header(file: Ranges, name: str) -> tuple[int, int]:
+    """The number of frames, and where the list of their positions in the file starts."""
+    with blaming(name, "its header"):
+        magic, tag, _, count, index = _HEADER.unpack(file.at(0, _HEADER.size))
+        known = magic in (b"- of Ulm", b"AFFormat") and tag.rstrip() == b"ASE-Trajectory"
+        if known and count < 0:
+            raise ValueError(f"it counts {count:,} frames")
+    if magic == b"PickleTr":
+        raise DataError(
+            f"{name} is a trajectory of pickles, which are never loaded. Convert it with the "
+            "release of ASE that wrote it."
+        )
+    if not known:
+        raise DataError(f"{name} is no ASE trajectory: it starts with {magic + tag!r}.")
+    return count, index
+
+
+def _with_arrays(file: Ranges, values: dict[str, Any], order: str) -> dict[str, Any]:
+    """Read what the keys that end in a full stop point to: an array, or more such keys."""
+    whole = {}
+    for key, value in values.items():
+        if key[-1:] != ".":
+            whole[key] = value
+        elif "ndarray" in value:
+            shape, type_name, start = value["ndarray"]
+            dtype = np.dtype(type_name).newbyteorder(order)
+            stored = file.at(start, math.prod(shape) * dtype.itemsize)
+            whole[key[:-1]] = np.frombuffer(stored, dtype).reshape(shape)
+        else:
+            whole[key[:-1]] = _with_arrays(file, value, order)
+    return whole
+
+
+def _record(frame: dict[str, Any], shared: dict[str, Any]) -> Record:
+    if "numbers" not in frame:
+        frame |= shared
+    values = frame.get("calculator", {})
+    values.pop("name", None)
+    values.pop("parameters", None)
+    values |= {new: frame[key] for key, new in _NAMES.items() if key in frame}
+    per_atom, others = split_results(frame["numbers"], values)
+    groups = {"calculator": others, "info": frame.get("info")}
+    return Record(per_atom, frame["cell"], frame["pbc"], groups)

@@ -1,0 +1,96 @@
+"""DeePMD's LMDB: a folder with data.mdb, which holds one msgpack map for each frame."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from framefeed.base.dtypes import Array, Ints
+from framefeed.base.errors import DataError
+from framefeed.base.optional import require
+from framefeed.datasets.atoms.elements import SYMBOLS
+from framefeed.datasets.atoms.readers.lmdb_tree import Tree
+from framefeed.datasets.atoms.readers.ranges import Ranges
+from framefeed.datasets.atoms.readers.records import Record, blaming, gathered
+from framefeed.datasets.atoms.table import Table
+
+UNITS: str | None = "Å, eV"
+
+_USUAL_NAMES = {"coords": "positions", "coord": "positions", "cells": "cell", "box": "cell"}
+_USUAL_NAMES |= {"energies": "energy", "force": "forces", "virials": "virial"}
+_USUAL_NAMES |= {"atype": "atom_types"}
+_BOOKKEEPING = ("atom_numbs", "atom_names", "orig")
+_VECTORS = ("positions", "forces", "spin", "force_mag")
+_SHAPES = {"energy": (), "virial": (3, 3)}
+_PBC = np.zeros(3, bool), np.ones(3, bool)
+
+
+def recognises(path: str) -> bool:
+    return os.path.basename(path) == "data.mdb" or os.path.isfile(f"{path}/data.mdb")
+
+
+def tables(path: str, name: str, threads: int) -> Iterator[Table]:
+    unpack = require("msgpack").unpackb
+    with Ranges(f"{path}/data.mdb" if os.path.isdir(path) else path) as file:
+        with blaming(name, "its metadata"):
+            tree = Tree(file)
+            stored = tree.get(b"__metadata__")
+        if stored is None:
+            raise DataError(f"{name} is an LMDB, but not DeePMD's: it has no key __metadata__.")
+        with blaming(name, "its metadata"):
+            metadata = unpack(stored)
+            frames, style = range(metadata["nframes"]), metadata.get("frame_idx_fmt", "012d")
+            if not re.fullmatch(r"\d{0,3}d?", style):
+                raise ValueError(f"frames cannot be numbered as {style!r}")
+            names = [str(element) for element in metadata.get("type_map") or ()]
+        del metadata, stored  # They may list every frame.
+        numbers = _atomic_numbers(names, name)
+
+        def read(frame: int) -> Record:
+            return _record(unpack(tree[format(frame, style).encode()]), numbers)
+
+        yield from gathered(name, "frame", frames, len(frames), read)
+
+
+def _atomic_numbers(names: list[str], name: str) -> Ints:
+    """The number of each type, and then 0, for virtual atoms."""
+    unknown = [element for element in names if element.capitalize() not in SYMBOLS]
+    if unknown or not names:
+        found = f"has {', '.join(unknown[:8])} in its type_map" if names else "has no type_map"
+        raise DataError(f"{name} {found}, so its atoms have no atomic numbers.")
+    return np.array([SYMBOLS.index(element.capitalize()) for element in names] + [0])
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, dict) and len(value) <= 5:
+        value = {key.decode() if isinstance(key, bytes) else key: v for key, v in value.items()}
+        if "data" in value and "type" in value:
+            return np.frombuffer(value["data"], value["type"]).reshape(value.get("shape", -1))
+    return value
+
+
+def _record(frame: dict[str, Any], numbers: Ints) -> Record:
+    values = {
+        _USUAL_NAMES.get(key, key): _decoded(value)
+        for key, value in frame.items()
+        if key not in _BOOKKEEPING
+    }
+    for flag in [key for key in values if key.startswith("find_")]:
+        if not values.pop(flag):  # The label is a filler.
+            label = flag.removeprefix("find_")
+            values.pop(_USUAL_NAMES.get(label, label), None)
+    types = values.pop("atom_types").reshape(-1)
+    if types.size and types.max() >= len(numbers) - 1:
+        raise ValueError(f"an atom has type {types.max()}, of {len(numbers) - 1} in the type_map")
+    per_atom: dict[str, Array] = {"atomic_numbers": numbers[np.maximum(types, -1, dtype=np.int64)]}
+    for key in _VECTORS:
+        if key in values:
+            per_atom[key] = values.pop(key).reshape(-1, 3)
+    for key, shape in _SHAPES.items():
+        if key in values:
+            values[key] = np.asarray(values[key], np.float64).reshape(shape)
+    cell = values.pop("cell").reshape(3, 3) if values.get("cell") is not None else None
+    periodic = cell is not None and bool(cell.any())
+    return Record(per_atom, cell, _PBC[periodic], {"frame": values})

@@ -1,0 +1,336 @@
+"""The readers of ASE's databases and trajectories and of DeePMD's LMDB, at the seam of tables."""
+
+import json
+import os
+import shutil
+import sqlite3
+import struct
+import zlib
+from contextlib import closing
+
+import lmdb
+import msgpack
+import numpy as np
+import pytest
+
+import framefeed as ff
+from framefeed.datasets.atoms.readers import ase_db, ase_lmdb, ase_traj, deepmd_lmdb
+
+READERS = (ase_db, ase_lmdb, ase_traj, deepmd_lmdb)
+ASE_FILES = ["10_mptraj_systems.db", "schnetpack_qm9.db", "HeAlO.traj", "alexandria.aselmdb"]
+
+
+def frames_of(path):
+    """A dict for each frame."""
+    (reader,) = (reader for reader in READERS if reader.recognises(str(path)))
+    frames, done = [], 0
+    for table in reader.tables(str(path), path.name, 2):
+        assert done < table.done <= 1
+        done, found = table.done, [{} for _ in table.counts]
+        for key, members, data, per_atom in table.values:
+            assert data.dtype in (np.float64, np.int64, np.bool_)
+            rows = np.split(data, np.cumsum(table.counts[members])[:-1]) if per_atom else data
+            for frame, row in zip(members, rows, strict=True):
+                assert key not in found[frame]
+                found[frame][key] = row
+        for key, texts in table.texts.items():
+            for frame, text in texts.items():
+                found[frame][key] = text
+        frames += found
+    return frames
+
+
+def assert_same(found, expected):
+    assert len(found) == len(expected)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.keys() == theirs.keys()
+        for key, value in theirs.items():
+            assert np.shape(ours[key]) == np.shape(value), key
+            np.testing.assert_array_equal(ours[key], value, err_msg=key)
+
+
+def read_by_ase(path):
+    import ase.db
+    import ase.io
+
+    if path.suffix == ".traj":
+        pairs = [(atoms, atoms.info) for atoms in ase.io.read(path, ":")]
+    else:
+        options = {"readonly": True} if path.suffix == ".aselmdb" else {}
+        database = ase.db.connect(path, use_lock_file=False, **options)
+        pairs = [(row.toatoms(), row.key_value_pairs | row.data) for row in database.select()]
+    return [values_of(atoms) | info for atoms, info in pairs]
+
+
+def values_of(atoms):
+    values = {"cell": atoms.cell.array, "pbc": atoms.pbc, **atoms.arrays}
+    values["atomic_numbers"] = values.pop("numbers")
+    return values | (atoms.calc.results if atoms.calc else {})
+
+
+def structures(count):
+    """Frames that differ in size, periodicity, labels and the types of their values."""
+    from ase import Atoms
+    from ase.calculators.singlepoint import SinglePointCalculator
+
+    random = np.random.default_rng(0)
+    for i in range(count):
+        n = 3 if i < 3 else int(random.integers(1, 40))
+        atoms = Atoms([8, 1, 1] if i < 3 else random.integers(1, 119, n), random.random((n, 3)))
+        if i % 4 == 3:
+            atoms.cell, atoms.pbc = random.normal(size=(3, 3)), random.random(3) < 0.5
+            atoms.set_tags(random.integers(-3, 3, n))
+            atoms.set_momenta(random.random((n, 3)))
+            atoms.set_masses(random.random(n))
+            atoms.set_initial_charges(random.random(n))
+            atoms.set_initial_magnetic_moments(random.random(n))
+        labels = {"energy": random.normal() * 1e5, "forces": random.normal(size=(n, 3)) * 1e-7}
+        labels |= {"stress": random.random(6), "magmoms": random.random(n), "magmom": 0.5}
+        labels |= {"charges": random.random(n), "dipole": random.random(3)}
+        kept = {key: value for key, value in labels.items() if random.random() < 0.7}
+        atoms.calc = SinglePointCalculator(atoms, **kept) if i % 7 else None
+        atoms.info = {"step": i if i % 2 else i / 2, "origin": f"café {i}", "good": i % 3 == 0}
+        atoms.info |= {"gap": np.inf if i % 5 else np.nan, "bonds": random.integers(9, size=(n, 2))}
+        atoms.info["single"] = random.random(2).astype(np.float32)
+        yield atoms
+
+
+def written_by_ase(path, frames):
+    import ase.db
+    import ase.io
+
+    if path.suffix == ".traj":
+        ase.io.write(path, list(frames))
+        return path
+    with ase.db.connect(path) as database:
+        for atoms in frames:
+            pairs = {k: v for k, v in atoms.info.items() if k in ("step", "origin", "good")}
+            database.write(atoms, pairs, data={k: atoms.info[k] for k in atoms.info.keys() - pairs})
+    return path
+
+
+def written_lmdb(path, items, **options):
+    with lmdb.open(str(path), 1 << 28, lock=False, **options) as env, env.begin(write=True) as txn:
+        for key, value in items.items():
+            txn.put(key.encode(), value)
+    return path
+
+
+def aselmdb(path, rows, **options):
+    items = {str(i): row for i, row in enumerate(rows, 1)} | {"nextid": len(rows) + 1}
+    packed = {key: zlib.compress(json.dumps(value).encode(), 0) for key, value in items.items()}
+    return written_lmdb(path, packed, subdir=False, **options)
+
+
+def deepmd(path, frames, **metadata):
+    def array(value):
+        return {"type": str(value.dtype), "shape": value.shape, "data": value.tobytes()}
+
+    items = {f"{i:012d}": frame for i, frame in enumerate(frames)}
+    items["__metadata__"] = {"nframes": len(frames), "type_map": ["O", "H"], **metadata}
+    return written_lmdb(path, {k: msgpack.packb(v, default=array) for k, v in items.items()})
+
+
+def copy_of(real_data, name, folder):
+    source = real_data / "atoms" / name
+    copy = shutil.copytree if source.is_dir() else shutil.copyfile
+    copy(source, folder / name)
+    stored = folder / name / "data.mdb" if source.is_dir() else folder / name
+    stored.chmod(0o644)
+    return folder / name, stored
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("name", ASE_FILES)
+def test_real_files_equal_ases_reading(name, real_data, tmp_path):
+    path, _ = copy_of(real_data, name, tmp_path)
+    assert_same(frames_of(path), read_by_ase(path))
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("suffix", [".db", ".traj", ".aselmdb"])
+def test_generated_files_equal_ases_reading(suffix, tmp_path):
+    path = written_by_ase(tmp_path / f"odd ?#% name{suffix}", structures(60))
+    assert_same(frames_of(path), read_by_ase(path))
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("suffix", [".db", ".traj", ".aselmdb"])
+def test_nested_repeated_and_irregular_values_are_kept(suffix, tmp_path):
+    from ase import Atoms
+    from ase.calculators.singlepoint import SinglePointCalculator
+    from ase.constraints import FixAtoms
+
+    atoms, spins = Atoms("H2", constraint=FixAtoms([0])), np.arange(6.0).reshape(2, 3)
+    atoms.calc = SinglePointCalculator(atoms, energy=1.0, forces=np.ones((2, 3)), magmoms=spins)
+    atoms.info = {"energy": 2.0, "cell": "big", "dft": {"gap": 3, "none": None}, "z": 1 + 2j}
+    atoms.info |= {"rings": [[1], [2, 3]], "huge": 2**70, "wave": np.array([1j, 2])}
+    frame, empty = frames_of(written_by_ase(tmp_path / f"a{suffix}", [atoms, Atoms()]))
+    part = "info" if suffix == ".traj" else "data"
+    assert "FixAtoms" in frame.pop("constraints")
+    expected = values_of(atoms) | {f"{part}.energy": 2.0, f"{part}.cell": "big", "dft.gap": 3}
+    expected |= {"z": [1, 2], "rings": "[[1], [2, 3]]", "huge": str(2**70)}
+    assert_same([frame, empty], [expected | {"wave": [[0, 1], [2, 0]]}, values_of(Atoms())])
+
+
+@pytest.mark.extras
+def test_deleted_rows_are_left_out(tmp_path):
+    import ase.db
+
+    path = written_by_ase(tmp_path / "a.db", structures(9))
+    ase.db.connect(path).delete([1, 4, 9])
+    assert [frame["origin"][-1] for frame in frames_of(path)] == list("124567")
+
+
+@pytest.mark.extras
+def test_deepmds_lmdb_equals_deepmds_reading_while_that_has_it_open(real_data):
+    from deepmd.dpmodel.utils.lmdb_data import LmdbDataReader
+
+    path = real_data / "atoms/water_training.lmdb"
+    reader = LmdbDataReader(str(path), ["O", "H"])
+    expected = [
+        {"positions": frame["coord"], "forces": frame["force"], "energy": frame["energy"][0]}
+        | {"cell": frame["box"].reshape(3, 3), "pbc": [True] * 3}
+        | {"atomic_numbers": np.array([8, 1])[frame["atype"]]}
+        for frame in map(reader.__getitem__, range(len(reader)))
+    ]
+    assert_same(frames_of(path), expected)
+
+
+def test_deepmds_virtual_atoms_open_cells_and_fillers(tmp_path):
+    flat = np.arange(9, dtype=np.float32)
+    base = {"atom_types": np.array([1, -1, 0], np.int32), "coords": flat, "atom_numbs": [1, 1]}
+    frames = [
+        base | {"cells": 0 * flat, "energies": 1.5, "virials": flat, "fparam": flat[:2]},
+        base | {"cells": flat, "forces": flat, "find_force": 0.0, "energies": flat[4:5]},
+        base | {"forces": flat.astype(">f8"), "find_force": np.array(1.0)},
+    ]
+    square = flat.reshape(3, 3)
+    atoms = {"atomic_numbers": [1, 0, 8], "positions": square, "cell": 0 * square, "pbc": [0] * 3}
+    expected = [
+        atoms | {"energy": 1.5, "virial": square, "fparam": [0, 1]},
+        atoms | {"energy": 4, "cell": square, "pbc": [1] * 3},
+        atoms | {"forces": square},
+    ]
+    assert_same(frames_of(deepmd(tmp_path / "a.lmdb", frames)), expected)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"type_map": ["O"]}, "frame 0: an atom has type 1"),
+        ({"type_map": ["O", "HW"]}, "has HW in its type_map"),
+        ({"type_map": None}, "has no type_map"),
+        ({"nframes": 2}, "frame 1: the key '000000000001' is missing"),
+        ({"frame_idx_fmt": "99999999999d"}, "its metadata"),
+    ],
+)
+def test_deepmd_metadata_that_does_not_fit_is_refused(metadata, message, tmp_path):
+    frame = {"atom_types": np.array([1]), "coords": np.zeros(3)}
+    with pytest.raises(ff.DataError, match=f"a.lmdb.*{message}"):
+        frames_of(deepmd(tmp_path / "a.lmdb", [frame], **metadata))
+
+
+@pytest.mark.parametrize("options", [{}, {"lib_version": 1}], ids=["0.9", "1.0"])
+def test_rows_come_in_the_order_of_their_numbers_across_pages_and_tables(options, tmp_path):
+    """Nested lists are how fairchem 1 wrote arrays. Long rows lie on pages of their own."""
+    sizes = [900 if i % 500 == 7 else 1 for i in range(2500)]
+    rows = [
+        {"numbers": [6] * n, "positions": [[i, 0, 0]] * n, "data": {"pad": "x" * 500}}
+        for i, n in enumerate(sizes)
+    ]
+    frames = frames_of(aselmdb(tmp_path / "a.aselmdb", rows, **options))
+    assert [len(frame["positions"]) for frame in frames] == sizes
+    assert [frame["positions"][-1, 0] for frame in frames] == list(range(2500))
+
+
+@pytest.mark.parametrize("transactions", [1, 2])
+def test_the_last_transaction_counts(transactions, tmp_path):
+    for number in range(1, transactions + 2):
+        path = aselmdb(tmp_path / "a.aselmdb", [{"numbers": [number], "positions": [[0, 0, 0]]}])
+    assert frames_of(path)[0]["atomic_numbers"] == [number]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"positions": [[0, 0, 0]] * 2}, "row 2: the positions"),
+        ({"forces": [[0, 0, 0]] * 2}, "row 2: forces"),
+        ({"charges": [0, 0]}, "row 2: charges has 2 rows"),
+        ({"cell": [1, 2]}, "row 2: the cell"),
+        ({"numbers": [1.5]}, "row 2: the atomic numbers"),
+        ({"numbers": [119]}, "atomic number 119"),
+    ],
+)
+def test_a_row_at_odds_with_itself_is_refused(change, message, tmp_path):
+    row = {"numbers": [1], "positions": [[0, 0, 0]]}
+    with pytest.raises(ff.DataError, match=f"a.aselmdb.*{message}"):
+        frames_of(aselmdb(tmp_path / "a.aselmdb", [row, row | change]))
+
+
+def test_a_big_endian_trajectory_is_read(tmp_path):
+    positions = np.array([[1.5, 2, 3]])
+    frame = {"_little_endian": False, "pbc": [False] * 3, "cell": np.eye(3).tolist()}
+    frame["numbers."] = {"ndarray": [[1], "int32", 56]}
+    frame["positions."] = {"ndarray": [[1, 3], "float64", 60]}
+    text = json.dumps(frame).encode()
+    (tmp_path / "a.traj").write_bytes(
+        b"AFFormatASE-Trajectory  "
+        + struct.pack("<4q", 3, 1, 48, 84)
+        + struct.pack(">i3d", 79, *positions[0])
+        + struct.pack("<q", len(text))
+        + text
+    )
+    expected = {"atomic_numbers": [79], "positions": positions, "cell": np.eye(3), "pbc": [0] * 3}
+    assert_same(frames_of(tmp_path / "a.traj"), [expected])
+
+
+def test_a_trajectory_of_pickles_is_refused(tmp_path):
+    (tmp_path / "a.traj").write_bytes(b"PickleTrajectory" + bytes(99))
+    with pytest.raises(ff.DataError, match="a.traj is a trajectory of pickles"):
+        frames_of(tmp_path / "a.traj")
+
+
+@pytest.mark.parametrize("name", [*ASE_FILES, "water_training.lmdb"])
+def test_nothing_is_written_beside_the_data(name, real_data, tmp_path):
+    path, stored = copy_of(real_data, name, tmp_path)
+    os.utime(stored.parent, ns=(0, 0))
+    assert frames_of(path)
+    assert stored.parent.stat().st_mtime_ns == 0
+
+
+def test_a_database_is_refused_until_its_log_is_written_back(real_data, tmp_path):
+    path, _ = copy_of(real_data, ASE_FILES[0], tmp_path)
+    with closing(sqlite3.connect(path, isolation_level=None)) as writer:
+        writer.executescript("PRAGMA journal_mode=WAL; DELETE FROM systems WHERE id > 4")
+        with pytest.raises(ff.DataError, match="unfinished changes in its -wal file"):
+            frames_of(path)
+    assert len(frames_of(path)) == 4
+    assert os.listdir(tmp_path) == [path.name]
+
+
+@pytest.mark.parametrize("name", [*ASE_FILES, "water_training.lmdb"])
+def test_a_cut_file_is_refused(name, real_data, tmp_path):
+    path, stored = copy_of(real_data, name, tmp_path)
+    size = stored.stat().st_size
+    for kept in (size - 4096, size // 2 + 1, 4096, 100, 9, 0):
+        os.truncate(stored, kept)
+        with pytest.raises(ff.DataError, match=f"{name} is cut short"):
+            frames_of(path)
+
+
+@pytest.mark.parametrize("name", [*ASE_FILES, "water_training.lmdb"])
+def test_damage_raises_nothing_but_an_error_that_names_the_file(name, real_data, tmp_path):
+    path, stored = copy_of(real_data, name, tmp_path)
+    whole, random, refused = np.fromfile(stored, np.uint8), np.random.default_rng(1), 0
+    for _ in range(40):
+        damaged = whole.copy()
+        pages = random.integers(0, len(whole) // 4096, 4) * 4096
+        damaged[pages + random.integers(0, [24, 160, 4096, 4096])] = random.integers(0, 256, 4)
+        damaged.tofile(stored)
+        try:
+            frames_of(path)
+        except ff.DataError as error:
+            assert name in str(error)
+            refused += 1
+    assert refused
