@@ -1,4 +1,4 @@
-"""`make bench`: run the benchmarks, and write docs/benchmarks.md and its chart.
+"""`make bench`: run the benchmarks, and write docs/benchmarks.md and the README's table.
 
 With module names as arguments only those are run, and the others keep their latest results.
 """

@@ -129,7 +129,7 @@ def compare(system, label, batch_size, deepmd_target, hand_target):
         rival=Rival.PEER,
     )
     yield Result(
-        label, f"the same in a DataLoader, {CORES} workers", ours, times[CORES], rival=Rival.PEER
+        label, f"DeePMD in a DataLoader, {CORES} workers", ours, times[CORES], rival=Rival.PEER
     )
     yield Result(
         label,

@@ -8,7 +8,7 @@ frame reader on one of the systems.
 
 import os
 import shutil
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 import torch
@@ -55,8 +55,14 @@ def run(folder):
                 return (frames_of((peer, frame) for frame in batch) for batch in sample)
 
             same(next(theirs())["force"], values[:32])
+
+            def ours():
+                loader.set_epoch(next(epochs))
+                return islice(loader, 2000)
+
+            epochs = count(1)
             contenders = {
-                "ours": drained(lambda: islice(loader, 2000), 2000 * 32),
+                "ours": drained(ours, 2000 * 32),
                 "theirs": drained(theirs, 32 * len(sample)),
             }
             times = race(contenders, rounds=3)

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.harness import Result, main, race, same
+from bench.harness import Median, Result, Rival, main, race, same
 
 ROOT = Path(__file__).parents[1]
 STEPS, ROUNDS = 25, 7
@@ -89,7 +89,7 @@ def measure():
     for ours, *others in zip(*(t.model.parameters() for t in trainers.values()), strict=True):
         for other in others:
             same(ours.detach(), other.detach())
-    Path("times.json").write_text(json.dumps(times))
+    Path("times.json").write_text(json.dumps({n: t.rounds for n, t in times.items()}))
 
 
 def run(folder):
@@ -104,10 +104,11 @@ def run(folder):
         env={**os.environ, "PYTHONPATH": str(ROOT), "NUM_WORKERS": "0", "DEVICE": "cpu"},
         check=True,
     )
-    times = {name: t / 1000 for name, t in json.loads((folder / "times.json").read_text()).items()}
+    rounds = json.loads((folder / "times.json").read_text())
+    times = {name: Median.of([t / 1000 for t in each]) for name, each in rounds.items()}
     label, ours = "dp --pt train, 7 to 10 atoms, batch 32", times["ours"]
     yield Result(label, "batches already in memory", ours, times["memory"], 1 / 1.15, "ms/step")
-    yield Result(label, "DeePMD's loader", ours, times["stock"], unit="ms/step")
+    yield Result(label, "DeePMD's loader", ours, times["stock"], unit="ms/step", rival=Rival.PEER)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def run(folder):
     yield Result(LABEL, against, times["ours"], times[0], 30, rival=Rival.PEER)
     yield Result(
         LABEL,
-        f"the same with its best workers, {best}",
+        f"omniloader with its best workers, {best}",
         times["ours"],
         times[best],
         10,
@@ -96,7 +96,7 @@ def run(folder):
         rounds=3,
     )
     yield Result(
-        f"{LABEL}, first epoch with the header scan", against, *first.values(), rival=Rival.PEER
+        f"{LABEL}, first epoch with the header scan", against, *first.values(), 15, rival=Rival.PEER
     )
 
 

@@ -29,7 +29,19 @@ class Rival(StrEnum):
     FLOOR = "floor"
 
 
-@dataclass(frozen=True)
+class Median(float):
+    """A median time that remembers its rounds."""
+
+    rounds = ()
+
+    @classmethod
+    def of(cls, rounds):
+        median = cls(statistics.median(rounds))
+        median.rounds = rounds
+        return median
+
+
+@dataclass
 class Result:
     """One comparison. `ours` and `theirs` are costs in `unit`, so smaller is better."""
 
@@ -42,6 +54,17 @@ class Result:
     unit: str = "µs/frame"
     rival: Rival | None = None
     """None keeps the result out of the chart, as where framefeed is compared with itself."""
+    ratios: list[float] | None = None
+    """Of each round, where both costs come from one `race`."""
+
+    def __post_init__(self):
+        if isinstance(self.ours, Median) and isinstance(self.theirs, Median):
+            rounds = zip(self.ours.rounds, self.theirs.rounds, strict=False)
+            self.ratios = [theirs / ours for ours, theirs in rounds]
+
+    def range(self, digits=3):
+        ends = (min(self.ratios), max(self.ratios)) if self.ratios else ()
+        return " to ".join(figure(end, digits) for end in ends)
 
     @property
     def ratio(self):
@@ -53,15 +76,16 @@ class Result:
 
     def __str__(self):
         goal = "" if self.target is None else f" (target {figure(self.target)}: {self.verdict})"
+        spread = f" [{self.range()}]" if self.ratios else ""
         return (
             f"{self.workload}: {figure(self.ours)} {self.unit}; {self.against} "
-            f"{figure(self.theirs)}; ratio {figure(self.ratio)}{goal}"
+            f"{figure(self.theirs)}; ratio {figure(self.ratio)}{spread}{goal}"
         )
 
 
-def figure(number):
-    """Three significant digits."""
-    return f"{float(f'{number:.3g}'):,.10g}"
+def figure(number, digits=3):
+    """Rounded to significant digits."""
+    return f"{float(f'{number:.{digits}g}'):,.10g}"
 
 
 def race(contenders, rounds=7, before=None):
@@ -79,7 +103,7 @@ def race(contenders, rounds=7, before=None):
             began = time.perf_counter()
             frames = work()
             times[name].append((time.perf_counter() - began) / frames * 1e6)
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+    return {name: Median.of(values[1:]) for name, values in times.items()}
 
 
 def drained(batches, frames):

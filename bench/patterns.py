@@ -1,6 +1,9 @@
 """Diffraction patterns through ff.Loader, beside PtyRAD's MeasDataLoader; shuffled, warm cache."""
 
+import ctypes
+import subprocess
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,23 +20,41 @@ def shuffled(frames):
 
 
 def floor(frames, frame_bytes, source=None):
-    """Writing the output's bytes, or copying them from `source`, into four batches' worth of
-    memory."""
+    """Writing the output into four batches' worth of memory, after reading any `source`."""
     buffers = np.ones((4, BATCH, frame_bytes), np.uint8)
 
     def work(core):
         numbers = range(core, frames // BATCH, CORES)
         for number in numbers:
-            if source is None:
-                buffers[number % 4].fill(number % 256)
-            else:
-                np.copyto(buffers[number % 4], source[number * BATCH : (number + 1) * BATCH])
+            if source is not None:
+                source[number * BATCH : (number + 1) * BATCH].view(np.uint64).max()
+            buffers[number % 4].fill(number % 256)
         return len(numbers) * BATCH
 
     return on_every_core(work)
 
 
-def transformed(folder, label, frames, side, dtype, margin, scale, targets=(None, None)):
+def bare_gather(folder, mapped):
+    """A C loop on every core, which copies shuffled frames into one batch's worth of memory."""
+    source, built = Path(__file__).with_name("gather.cpp"), folder / "gather.so"
+    subprocess.run(["g++", "-O3", "-shared", "-fPIC", source, "-o", built], check=True)
+    gather = ctypes.CDLL(built).gather
+    gather.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 2
+    order = np.random.default_rng(0).permutation(len(mapped)).reshape(-1, BATCH)
+    buffers = np.ones((CORES, BATCH, *mapped.shape[1:]), mapped.dtype)
+
+    def work(core):
+        out, frames = buffers[core].ctypes.data, mapped.ctypes.data
+        for picks in order[core::CORES]:
+            gather(out, frames, picks.ctypes.data, BATCH, mapped.strides[0])
+        return order[core::CORES].size
+
+    work(0)
+    assert np.array_equal(buffers[0], mapped[order[::CORES][-1]])
+    return on_every_core(work)
+
+
+def transformed(folder, label, frames, side, dtype, margin, scale, targets=(None, None, None)):
     from ptyrad.io.dataloader import MeasDataLoader
 
     rng = np.random.default_rng(0)
@@ -54,6 +75,7 @@ def transformed(folder, label, frames, side, dtype, margin, scale, targets=(None
             "dali": drained(lambda: through_dali, frames),
             "peer": drained(lambda: (peer[indices] for indices in shuffled(frames)), frames),
             "floor": floor(frames, batch["frames"][0].nbytes),
+            "both": floor(frames, batch["frames"][0].nbytes, scan),
         }
     )
     yield Result(
@@ -67,6 +89,8 @@ def transformed(folder, label, frames, side, dtype, margin, scale, targets=(None
         targets[1],
         rival=Rival.FLOOR,
     )
+    against = "floor: reading the input and writing the output"
+    yield Result(label, against, times["ours"], times["both"], targets[2], rival=Rival.FLOOR)
     yield Result(
         f'{label}, backend="dali"', "the native backend", times["dali"], times["ours"], 0.5
     )
@@ -105,10 +129,13 @@ def plain(folder, frames=16_384):
             "dali": drained(lambda: through_dali, frames),
             "peer": drained(lambda: (peer[indices] for indices in shuffled(frames)), frames),
             "workers": drained(lambda: workers, frames),
-            "floor": floor(frames, 65536, np.asarray(mapped).reshape(frames, -1).view(np.uint8)),
+            "floor": bare_gather(folder, mapped),
+            "hand": drained(lambda: map(_Batches(mapped).__getitem__, shuffled(frames)), frames),
         }
     )
     yield Result(label, "PtyRAD's memmap path", times["ours"], times["peer"], 1.3, rival=Rival.PEER)
+    against = "hand-written NumPy memmap loop"
+    yield Result(label, against, times["ours"], times["hand"], rival=Rival.GENERAL)
     yield Result(
         label,
         f"memmap in a DataLoader, {CORES} workers",
@@ -118,10 +145,10 @@ def plain(folder, frames=16_384):
     )
     yield Result(
         label,
-        "floor: copying the bytes in order",
+        "floor: a C loop that gathers the frames",
         times["ours"],
         times["floor"],
-        1 / 1.3,
+        1 / 1.2,
         rival=Rival.FLOOR,
     )
     yield Result(
@@ -131,13 +158,20 @@ def plain(folder, frames=16_384):
 
 def run(folder):
     yield from transformed(
-        folder, "128² padded to 192², resampled 2x", 2048, 128, "float32", 32, 2.0, (5, 0.5)
+        folder, "128² padded to 192², resampled 2x", 2048, 128, "float32", 32, 2.0, (5, 0.5, None)
     )
     yield from transformed(
         folder, "uint16 120² padded to 174², resampled 1.3x", 2048, 120, "uint16", 27, 1.3
     )
     yield from transformed(
-        folder, "256² padded to 300², resampled 0.6x", 1024, 256, "float32", 22, 0.6
+        folder,
+        "256² padded to 300², resampled 0.6x",
+        1024,
+        256,
+        "float32",
+        22,
+        0.6,
+        (None, None, 0.4),
     )
     yield from plain(folder)
 

@@ -9,6 +9,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+from bench import headlines
 from bench.harness import CORES, RESULTS_VARIABLE, Result, Rival, figure
 
 ROOT = Path(__file__).parents[1]
@@ -68,8 +69,8 @@ def _section(module, results):
     method = ast.get_docstring(ast.parse((ROOT / "bench" / f"{module}.py").read_text()))
     lines = [f"## {MODULES[module]}", "", method, ""]
     lines += [
-        "| Workload | Against | Ours | Theirs | Unit | Ratio | Target |",
-        "|---|---|--:|--:|---|--:|---|",
+        "| Workload | Against | Ours | Theirs | Unit | Ratio | Range | Target |",
+        "|---|---|--:|--:|---|--:|--:|---|",
     ]
     for r in results:
         verdict = "**missed**" if r.verdict == "missed" else r.verdict
@@ -81,6 +82,7 @@ def _section(module, results):
             figure(r.theirs),
             r.unit,
             figure(r.ratio),
+            r.range(),
             target,
         )
         lines.append(f"| {' | '.join(cells)} |")
@@ -93,7 +95,7 @@ def _chart(results, path):
 
     rows = {}
     for r in results:
-        if r.rival:
+        if r.rival and r.unit.startswith("µs"):
             row = rows.setdefault(r.workload, {"framefeed": r.ours})
             if r.ours != row["framefeed"]:  # Times of different runs are not comparable.
                 name = f"{r.workload}, beside {r.against.split(',')[0]}"
@@ -123,16 +125,18 @@ def write_page(folder=ROOT / "docs"):
         m: [Result(**row) for row in json.loads((RESULTS / f"{m}.json").read_text())]
         for m in MODULES
     }
-    _chart([r for rows in results.values() for r in rows], folder / "benchmarks.png")
+    every = [r for rows in results.values() for r in rows]
+    _chart(every, folder / "benchmarks.png")
+    headlines.write_into(folder.parent / "README.md", every)
     introduction = f"""# Benchmarks
 
-`make bench` measures everything here and writes this page. All of it is the CPU path with default
-settings; [nothing has been timed on a GPU](gpu.md).
+`make bench` measures everything here, and writes this page and the README's table. All of it is the
+CPU path with default settings. [Checking a GPU machine](gpu-check.md) has the figures for a GPU.
 
-Each time is a median of interleaved runs on the same cores, after outputs were checked equal. The
-ratio is theirs over ours, so above 1 framefeed is ahead, and the target is the least ratio aimed
-for. A floor is the time to move the same bytes and do nothing else. [Tuning](tuning.md) says why
-targets are missed. On a shared virtual machine, a ratio can differ by half between runs.
+Each time is a median of interleaved rounds on the same cores, after outputs were checked equal. The
+ratio is theirs over ours, so above 1 framefeed is ahead. The range gives the worst and the best
+round, and the target is the least ratio aimed for. A floor is the time to move the same bytes and
+do nothing else. On a shared virtual machine, a ratio can differ by half between runs.
 
 Machine: {_machine()}.
 

@@ -3,6 +3,7 @@
 Cold: before every run the 1 GB file is dropped from the page cache, and each contender opens it
 anew and reads the same 2,048 frames. Reading only an eighth stands for a scan much larger than
 memory, where the neighbours that the kernel reads ahead for a memmap are gone before their turn.
+The read loops run on 1, 4 and 16 threads, and the fastest counts.
 
 Ten times the frames: a new process streams one epoch of a 1 GB or 10 GB scan, padded and resampled,
 and notes its anonymous memory above the imports after every batch. Time per frame is measured on
@@ -10,11 +11,12 @@ equally many frames of each file: the start of an epoch whose frames are in the 
 2,048 cold ones.
 """
 
+import mmap
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import torch
@@ -25,7 +27,7 @@ from bench.scans import torch_threads
 from framefeed.compat.ptyrad import MeasDataLoader
 
 BATCH, SIDE, FRAMES, COLD_FRAMES = 32, 128, 16_384, 2048
-WARM_FRAMES, BLOCK = 4096, 1024
+WARM_FRAMES, BLOCK, THREADS = 4096, 1024, (1, 4, 16)
 OPS = ff.Pad((32, 32, 32, 32)), ff.Resample(2, conserve_intensity=True)
 
 
@@ -53,16 +55,25 @@ def batches(path, *ops, picks=None):
         yield from loader
 
 
-def only_read(path, picks):
-    """The same bytes into one buffer, with the kernel told of each batch first."""
-    buffer = bytearray(SIDE * SIDE * 4)
-    with open(path, "rb", buffering=0) as stream:
-        first = path.stat().st_size % len(buffer)
-        for offsets in (first + picks * len(buffer)).view(-1, BATCH).tolist():
-            for offset in offsets:
-                os.posix_fadvise(stream.fileno(), offset, len(buffer), os.POSIX_FADV_WILLNEED)
-            for offset in offsets:
-                os.preadv(stream.fileno(), [buffer], offset)
+def only_read(path, picks, threads, flags):
+    """The same bytes into one buffer for each thread. Buffered reads announce each batch first."""
+    size = SIDE * SIDE * 4
+    offsets = path.stat().st_size % size + picks * size
+    if flags:
+        offsets, size = offsets & -mmap.PAGESIZE, size + mmap.PAGESIZE
+
+    def read(share):
+        buffer = mmap.mmap(-1, size)
+        for batch in offsets.view(-1, BATCH)[share::threads].tolist():
+            for offset in () if flags else batch:
+                os.posix_fadvise(file, offset, size, os.POSIX_FADV_WILLNEED)
+            for offset in batch:
+                os.preadv(file, [buffer], offset)
+
+    file = os.open(path, os.O_RDONLY | flags)
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(read, range(threads)))
+    os.close(file)
     return len(picks)
 
 
@@ -85,16 +96,16 @@ def cold(path):
             same(batch["frames"], theirs)
     contenders = {"peer": peer, "MeasDataLoader": stand_in, "Loader": loader}
     contenders = {name: drained(work, COLD_FRAMES) for name, work in contenders.items()}
-    times = race(contenders | {"floor": partial(only_read, path, picks)}, 5, partial(evict, path))
+    ways = {"buffered": 0, "O_DIRECT": os.O_DIRECT}
+    for way, threads in product(ways, THREADS):
+        contenders[way, threads] = partial(only_read, path, picks, threads, ways[way])
+    times = race(contenders, 5, partial(evict, path))
     label = "Plain 64 KB frames, cold"
     yield Result(label, "PtyRAD's memmap path", times["Loader"], times["peer"], 7, rival=Rival.PEER)
-    yield Result(
-        label,
-        "floor: only reading the same bytes",
-        times["Loader"],
-        times["floor"],
-        rival=Rival.FLOOR,
-    )
+    for way in ways:
+        best = min(times[way, threads] for threads in THREADS)
+        against = f"floor: the best {way} read loop"
+        yield Result(label, against, times["Loader"], best, 0.9, rival=Rival.FLOOR)
     label = "MeasDataLoader, plain 64 KB frames, cold"
     yield Result(
         label, "PtyRAD's memmap path", times["MeasDataLoader"], times["peer"], 5, rival=Rival.PEER

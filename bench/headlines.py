@@ -1,0 +1,42 @@
+"""The README's table: chosen workloads, each beside its strongest rival."""
+
+import re
+
+from bench.harness import Rival, figure
+
+HEADLINES = {
+    "192 atoms, batch 32": "DeePMD frames of 192 atoms",
+    "dp --pt train, 7 to 10 atoms, batch 32": "Whole `dp --pt train` steps, small network",
+    "Resident graphs, 4 edges per atom, batch 64": "Graphs held in memory",
+    "Shuffled 192² uint16 HDF5, bitshuffle+LZ4": "HDF5 scan, bitshuffle and LZ4",
+    "Shuffled 192² uint16 HDF5, gzip": "HDF5 scan, gzip",
+    "Sharded Zarr 3, Zstandard, 192² uint16": "Zarr scan, Zstandard",
+    "128² padded to 192², resampled 2x": "Patterns, padded and resampled",
+    "Plain 64 KB frames, warm": "Plain patterns, cached file",
+    "Plain 64 KB frames, cold": "Plain patterns, cold file",
+    "Feature folder, batch 32": "Feature folder",
+}
+"""A workload of the benchmarks, and what the README calls it."""
+_TABLE = re.compile(r"(?m)^\| Workload \|.*\n(\|.*\n)+")
+_TIE = 1.15  # Runs differ by this much.
+
+
+def _row(title, results):
+    rivals = [r for r in results if r.rival in (Rival.PEER, Rival.GENERAL)]
+    best = min(rivals, key=lambda result: result.ratio)
+    tie = ", a tie" if 1 / _TIE < best.ratio < _TIE else ""
+    return f"| {title} | {best.against} | {figure(best.ratio, 2)}{tie} | {best.range(2)} |\n"
+
+
+def table(results):
+    head = "| Workload | Fastest rival | Times faster | Range |\n|---|---|--:|--:|\n"
+    return head + "".join(
+        _row(title, [r for r in results if r.workload == workload])
+        for workload, title in HEADLINES.items()
+    )
+
+
+def write_into(readme, results):
+    text, count = _TABLE.subn(lambda _: table(results), readme.read_text())
+    assert count == 1, f"{readme} must have one table that starts with a Workload column."
+    readme.write_text(text)
