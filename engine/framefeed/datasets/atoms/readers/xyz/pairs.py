@@ -1,0 +1,223 @@
+"""Splitting comment lines into keys and values, in compiled code."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from framefeed.base.dtypes import Array, Ints
+from framefeed.datasets.atoms.readers.xyz.pieces import Piece
+from framefeed.jit.compiling import compiled, compiled_inner
+from framefeed.jit.text import (
+    NEWLINE,
+    PADDING,
+    REAL,
+    WHOLE,
+    eight_bytes,
+    is_space,
+    packed,
+    read_number,
+    read_truth,
+    skip_blanks,
+)
+
+INTEGERS, FLOATS, BOOLEANS, FLAG, TEXT, NESTED = range(6)
+"""Kinds of value. A flag is a bare word. A nested value is JSON, or brackets within brackets."""
+SCALAR = -1
+
+PAIR = np.dtype(
+    [
+        ("frame", np.int32),
+        ("key", np.int32),  # The number of a word.
+        ("kind", np.int32),
+        ("length", np.int32),  # How many numbers, or SCALAR.
+        ("value", np.int32),  # Where the numbers start, or the number of a word.
+    ]
+)
+
+_EQUALS, _BACKSLASH, _QUOTE, _BRACKET, _END_BRACKET = b'=\\"[]'
+_CLOSERS = np.zeros(256, np.uint8)
+_CLOSERS[list(b"\"'[{")] = list(b"\"']}")
+_SEPARATES = np.isin(np.arange(256), list(b", \t\n\v\f\r"))
+_JSON, _UID = packed(b"_JSON "), packed(b"uid\n")
+
+
+class Pairs(NamedTuple):
+    """The pairs of a piece, in order. Of a key that a frame repeats, only the last is here."""
+
+    records: Array
+    words: list[str]
+    """Every distinct key and text."""
+    integers: Ints
+    """Booleans too."""
+    floats: Array
+
+
+def split_comments(piece: Piece) -> Pairs:
+    starts = piece.frames["comment"].copy()
+    # No line has more pairs, numbers or words than bytes. Memory that is not reached costs nothing.
+    most = int((piece.frames["atoms"] - starts).sum()) + 1
+    records, integers, floats = np.empty(most, PAIR), np.empty(most, np.int64), np.empty(most)
+    letters = np.empty(2 * most + PADDING, np.uint8)
+    bounds, latest = np.empty(most + 1, np.int32), np.empty(most, np.int32)
+    slots = np.zeros(1 << most.bit_length(), np.int32)
+    count, used, unclosed = _split(
+        piece.text, starts, records, integers, floats, letters, bounds, slots, latest
+    )
+    if unclosed >= 0:
+        raise piece.error(unclosed, f"the quote in {piece.rest_of_line(unclosed)!r} is not closed.")
+    words = letters[:used].tobytes().decode(errors="replace").split("\n")
+    return Pairs(records[:count], words, integers, floats)
+
+
+@compiled_inner
+def _copy_quoted(text: Array, at: int, letters: Array, to: int) -> Any:
+    """Copy what the quote or bracket at `at` encloses. Give both ends, or -1 if there is none."""
+    opener = text[at]
+    closer = _CLOSERS[opener]
+    if not closer:
+        return -1, to
+    depth = 1
+    while text[at + 1] != NEWLINE:
+        at += 1
+        byte = text[at]
+        if byte == _BACKSLASH and text[at + 1] != NEWLINE:
+            at += 1
+        elif byte == closer:
+            depth -= 1
+            if depth == 0:
+                # Brackets that open a longer word, as in [Na+].[Cl-], are its letters.
+                ended = opener == _QUOTE or _SEPARATES[text[at + 1]] or text[at + 1] == _EQUALS
+                return at + 1 if ended else -1, to
+        elif byte == opener:
+            depth += 1
+        letters[to] = text[at]
+        to += 1
+    return -1, to
+
+
+@compiled_inner
+def _copy_word(text: Array, at: int, letters: Array, to: int, is_key: bool) -> Any:
+    """Copy a key or value without its quotes and escapes, and end it with a newline.
+
+    Gives its end in both arrays, and whether it was quoted.
+    """
+    end, stop = _copy_quoted(text, at, letters, to)
+    quoted = end >= 0
+    if not quoted:
+        end, stop = at, to
+        while not is_space(text[end]) and not (is_key and text[end] == _EQUALS):
+            end += text[end] == _BACKSLASH and text[end + 1] != NEWLINE
+            letters[stop] = text[end]
+            end, stop = end + 1, stop + 1
+    letters[stop] = NEWLINE
+    return end, stop, quoted
+
+
+@compiled_inner
+def _number_word(letters: Array, stop: int, bounds: Array, slots: Array, words: int) -> Any:
+    """The number of the word that was copied last, and the new count of words.
+
+    `slots` is a hash table of the numbers, plus one.
+    """
+    start, code = bounds[words], 0
+    for at in range(start, stop):
+        code = (code ^ letters[at]) * 0x01000193 & 0xFFFFFFFF
+    while True:
+        code &= len(slots) - 1
+        word = slots[code] - 1
+        if word < 0:
+            slots[code], bounds[words + 1] = words + 1, stop + 1
+            return words, words + 1
+        at, other = start, bounds[word]
+        while at <= stop and letters[at] == letters[other]:
+            at, other = at + 1, other + 1
+        if at > stop:
+            return word, words
+        code += 1
+
+
+@compiled_inner
+def _read_values(letters: Array, at: int, stop: int, integers: Ints, floats: Array, to: int) -> Any:
+    """Store the numbers or booleans that make up a value. Give its kind and length."""
+    json = eight_bytes(letters, at) & 0xFFFFFFFFFFFF == _JSON and stop - at >= 6
+    other = NESTED if json else TEXT
+    if json:
+        if letters[at + 6] != _BRACKET or letters[stop - 1] != _END_BRACKET:
+            return other, SCALAR
+        at, stop = at + 7, stop - 1
+    count = wholes = truths = 0
+    while at < stop:
+        if _SEPARATES[letters[at]]:
+            at += 1
+            continue
+        kind, end, whole, real = read_number(letters, at)
+        if kind != WHOLE and kind != REAL:
+            whole, end = read_truth(letters, at)
+            if whole < 0:
+                return other, SCALAR
+            truths += 1
+        if end < stop and not _SEPARATES[letters[end]]:
+            return other, SCALAR
+        integers[to + count], floats[to + count] = whole, real
+        at, count, wholes = end, count + 1, wholes + (kind == WHOLE)
+    if count == 0 or 0 < truths < count:
+        return other, SCALAR
+    kind = BOOLEANS if truths else INTEGERS if wholes == count else FLOATS
+    return kind, SCALAR if count == 1 and not json else count
+
+
+@compiled
+def _split(
+    text: Array,
+    starts: Ints,
+    pairs: Array,
+    integers: Ints,
+    floats: Array,
+    letters: Array,
+    bounds: Array,
+    slots: Array,
+    latest: Array,
+) -> Any:
+    """Give the number of pairs and of letters, and the place of an unclosed quote, or -1.
+
+    Word `n` starts at `letters[bounds[n]]`, and was last the key of `pairs[latest[n]]`.
+    """
+    count = words = numbers = np.int64(0)
+    bounds[0] = 0
+    for frame in range(len(starts)):
+        first, at = count, skip_blanks(text, starts[frame])
+        while text[at] != NEWLINE:
+            at, stop, _ = _copy_word(text, at, letters, np.int64(bounds[words]), np.bool_(True))
+            key, words = _number_word(letters, stop, bounds, slots, words)
+            at = skip_blanks(text, at)
+            kind, length, value = FLAG, SCALAR, numbers
+            if text[at] == _EQUALS:
+                start, to = skip_blanks(text, at + 1), np.int64(bounds[words])
+                end, stop, quoted = _copy_word(text, start, letters, to, start > at + 1)
+                if text[start] == _QUOTE and not quoted:
+                    return count, 0, at
+                if text[end] == _EQUALS and not quoted:  # `a= b=2` is how ASE writes an empty a.
+                    end, stop = start, to
+                    letters[stop] = NEWLINE
+                kind, length = _read_values(letters, to, stop, integers, floats, numbers)
+                if eight_bytes(letters, np.int64(bounds[key])) & 0xFFFFFFFF == _UID:
+                    kind, length = TEXT, SCALAR
+                if (
+                    text[start] == _BRACKET
+                    and quoted
+                    and letters[skip_blanks(letters, to)] == _BRACKET
+                ):
+                    kind = NESTED
+                if kind >= TEXT:
+                    value, words = _number_word(letters, stop, bounds, slots, words)
+                else:
+                    numbers += abs(length)
+                at = skip_blanks(text, end)
+            if not (first <= latest[key] < count and pairs[latest[key]].key == key):
+                latest[key], count = count, count + 1
+            elif kind == FLAG:
+                continue
+            pair = pairs[latest[key]]
+            pair.frame, pair.key, pair.kind = frame, key, kind
+            pair.length, pair.value = length, value
+    return count, bounds[words], -1
