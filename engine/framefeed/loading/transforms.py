@@ -5,7 +5,7 @@ import inspect
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import repeat
 from types import FunctionType, ModuleType
 from typing import Any, TypeAlias
@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from framefeed.base.threads import ALONE, Workers
+from framefeed.datasets.atoms.neighbors import Neighbors, bound
 from framefeed.devices.cuda import device as hardware
 from framefeed.devices.executor import Batch
 from framefeed.formats.memory import lock_of
@@ -46,16 +48,18 @@ def by_indices(request: Request) -> Iterable[object]:
 
 
 class Transforms:
-    """Runs the functions in turn on each batch. One thread at a time calls each function."""
+    """Runs the functions in turn on each batch. One thread at a time calls a user's."""
 
     def __init__(
-        self, functions: Sequence[Transform], device: torch.device, count: Callable[[float], None]
+        self,
+        functions: Sequence[Transform],
+        device: torch.device,
+        count: Callable[[float], None],
+        workers: Workers = ALONE,
     ) -> None:
         """`count` is told the seconds that each chunk took."""
         self._count = count
-        self._steps = [
-            (f, lock_of(getattr(f, "__self__", f)), _takes_generator(f)) for f in functions
-        ]
+        self._steps = [_step(function, workers) for function in functions]
         self._is_random = any(random for _, _, random in self._steps)
         self._device = hardware.Device(device.index) if device.type == "cuda" else None
         self._stream = self._device.new_stream() if self._device else None
@@ -100,6 +104,15 @@ class Transforms:
             yield results.popleft()
         if errors:
             raise errors.pop()
+
+
+def _step(
+    function: Transform, workers: Workers
+) -> tuple[Transform, AbstractContextManager[Any], bool]:
+    """What to call, the lock to hold meanwhile, and whether it takes a generator."""
+    if type(function) is Neighbors:
+        return bound(function, workers), nullcontext(), False
+    return function, lock_of(getattr(function, "__self__", function)), _takes_generator(function)
 
 
 def _takes_generator(function: Transform) -> bool:

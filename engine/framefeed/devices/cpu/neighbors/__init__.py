@@ -1,0 +1,110 @@
+"""Neighbour lists on the CPU. devices/neighbors.py explains the method."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from framefeed.base.buffers import Pool, require_memory
+from framefeed.base.dtypes import Array, Ints
+from framefeed.base.threads import Workers
+from framefeed.devices.cpu.neighbors.grids import make_grids
+from framefeed.devices.cpu.neighbors.search import (
+    Binned,
+    Found,
+    new_scratch,
+    search,
+    sort_into_bins,
+    write_edges,
+)
+from framefeed.devices.neighbors import Edges, FrameError, Structures, squared_limit
+from framefeed.jit.records import BIN, GRID, MOST_NEIGHBORS, PLACED, Fault, Records
+
+_INT32 = np.dtype(np.int32)
+_EDGE_WORDS = 7  # Two int64 and three int32.
+_ATOM_BYTES = 2048  # Searching for an atom takes about as long as copying this much.
+_CANDIDATES_PER_ATOM, _PAIRS_PER_CANDIDATE = 32, 4  # Room for condensed matter within 6 Å.
+_LEAST_CANDIDATES, _FIRST_CANDIDATES = 1 << 12, 1 << 19
+_LISTS_KEPT, _PIECES_KEPT = 64, 32
+
+
+class _Piece(NamedTuple):
+    atoms: Records
+    found: Found
+
+
+class CpuNeighbors:
+    """Makes lists with the workers' help, in memory that is used again. Thread-safe."""
+
+    def __init__(self, cutoff: float, most: int | None, workers: Workers) -> None:
+        self._cutoff, self._workers = cutoff, workers
+        self._rule = cutoff, squared_limit(cutoff), min(most or MOST_NEIGHBORS, MOST_NEIGHBORS)
+        self._lists, self._pieces = Pool(_LISTS_KEPT), Pool(_PIECES_KEPT)
+
+    def __call__(self, structures: Structures) -> Edges:
+        binned, atom_ptr = _binned(structures, self._cutoff), structures.atom_ptr.numpy()
+        starts = np.zeros(len(binned.positions) + 1, np.int64)
+        work = len(binned.positions) * _ATOM_BYTES
+        shares = self._workers.split(lambda *share: self._search(binned, starts, *share), work)
+        pieces = [piece for share in shares for piece in share]
+        edges = int(starts.cumsum(out=starts)[-1])
+        require_memory(4 * _EDGE_WORDS * edges, f"A list of {edges:,} pairs")
+        memory, _ = self._lists.take(_EDGE_WORDS * edges, _INT32)
+        index = memory[: 4 * edges].view(np.int64).reshape(2, edges)
+        shifts = memory[4 * edges :].reshape(edges, 3)
+
+        def write(share: int, shares: int) -> None:
+            for piece in pieces[share::shares]:
+                write_edges(*piece, starts, index, shifts)
+
+        self._workers.split(write, work if len(pieces) > 1 else 0)
+        return Edges(*map(torch.from_numpy, (index, shifts, starts[atom_ptr])))
+
+    def _search(self, binned: Binned, counts: Ints, share: int, shares: int) -> list[_Piece]:
+        """A share of the bins, in as many pieces as it takes: no one knows the pairs beforehand."""
+        bins, pieces = binned.bins, []
+        first, stop = len(bins) * share // shares, len(bins) * (share + 1) // shares
+        room = _CANDIDATES_PER_ATOM * len(binned.placed) // shares
+        room, pairs = min(room, _FIRST_CANDIDATES) + _LEAST_CANDIDATES, 0
+        while first < stop:
+            found, points = self._room_for(room)
+            scratch = new_scratch(points)
+            reached, fault = search(binned, (first, stop), found, scratch, counts, self._rule)
+            if fault:
+                raise FrameError(int(bins["frame"][reached]), fault)
+            if reached == first:
+                room *= 2
+                continue
+            atoms = binned.placed[bins["first"][first] : bins["stop"][reached - 1]]
+            pieces.append(_Piece(atoms, found))
+            if (first := reached) < stop:
+                pairs += int(counts[atoms["atom"] + 1].sum())
+                require_memory(4 * _EDGE_WORDS * pairs, f"A list of over {pairs:,} pairs")
+        return pieces
+
+    def _room_for(self, candidates: int) -> tuple[Found, Array]:
+        memory, _ = self._pieces.take((7 + _PAIRS_PER_CANDIDATE) * candidates, _INT32)
+        rows, points = memory[: 4 * candidates], memory[4 * candidates : 7 * candidates]
+        found = Found(rows.reshape(-1, 4), memory[7 * candidates :].view(np.uint32))
+        return found, points.view(np.float32).reshape(3, -1)
+
+
+def _binned(structures: Structures, cutoff: float) -> Binned:
+    given, atom_ptr, cells, pbc, types = (t if t is None else t.numpy() for t in structures)
+    assert given is not None and atom_ptr is not None
+    atoms, frames = len(given), len(atom_ptr) - 1
+    cells = np.zeros(9 * frames) if cells is None else cells.astype(np.float64, copy=False)
+    grids, is_periodic = np.empty(frames, GRID), np.zeros((frames, 3), bool)
+    if pbc is not None and frames:
+        is_periodic[:] = pbc.reshape(frames, -1)
+    frame, fault = make_grids(grids, cells.reshape(-1, 3, 3), is_periodic, atom_ptr, atoms, cutoff)
+    if fault:
+        raise FrameError(frame, fault)
+    table, bins = np.full(2 * atoms, -1, np.int32), np.empty(atoms, BIN)
+    placed, unsorted = np.empty(atoms, PLACED), np.empty(atoms, PLACED)
+    binned = Binned(given.astype(np.float64, copy=False), grids, table, bins, placed)
+    types = table[:0] if types is None else types
+    count, frame = sort_into_bins(binned, unsorted, atom_ptr, types, cutoff)
+    if frame >= 0:
+        raise FrameError(frame, Fault.BAD_POSITION)
+    return binned._replace(bins=bins[:count])
