@@ -16,6 +16,9 @@ from framefeed.devices import transport
 from framefeed.devices.cuda import device, first_use
 from framefeed.loading import options as settings
 from framefeed.read import direct, mounts
+from tests.servers import cloud_variables
+from tests.servers.faulty import Server
+from tests.servers.minio import Minio
 from tests.simulation.dali import Dali
 from tests.simulation.gpu import Gpu, device_class
 from tests.simulation.libraries import Kvikio
@@ -115,6 +118,30 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FRAMEFEED_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_cloud():
+    """Keep real keys, endpoints and proxies from the clients that tests make."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in cloud_variables():
+            patch.delenv(name)
+        patch.setenv("NO_PROXY", f"127.0.0.1,{os.environ.get('NO_PROXY', '')}")
+        yield
+
+
+@pytest.fixture
+def server(tmp_path):
+    """An S3 and HTTP server for the files in `server.folder`, which can be made slow or faulty."""
+    with Server(tmp_path / "served") as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """A real S3 server. Mark its tests `extras`, and give each a prefix of its own."""
+    with Minio(tmp_path_factory.mktemp("minio")) as started:
+        yield started
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """A format and a store are added without touching the engine."""
 
-import fnmatch
 import io
 
 import numpy as np
@@ -37,8 +36,8 @@ class ToyStore(dict):
             raise FileNotFoundError(name)
         return File(name, len(self[name]), hash(self[name]), self)
 
-    def listing(self, pattern):
-        return fnmatch.filter(self, pattern)
+    def listing(self, folder, deep):
+        return [self.file(name) for name in self if name.startswith(f"{folder}/")]
 
     def read(self, file, pieces):
         file.confirm()
@@ -64,15 +63,15 @@ def test_a_new_format_is_read_by_every_route(store, target, tmp_path):
 def test_a_new_store_serves_old_and_new_formats(store, target):
     np.save(npy := io.BytesIO(), VALUES[:4])
     np.savez_compressed(npz := io.BytesIO(), VALUES[4:8])
-    store["toy://a"], store["toy://b"] = npy.getvalue(), npz.getvalue()
-    store["toy://c"] = b"TOY\5" + VALUES[8:].tobytes()
+    store["toy://box/a"], store["toy://box/b"] = npy.getvalue(), npz.getvalue()
+    store["toy://box/c"] = b"TOY\5" + VALUES[8:].tobytes()
     order = [11, 0, 5, 1, 8]
-    assert_same(load(ff.open("toy://*"), order, **target)["frames"], VALUES[order])
+    assert_same(load(ff.open("toy://box/*"), order, **target)["frames"], VALUES[order])
 
 
 def test_a_file_that_changes_in_its_store_is_refused(store):
-    store["toy://a"] = b"TOY\5" + VALUES.tobytes()
-    dataset = ff.open("toy://a")
-    store["toy://a"] = b"TOY\5" + (VALUES + 1).tobytes()
-    with pytest.raises(ff.DataError, match="toy://a was replaced"):
+    store["toy://box/a"] = b"TOY\5" + VALUES.tobytes()
+    dataset = ff.open("toy://box/a")
+    store["toy://box/a"] = b"TOY\5" + (VALUES + 1).tobytes()
+    with pytest.raises(ff.DataError, match="toy://box/a was replaced"):
         load(dataset)

@@ -1,7 +1,6 @@
 """From what users pass, a path, a glob or an array, to descriptions of arrays."""
 
 import errno
-import glob
 import os
 import re
 from collections.abc import Sequence
@@ -14,7 +13,8 @@ from framefeed.formats.arrays import StoredArray
 from framefeed.formats.memory import in_memory
 from framefeed.formats.raw import Raw, open_raw
 from framefeed.formats.registry import FORMATS, format_of, recognised
-from framefeed.read.stores import File, store_of
+from framefeed.read import paths
+from framefeed.read.stores import File, is_local
 
 
 def expand(address: str | os.PathLike[str]) -> list[tuple[str, str | None]]:
@@ -22,17 +22,20 @@ def expand(address: str | os.PathLike[str]) -> list[tuple[str, str | None]]:
 
     A name that exists is taken as it is, whatever characters it has.
     """
-    text = os.path.expanduser(os.fsdecode(address))
+    text = paths.name_of(address)
     splits: list[tuple[str, str | None]] = [(text, None)]
     splits += [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "#"]
+    if text.startswith(("http://", "https://")):
+        splits = splits[1:2] or splits  # There a # is never part of the name.
     for path, member in splits:
         if _exists(path, has_member=member is not None):
             return [(path, member)]
     for pattern, member in splits:
-        if found := glob.has_magic(pattern) and store_of(pattern).listing(pattern):
+        if found := paths.is_glob(pattern) and paths.matches(pattern):
             return [(path, member) for path in sorted(found)]
-    reason = "No file matches" if glob.has_magic(text) else os.strerror(errno.ENOENT)
-    raise FileNotFoundError(errno.ENOENT, reason, text)
+    if paths.is_glob(text):
+        raise FileNotFoundError(errno.ENOENT, "No file matches", text)
+    raise paths.missing(text)
 
 
 def warn_of_order(pattern: object, matches: Sequence[tuple[str, str | None]]) -> None:
@@ -49,6 +52,10 @@ def warn_of_order(pattern: object, matches: Sequence[tuple[str, str | None]]) ->
 
 
 def _exists(path: str, has_member: bool) -> bool:
+    if not is_local(path):
+        return paths.is_file(path) or (
+            paths.is_folder(path) and not (has_member and recognised(path) is None)
+        )
     try:
         return bool(File.at(path))
     except DataError:  # A directory, or a device.

@@ -1,11 +1,11 @@
 """The formats that framefeed knows, and which of them a path has."""
 
-import os
 from typing import Protocol, runtime_checkable
 
 from framefeed.base.dtypes import Shape
 from framefeed.formats import empad, gatan, hdf5, merlin, mrc, npy, npz, tiff, zarr
 from framefeed.formats.arrays import StoredArray
+from framefeed.read import paths
 from framefeed.read.stores import File
 
 _LEAD_BYTES = 512
@@ -52,7 +52,7 @@ FORMATS: dict[str, Format] = {
 
 def recognised(path: str) -> str | None:
     """The first format that recognises the file or directory, if any does."""
-    if os.path.isdir(path):
+    if paths.is_folder(path):
         folders = ((name, f) for name, f in FORMATS.items() if isinstance(f, FolderFormat))
         return next((name for name, known in folders if known.recognises_folder(path)), None)
     with File.at(path).open() as stream:

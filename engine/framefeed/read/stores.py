@@ -1,14 +1,22 @@
 """Stores, where bytes live, and the files in them."""
 
-import glob
+import errno
 import io
 import os
+import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from framefeed.base.errors import DataError
+from framefeed.read.listings import Listings
 from framefeed.read.mounts import makes_up_inodes
+from framefeed.read.streams import Stream
+
+_ADDRESS = re.compile(r"(\w+://)([^/?#]*@)?([^/?#]*)/?(.*)", re.DOTALL)
+_BUCKET_SCHEMES = ("s3", "gs", "az", "http", "https")
 
 
 class Store(Protocol):
@@ -17,11 +25,15 @@ class Store(Protocol):
     def file(self, name: str) -> "File":
         """The size and version of a name. FileNotFoundError if there is none."""
 
-    def listing(self, pattern: str) -> list[str]:
-        """The names that match a glob."""
-
     def read(self, file: "File", pieces: Iterable[tuple[int, memoryview]]) -> None:
         """Fill each piece of memory from its offset. DataError if the version has changed."""
+
+
+class RemoteStore(Store, Protocol):
+    """The store of a scheme. Local folders are left to `os`, which knows of links."""
+
+    def listing(self, folder: str, deep: bool) -> Iterable["File | str"]:
+        """Every file below a folder; or, unless `deep`, its own files and its folders' names."""
 
 
 class File(NamedTuple):
@@ -35,26 +47,43 @@ class File(NamedTuple):
 
     @staticmethod
     def at(name: str) -> "File":
-        return store_of(name).file(name)
+        return LOCAL.file(name) if is_local(name) else current_opening().file(name)
 
     def open(self) -> BinaryIO:
         """A stream, for reading headers."""
-        return open(self.name, "rb") if self.store is LOCAL else io.BufferedReader(_Stream(self))
+        return (
+            open(self.name, "rb") if self.store is LOCAL else io.BufferedReader(Stream(self), 512)
+        )
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """With one request. There are fewer bytes where the file ends."""
+        memory = bytearray(max(min(nbytes, self.size - offset), 0))
+        self.store.read(self, [(offset, memoryview(memory))])
+        return bytes(memory)
 
     def confirm(self) -> None:
         """Raise unless the file is still the one that was opened."""
         try:
             now = self.store.file(self.name)
         except (FileNotFoundError, NotADirectoryError):
+            now = None
+        self.require_same(now)
+
+    def confirm_stream(self) -> None:
+        """Raise unless `open` gave the version that was opened. Remote reads see to that."""
+        if self.store is LOCAL:
+            self.confirm()
+
+    def require_same(self, now: "File | None") -> None:
+        if now is None:
             change = "was deleted or moved"
+        elif now.size != self.size:
+            change = f"went from {self.size:,} to {now.size:,} bytes"
+        elif now.version == self.version or self._differs_by_made_up_inode(now):
+            return
         else:
-            if now.size != self.size:
-                change = f"went from {self.size:,} to {now.size:,} bytes"
-            elif now.version == self.version or self._differs_by_made_up_inode(now):
-                return
-            else:
-                replaced = self.store is not LOCAL or now.version[1] != self.version[1]
-                change = "was replaced" if replaced else "was rewritten"
+            replaced = self.store is not LOCAL or now.version[1] != self.version[1]
+            change = "was replaced" if replaced else "was rewritten"
         raise DataError(f"{self.name} {change} after the dataset was opened. Open it again.")
 
     def _differs_by_made_up_inode(self, now: "File") -> bool:
@@ -76,9 +105,6 @@ class _Local:
             raise DataError(f"{name} is {kind}, but an array file was expected.")
         return File(absolute(name), status.st_size, (status.st_mtime_ns, status.st_ino), self)
 
-    def listing(self, pattern: str) -> list[str]:
-        return glob.glob(pattern, recursive=True)
-
     def read(self, file: File, pieces: Iterable[tuple[int, memoryview]]) -> None:
         try:
             with file.open() as stream:
@@ -93,18 +119,26 @@ class _Local:
 
 
 LOCAL = _Local()
-STORES: dict[str, Store] = {}
-"""The store for each scheme, as in `scheme://name`. Any other name is a local path."""
+STORES: dict[str, RemoteStore] = {}
+"""The store for each further scheme, as in `scheme://name`."""
 
 
-def store_of(name: str) -> Store:
+def is_local(name: str) -> bool:
+    """Whether a name is a path, as any is that starts with no known scheme."""
     scheme, marked, _ = name.partition("://")
-    return STORES.get(scheme, LOCAL) if marked else LOCAL
+    return not marked or not (scheme in _BUCKET_SCHEMES or scheme in STORES)
+
+
+def split_address(name: str) -> tuple[str, str]:
+    """`scheme://bucket`, without any password, and what follows its slash."""
+    parts = _ADDRESS.fullmatch(name)
+    assert parts is not None
+    return parts[1] + parts[3], parts[4]
 
 
 def absolute(path: str) -> str:
-    """A path that survives `chdir`. Unlike `abspath`, this leaves `link/..` to the system."""
-    return path if path.startswith("/") else os.path.join(os.getcwd(), path)
+    """A name that survives `chdir`. Unlike `abspath`, this leaves `link/..` to the system."""
+    return path if path.startswith("/") or not is_local(path) else os.path.join(os.getcwd(), path)
 
 
 def short_read(file: File, offset: int, wanted: int, got: int) -> DataError:
@@ -113,22 +147,92 @@ def short_read(file: File, offset: int, wanted: int, got: int) -> DataError:
     )
 
 
-class _Stream(io.RawIOBase):
-    def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
+class Opening:
+    """What an opener has learnt of remote stores, so that it asks for nothing twice."""
 
-    def readable(self) -> bool:
-        return True
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options, self.listings = options, Listings()
+        self.stores: dict[str, RemoteStore] = {}
+        """By the name of a signed address, and by `scheme://bucket` for all others."""
+        self._files: dict[str, File | None] = {}
+        self._signed: dict[str, str] = {}
 
-    def seekable(self) -> bool:
-        return True
+    def name_of(self, address: str) -> str:
+        """An address without its password and query, which only its store gets to know.
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(offset + (0, self._position, self._file.size)[whence], 0)
-        return self._position
+        Addresses that differ only in these are numbered: `name`, `name?2` and so on.
+        """
+        whole, mark, member = address.partition("#")
+        if not address.startswith("http") or whole in self.stores:
+            return address
+        (root, rest), host = split_address(whole), re.split("(?<![:/])[/?]", whole)[0]
+        key, asks, query = rest.partition("?")
+        if not asks and host == root:
+            return address
+        if whole not in self._signed:
+            name, store = f"{root}/{key}", self._bucket(host + asks + query)
+            name += f"?{len(self._signed) + 1}" * (name in self.stores or name in self._files)
+            self._signed[whole], self.stores[name] = name, store
+            self.stores[f"{root}/{key}".rpartition("/")[0] + "/"] = store  # For its side files.
+        return self._signed[whole] + mark + member
 
-    def readinto(self, buffer: Any) -> int:
-        memory = memoryview(buffer)[: max(self._file.size - self._position, 0)]
-        self._file.store.read(self._file, [(self._position, memory)])
-        self._position += len(memory)
-        return len(memory)
+    def store_of(self, name: str) -> RemoteStore:
+        if (store := STORES.get(name.partition(":")[0])) is not None:
+            return store
+        root = split_address(name)[0]
+        for known in (name, name.rpartition("/")[0] + "/", root):
+            if known in self.stores:
+                return self.stores[known]
+        return self.stores.setdefault(root, self._bucket(root))
+
+    def _bucket(self, root: str) -> RemoteStore:
+        from framefeed.read.buckets import Bucket  # It imports this module.
+
+        return Bucket(root, self.options)
+
+    def file(self, name: str) -> File:
+        name = self.name_of(name)
+        if self.listings.cover(name):
+            self._files[name] = self.listings.file(name)
+        elif name not in self._files:
+            try:
+                self._files[name] = self.store_of(name).file(name)
+            except FileNotFoundError:
+                self._files[name] = None
+                raise
+        if (file := self._files[name]) is None:
+            raise FileNotFoundError(errno.ENOENT, "No such object", name)
+        return file
+
+
+_opening: ContextVar[Opening | None] = ContextVar("opening", default=None)
+
+
+def current_opening() -> Opening:
+    return _opening.get() or Opening({})
+
+
+@contextmanager
+def opening(storage_options: Mapping[str, Any] | None = None) -> Iterator[None]:
+    """Within this, `File.at` and `paths` use these options, and remember what they find.
+
+    One that is inside another, with the same options or none, is part of it.
+    """
+    if not isinstance(storage_options, Mapping | None):
+        raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
+    outer = _opening.get()
+    joins = outer is not None and storage_options in (None, outer.options)
+    token = _opening.set(outer if joins else Opening(dict(storage_options or {})))
+    try:
+        yield
+    finally:
+        _opening.reset(token)
+
+
+@contextmanager
+def reopening(name: str, store: Store) -> Iterator[None]:
+    """For work that is left for later: names near `name` are found in the store that it had."""
+    with opening(getattr(store, "options", None)):
+        if not is_local(name):
+            current_opening().stores.setdefault(split_address(name)[0], store)  # type: ignore[arg-type]
+        yield

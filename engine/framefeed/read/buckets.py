@@ -1,0 +1,175 @@
+"""The store for S3, GCS, Azure and plain HTTP, on obstore.
+
+obstore's messages quote addresses and replies, which may hold secrets. None is passed on, and our
+errors are raised outside the `except` block, so that they are not chained to one either.
+"""
+
+import errno
+import hashlib
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
+
+import numpy as np
+
+from framefeed.base.errors import DataError
+from framefeed.base.locks import fork_safe_lock
+from framefeed.base.optional import require
+from framefeed.read import clients
+from framefeed.read.failures import BAD_NAME, explained
+from framefeed.read.overlap import interruptibly
+from framefeed.read.stores import File, short_read, split_address
+from framefeed.read.streams import PAGE_BYTES, keep_pages
+
+_Result = TypeVar("_Result")
+_BODY_TRIES = 3  # obstore retries the rest, but a cut body only if it has an ETag.
+_LISTED_AT_ONCE = 1000  # A page of S3's.
+_SIGNING = re.compile(
+    r"(x-amz-|x-goog-|(awsaccesskeyid|expires|key-pair-id|policy|sig|signature|se|st)=)", re.I
+)
+_FORKED = (
+    "This process was forked from one that had used a bucket, and its requests would hang. Start "
+    'it with "spawn" or "forkserver", or use a Loader\'s own threads in place of workers'
+)
+
+_making = fork_safe_lock()
+_first_user: int | None = None
+
+
+class Version(NamedTuple):
+    tag: str
+    """The ETag, or else the time of the last change."""
+    place: str
+    """A digest of what the name leaves out: the endpoint, and a query that is no signature."""
+
+
+class Bucket:
+    """A bucket or an HTTP server. `root` has any password and signed query, which names lack."""
+
+    def __init__(self, root: str, options: Mapping[str, Any]) -> None:
+        self._root, self.options, self._scheme = root, options, root.partition(":")[0]
+        self._client: Any = None
+        query = [pair for pair in root.partition("?")[2].split("&") if not _SIGNING.match(pair)]
+        place = repr([query, clients.endpoint_of(self._scheme, options)])
+        self._place = hashlib.sha256(place.encode()).hexdigest()[:16]
+        self._unversioned = uuid.uuid4().hex  # Such a file must not be taken from an older cache.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_client": None}
+
+    def __repr__(self) -> str:
+        return f"<{self._scheme} store>"
+
+    @property
+    def can_list(self) -> bool:
+        return not self._scheme.startswith("http")
+
+    def file(self, name: str) -> File:
+        """Asks for the first page: its reader wants it, and a signed address allows no HEAD."""
+        if not self._key(name):
+            raise FileNotFoundError(errno.ENOENT, "The address names no object", name)
+        try:
+            file, lead = self._get(name, {"range": (0, PAGE_BYTES)})
+        except OSError as error:
+            if error.errno not in (errno.ERANGE, errno.ENOTSUP):
+                raise
+            # An empty file has no ranges.
+            file = self._described(name, self._ask(name, lambda c: c.get(self._key(name)).meta))
+            if file.size:
+                raise
+            return file
+        keep_pages(file, 0, bytes(lead))
+        return file
+
+    def listing(self, folder: str, deep: bool) -> Iterator[File | str]:
+        if not self.can_list:
+            reason = "Plain HTTP has no listing, so no folders or globs. Name each file"
+            raise OSError(errno.ENOTSUP, reason, folder)
+        root, prefix = split_address(folder)[0], self._key(folder) or None
+        if deep:
+            pages = self._ask(
+                folder, lambda client: client.list(prefix, chunk_size=_LISTED_AT_ONCE)
+            )
+            while page := self._ask(folder, lambda _: next(pages, None)):
+                yield from (self._described(f"{root}/{meta['path']}", meta) for meta in page)
+        else:
+            level = self._ask(folder, lambda client: client.list_with_delimiter(prefix))
+            yield from (f"{root}/{inner}" for inner in level["common_prefixes"])
+            yield from (self._described(f"{root}/{m['path']}", m) for m in level["objects"])
+
+    def read(self, file: File, pieces: Iterable[tuple[int, memoryview]]) -> None:
+        """One request for each piece, in turn. A piece is written only once it has all come."""
+        for offset, memory in pieces:
+            if len(memory):
+                body = self._range(file, offset, len(memory))
+                np.copyto(np.frombuffer(memory, np.uint8), np.frombuffer(body, np.uint8))
+
+    def _range(self, file: File, offset: int, nbytes: int) -> Any:
+        try:
+            now, body = self._get(file.name, {"range": (offset, offset + nbytes)})
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ERANGE, errno.ECONNRESET):
+                with suppress(OSError):
+                    file.confirm()  # A change explains a failure best.
+            raise
+        file.require_same(now)
+        if len(body) != nbytes:
+            raise short_read(file, offset, nbytes, len(body))
+        return body
+
+    def _get(self, name: str, options: dict[str, Any]) -> tuple[File, Any]:
+        key = self._key(name)
+
+        def get(client: Any) -> tuple[File, Any]:
+            tries = _BODY_TRIES
+            while True:
+                reply = client.get(key, options=options)
+                file = self._described(name, reply.meta)
+                try:
+                    return file, reply.bytes()
+                except Exception:
+                    if not (tries := tries - 1):
+                        raise
+
+        return self._ask(name, get)
+
+    def _described(self, name: str, meta: Mapping[str, Any]) -> File:
+        """Listings and replies may spell one ETag in different ways."""
+        tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
+        tag = tag or str(meta["last_modified"].timestamp() or self._unversioned)
+        return File(name, meta["size"], Version(tag, self._place), self)
+
+    def _key(self, name: str) -> str:
+        key = split_address(name)[1].rstrip("/")
+        key = key if self.can_list else unquote(key.partition("?")[0])
+        if key and (re.search(r"[\0-\x1f\x7f]", key) or {"", ".", ".."} & set(key.split("/"))):
+            raise DataError(f"{name!r} cannot be read: {BAD_NAME}.")
+        return key
+
+    def _ask(self, name: str, request: Callable[[Any], _Result]) -> _Result:
+        client = self._connected(name)
+        try:
+            return interruptibly(partial(request, client))
+        except Exception as error:
+            failure = explained(error, name, clients.advice_on_access(self._scheme, client))
+        raise failure
+
+    def _connected(self, name: str) -> Any:
+        global _first_user
+        if (_first_user := _first_user or os.getpid()) != os.getpid():
+            raise OSError(errno.EDEADLK, _FORKED, name)
+        with _making:
+            if self._client is None:
+                require("obstore")
+                try:
+                    self._client = clients.client_of(self._root, self.options)
+                except Exception as error:
+                    cause = clients.without_values(str(error), self._scheme, self.options)
+            if self._client is None:
+                raise ValueError(f"The storage_options for {name} do not work: {cause}")
+        return self._client

@@ -1,0 +1,94 @@
+"""A remote file as a stream, for the many small reads that parsing a header takes."""
+
+import io
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import cachetools
+
+from framefeed.base.locks import fork_safe_lock
+from framefeed.read.overlap import overlapped
+
+if TYPE_CHECKING:
+    from framefeed.read.stores import File
+
+PAGE_BYTES = 1 << 14
+_MOST_AHEAD = 256  # Pages in one request, beyond those that were asked for.
+_NEAR = 16  # A miss within this many pages of the last request continues it.
+
+_pages: cachetools.LRUCache[tuple["File", int], bytes] = cachetools.LRUCache(4096)
+_lock = fork_safe_lock()
+
+
+def keep_pages(file: "File", first: int, content: bytes) -> None:
+    """Remember content that starts at page `first`, and ends with a page or with the file."""
+    with _lock:
+        for number, at in enumerate(range(0, len(content), PAGE_BYTES), first):
+            _pages[file, number] = content[at : at + PAGE_BYTES]
+
+
+def _kept(file: "File", number: int) -> bytes | None:
+    with _lock:
+        return _pages.get((file, number))
+
+
+def _fetch(file: "File", first: int, count: int) -> bytes:
+    content = file.read(first * PAGE_BYTES, count * PAGE_BYTES)
+    keep_pages(file, first, content)
+    return content[:PAGE_BYTES]
+
+
+def prefetch(places: Iterable[tuple["File", int]], nbytes: int) -> None:
+    """Fetch the bytes at these offsets all at once, for streams that are about to read them."""
+    pages = {
+        (file, number): None
+        for file, offset in places
+        for number in range(offset // PAGE_BYTES, -(-min(offset + nbytes, file.size) // PAGE_BYTES))
+    }
+    overlapped(lambda page: _fetch(*page, 1), [page for page in pages if not _kept(*page)])
+
+
+class Stream(io.RawIOBase):
+    """Reads by pages. While the reader moves forward, each request is twice as long as the last."""
+
+    def __init__(self, file: "File") -> None:
+        self.file, self._position = file, 0
+        self._last = range(0)
+        """The pages of the last request."""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(offset + (0, self._position, self.file.size)[whence], 0)
+        return self._position
+
+    def readall(self) -> bytes:
+        return self.read(max(self.file.size - self._position, 0))
+
+    def readinto(self, buffer: Any) -> int:
+        memory = memoryview(buffer).cast("B")[: max(self.file.size - self._position, 0)]
+        if len(memory) > _NEAR * PAGE_BYTES:
+            self.file.store.read(self.file, [(self._position, memory)])
+        else:
+            self._copy_pages(memory)
+        self._position += len(memory)
+        return len(memory)
+
+    def _copy_pages(self, memory: memoryview) -> None:
+        done, end = 0, -(-(self._position + len(memory)) // PAGE_BYTES)
+        while done < len(memory):
+            number, skip = divmod(self._position + done, PAGE_BYTES)
+            page = _kept(self.file, number) or self._missed(number, end - number)
+            part = page[skip : skip + len(memory) - done]
+            memory[done : done + len(part)] = part
+            done += len(part)
+
+    def _missed(self, number: int, needed: int) -> bytes:
+        continues = 0 <= number - self._last.stop <= _NEAR
+        count = max(needed, min(2 * len(self._last), _MOST_AHEAD) * continues)
+        self._last = range(number, number + count)
+        return _fetch(self.file, number, count)
