@@ -23,7 +23,7 @@ def entrypoints(monkeypatch):
 
     for owner, name in (
         (module, "DpLoaderSet"),
-        (module, "is_lmdb"),
+        (training, "LmdbBatchDataLoader"),
         (training, "get_sampler_from_params"),
     ):
         monkeypatch.setattr(owner, name, getattr(owner, name))
@@ -149,11 +149,6 @@ def test_a_modifier_is_left_to_deepmd(entrypoints, tmp_path):
     with pytest.warns(UserWarning, match="data modifiers, so DeePMD's own loader is used"):
         data = entrypoints.DpLoaderSet([str(tmp_path / "a")], 1, TYPE_MAP, modifier=modifier)
     assert isinstance(data, DpLoaderSet) and data.systems[0].modifier is modifier
-
-
-def test_lmdb_is_left_to_deepmd(entrypoints):
-    with pytest.warns(UserWarning, match="does not read LMDB"):
-        assert entrypoints.is_lmdb("data.lmdb")
 
 
 def test_other_backends_and_versions_get_a_warning(entrypoints, monkeypatch):

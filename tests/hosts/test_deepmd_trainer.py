@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.datasets.deepmd.systems import to_hdf5, write_molecules
+from tests.hosts.test_deepmd_lmdb import write_lmdb
 
 pytestmark = pytest.mark.hosts
 
@@ -86,6 +87,18 @@ def test_the_curve_is_deepmds_with_forked_workers_and_hdf5(tmp_path):
 def test_the_curve_is_deepmds_on_real_molecules(tmp_path, real_data):
     config = config_for(str(real_data / "deepmd/nopbc"), batch_size="max:40", min_pair_dist=0.9)
     config["training"]["training_data"]["auto_prob"] = "prob_uniform"
+    assert_same_training(tmp_path, config, "--skip-neighbor-stat")
+
+
+def test_the_curve_is_deepmds_on_lmdb_with_frames_of_unequal_size(tmp_path):
+    data = str(write_lmdb(tmp_path / "data.lmdb"))
+    config = config_for(data, batch_size="mix:24")
+    config["training"]["validation_data"] = {"systems": data, "batch_size": 2}
+    assert_same_training(tmp_path, config)
+
+
+def test_the_curve_is_deepmds_on_a_real_lmdb(tmp_path, real_data):
+    config = config_for(str(real_data / "atoms/water_training.lmdb"), steps=8)
     assert_same_training(tmp_path, config, "--skip-neighbor-stat")
 
 

@@ -5,16 +5,14 @@ import os
 import shutil
 import sqlite3
 import struct
-import zlib
 from contextlib import closing
 
-import lmdb
-import msgpack
 import numpy as np
 import pytest
 
 import framefeed as ff
 from framefeed.datasets.atoms.readers import ase_db, ase_lmdb, ase_traj, deepmd_lmdb
+from tests.datasets.atoms.lmdb_files import aselmdb, deepmd
 
 READERS = (ase_db, ase_lmdb, ase_traj, deepmd_lmdb)
 ASE_FILES = ["10_mptraj_systems.db", "schnetpack_qm9.db", "HeAlO.traj", "alexandria.aselmdb"]
@@ -107,28 +105,6 @@ def written_by_ase(path, frames):
             pairs = {k: v for k, v in atoms.info.items() if k in ("step", "origin", "good")}
             database.write(atoms, pairs, data={k: atoms.info[k] for k in atoms.info.keys() - pairs})
     return path
-
-
-def written_lmdb(path, items, **options):
-    with lmdb.open(str(path), 1 << 28, lock=False, **options) as env, env.begin(write=True) as txn:
-        for key, value in items.items():
-            txn.put(key.encode(), value)
-    return path
-
-
-def aselmdb(path, rows, **options):
-    items = {str(i): row for i, row in enumerate(rows, 1)} | {"nextid": len(rows) + 1}
-    packed = {key: zlib.compress(json.dumps(value).encode(), 0) for key, value in items.items()}
-    return written_lmdb(path, packed, subdir=False, **options)
-
-
-def deepmd(path, frames, **metadata):
-    def array(value):
-        return {"type": str(value.dtype), "shape": value.shape, "data": value.tobytes()}
-
-    items = {f"{i:012d}": frame for i, frame in enumerate(frames)}
-    items["__metadata__"] = {"nframes": len(frames), "type_map": ["O", "H"], **metadata}
-    return written_lmdb(path, {k: msgpack.packb(v, default=array) for k, v in items.items()})
 
 
 def copy_of(real_data, name, folder):

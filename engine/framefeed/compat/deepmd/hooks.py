@@ -24,20 +24,18 @@ class _Chooser:
 
 def install() -> None:
     stock_sampler = dataloader.get_sampler_from_params
-    stock_is_lmdb = getattr(entrypoints, "is_lmdb", None)
 
     def sampler(data: Any, params: dict[str, Any]) -> Any:
         if isinstance(data, LoaderSet) and params.get("sys_probs") is not None:
             params = {**params, "sys_probs": _probabilities(data, params["sys_probs"])}
         return stock_sampler(data, params)
 
-    def is_lmdb(systems: str) -> bool:
-        if found := bool(stock_is_lmdb and stock_is_lmdb(systems)):
-            _warn(f"framefeed does not read LMDB ({systems})")
-        return found
-
-    entrypoints.DpLoaderSet, entrypoints.is_lmdb = _Chooser, is_lmdb
+    entrypoints.DpLoaderSet = _Chooser
     training.get_sampler_from_params = sampler
+    if hasattr(training, "LmdbBatchDataLoader"):  # Releases before 3.2 read no LMDB.
+        from framefeed.compat.deepmd.lmdb_loader import LmdbLoader
+
+        training.LmdbBatchDataLoader = LmdbLoader
 
 
 def _probabilities(data: LoaderSet, given: list[float]) -> list[float]:
