@@ -6,7 +6,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 
-def cache_folder(kind: str) -> Path:
+def cache_folder(kind: str, root: str | os.PathLike[str] | None = None) -> Path:
     """The folder for one kind of entry. It may not exist yet, and may be deleted at any time."""
-    root = os.environ.get("FRAMEFEED_CACHE") or user_cache_path("framefeed")
+    root = root or os.environ.get("FRAMEFEED_CACHE") or user_cache_path("framefeed")
     return Path(root).expanduser() / kind

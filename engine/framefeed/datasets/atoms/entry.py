@@ -1,0 +1,83 @@
+"""A cache entry: a folder of flat .npy files, and a manifest that says what each holds."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from framefeed.base.dtypes import Element
+from framefeed.datasets.atoms.stored import Opened, Stored, rows_as_frames, zero_run
+from framefeed.datasets.ragged import flat_columns, read_starts
+from framefeed.datasets.runs import conversion
+from framefeed.datasets.texts import Texts
+from framefeed.formats.arrays import StoredArray
+from framefeed.formats.npy import open_npy
+from framefeed.plan.column import Column, Run, column_of
+from framefeed.read.stores import File
+
+MANIFEST = "manifest.json"
+
+
+def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
+    with (folder / MANIFEST).open("w") as stream:
+        json.dump(manifest, stream, indent=1)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+    return manifest
+
+
+def open_entry(folder: Path, name: str) -> Opened:
+    """FileNotFoundError or ValueError if any of it is missing or cut short."""
+
+    def array(file: str) -> StoredArray:
+        return open_npy(f"{folder}/{file}")
+
+    manifest = read_manifest(folder)
+    lines = manifest["keys"]
+    flat = {line["values"]: array(line["values"]) for line in lines if line["layout"] == "atom"}
+    per_atom = flat_columns(flat, read_starts(array(manifest["starts"])))
+    keys = []
+    for line in lines:
+        if line["layout"] == "other":
+            column = _of_any_shape(array(line["values"]), array(line["kinds"]), line["shapes"])
+        elif line["layout"] == "frame":
+            column = rows_as_frames(array(line["values"]))
+        else:
+            column = per_atom[line["values"]]
+        partial_key = line["having"] < manifest["frames"]
+        mask = rows_as_frames(array(line["mask"])) if partial_key else None
+        described = (line[item] for item in ("layout", "follows", "having"))
+        keys.append(Stored(line["key"], column, *described, mask))
+    texts = {
+        key: partial(_text, array(files["values"]), array(files["lengths"]))
+        for key, files in manifest["texts"].items()
+    }
+    return Opened(name, [(name, manifest["frames"])], keys, Texts(texts))
+
+
+def _text(values: StoredArray, lengths: StoredArray) -> Column:
+    starts = np.append(0, np.cumsum(read_starts(lengths), dtype=np.int64))
+    return flat_columns({"text": values}, starts)["text"]
+
+
+def _of_any_shape(values: StoredArray, kinds: StoredArray, shapes: list[list[int]]) -> Column:
+    """As in a ragged column, each shape has a run whose frames start at every value."""
+    assert isinstance(values.holder, File)
+    dtype, step, places = values.dtype.name, values.dtype.itemsize, values.size + 1
+    sizes = np.array([0, *map(math.prod, shapes)])
+    recipe = conversion(Element(dtype), dtype)
+    runs = [zero_run(places, (0, *(shapes[0][1:] if shapes else ())), dtype)]
+    for shape, size in zip(map(tuple, shapes), sizes[1:].tolist(), strict=True):
+        run = Run(places, values.holder, shape, recipe, values.offset, step, size * step)
+        runs.append(run if size else zero_run(places, shape, dtype))
+    kind = read_starts(kinds)
+    return column_of(runs, index=kind * places + np.cumsum(sizes[kind]) - sizes[kind])

@@ -1,0 +1,124 @@
+"""Which of a file's keys supplies each field."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from framefeed.base.dtypes import Shape
+from framefeed.base.errors import DataError
+from framefeed.datasets.atoms.stored import Opened, Stored
+
+
+class Known(NamedTuple):
+    """A field whose shape is the same in all formats."""
+
+    shape: Shape
+    """Of a frame's value, or of an atom's."""
+    per_atom: bool = False
+    dtype: str | None = None
+    """None for the precision that the user chose."""
+    sizes: tuple[int, ...] = ()
+    """How many values a file may hold for a frame."""
+
+    def fits(self, stored: Stored) -> bool:
+        shapes = [shape or () for shape in stored.column.shapes]
+        if self.per_atom:
+            return stored.follows and all(shape[1:] == self.shape for shape in shapes)
+        allowed = {*self.sizes, 0} if stored.layout == "other" else {*self.sizes}
+        return stored.layout != "atom" and set(map(math.prod, shapes)) <= allowed
+
+    def wanted(self) -> str:
+        if self.per_atom:
+            return f"{math.prod(self.shape)} for each atom"
+        return f"{' or '.join(map(str, self.sizes))} for each frame"
+
+
+KNOWN = {
+    "positions": Known((3,), per_atom=True),
+    "atomic_numbers": Known((), per_atom=True, dtype="int64"),
+    "cell": Known((3, 3), sizes=(9,)),
+    "pbc": Known((3,), dtype="bool", sizes=(3,)),
+    "energy": Known((), dtype="float64", sizes=(1,)),
+    "forces": Known((3,), per_atom=True),
+    "stress": Known((3, 3), sizes=(6, 9)),
+    "virial": Known((3, 3), sizes=(6, 9)),
+}
+_SPELLINGS = {
+    "energy": ("energy", "energies"),
+    "forces": ("forces", "force"),
+    "stress": ("stress", "stresses"),
+    "virial": ("virial", "virials"),
+}
+"""In lower case, and in order of preference."""
+_BATCH_KEYS = ("frame_index", "atom_ptr", "atom_mask")
+
+
+def suppliers(opened: Opened, rename: Mapping[str, str]) -> dict[str, list[Stored]]:
+    """The keys behind each field. Where there are several, no frame has two of them."""
+    fields: dict[str, list[Stored]] = defaultdict(list)
+    free = []
+    for key, stored in _distinct_keys(opened):
+        if key not in rename:
+            free.append((key, stored))
+        elif _overlaps(stored, others := fields[rename[key]]):
+            raise DataError(
+                f"rename gives {others[0].key!r} and {key!r} the name {rename[key]!r}, but frames "
+                f"of {opened.name} have both."
+            )
+        else:
+            others.append(stored)
+    free = [(key, stored) for key, stored in free if key not in fields]
+    for label in _SPELLINGS.keys() - fields.keys():
+        for key, stored in _candidates(label, free, opened.aliases):
+            if not _overlaps(stored, fields[label]):
+                fields[label].append(stored)
+                free = [pair for pair in free if pair[0] != key]
+    return dict(fields) | {key: [stored] for key, stored in free}
+
+
+def _distinct_keys(opened: Opened) -> list[tuple[str, Stored]]:
+    """Each key under its own name, unless that is taken.
+
+    A per-atom `charge` is `atom_charge` if frames have a `charge` too, and a per-atom `energy` is
+    always `atom_energy`. A key that batches use for something else starts with `file_`.
+    """
+    of_frames = {stored.key for stored in opened.keys if stored.layout != "atom"}
+    of_frames |= {label for label, known in KNOWN.items() if not known.per_atom}
+    of_atoms = {stored.key for stored in opened.keys if stored.layout == "atom"}
+    taken = {*_BATCH_KEYS, *(f"{key}_mask" for key in (*of_frames, *of_atoms, *_SPELLINGS))}
+    named: dict[str, Stored] = {}
+    for stored in opened.keys:
+        key = stored.key
+        if key in KNOWN and KNOWN[key].per_atom:
+            key = f"file_{key}" if key in of_atoms and stored.layout != "atom" else key
+        elif stored.layout == "atom" and key in of_frames:
+            key = f"atom_{key}"
+        while key in taken or key in named:
+            key = f"file_{key}"
+        named[key] = stored
+    return list(named.items())
+
+
+def _candidates(
+    label: str, free: Sequence[tuple[str, Stored]], aliases: Mapping[str, str]
+) -> list[tuple[str, Stored]]:
+    """The exact name, then those others that have the label's shape."""
+    ranks = {spelling: rank for rank, spelling in enumerate(_SPELLINGS[label])}
+    others = [
+        (key, stored)
+        for key, stored in free
+        if key != label
+        and (key.lower() in ranks or aliases.get(key) == label)
+        and KNOWN[label].fits(stored)
+    ]
+    others.sort(key=lambda pair: ranks.get(pair[0].lower(), len(ranks)))
+    return [pair for pair in free if pair[0] == label] + others
+
+
+def _overlaps(stored: Stored, others: Sequence[Stored]) -> bool:
+    return any(
+        stored.having + other.having > len(stored.column)
+        or (stored.present() & other.present()).any()
+        for other in others
+    )

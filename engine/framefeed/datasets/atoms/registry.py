@@ -1,0 +1,148 @@
+"""The atomistic formats, which of them a path has, and how it is opened."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple, TypeAlias
+
+from framefeed.base.errors import DataError
+from framefeed.datasets.atoms.cache import Folder, Origin, cached
+from framefeed.datasets.atoms.readers import (
+    ase_db,
+    ase_lmdb,
+    ase_traj,
+    deepmd_lmdb,
+    deepmd_systems,
+    md17,
+    nvalchemi_zarr,
+    xyz,
+)
+from framefeed.datasets.atoms.readers.hdf5_groups import ANI, MACE, SPICE
+from framefeed.datasets.atoms.stored import Opened
+from framefeed.datasets.atoms.table import Reader
+from framefeed.formats.address import expand, warn_of_order
+from framefeed.read import paths
+from framefeed.read.stores import File
+
+Address: TypeAlias = str | os.PathLike[str]
+
+_COUNT_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*\d+[ \t\r]*\n")
+
+
+class Format(NamedTuple):
+    recognises: Callable[[str], bool]
+    tables: Reader
+    units: str | None = None
+    container: str | None = None
+    """The format of arrays that it is written in."""
+    aliases: Mapping[str, str] = {}
+    opened: Callable[[str, Callable[[], Opened]], Opened] = lambda path, parsed: parsed()
+    """Opens a path in place, or else calls for its cache entry."""
+
+
+def _is_lmdb(path: str) -> bool:
+    return (
+        paths.is_file(f"{path}/data.mdb") if paths.is_folder(path) else deepmd_lmdb.recognises(path)
+    )
+
+
+SYSTEMS = "DeePMD system"
+"""The one format that has no tables."""
+FORMATS = {
+    "XYZ": Format(xyz.recognises, xyz.tables, xyz.UNITS),
+    "ASE database": Format(ase_db.recognises, ase_db.tables, ase_db.UNITS),
+    "ASE trajectory": Format(ase_traj.recognises, ase_traj.tables, ase_traj.UNITS),
+    "aselmdb": Format(ase_lmdb.recognises, ase_lmdb.tables, ase_lmdb.UNITS),
+    "DeePMD LMDB": Format(_is_lmdb, deepmd_lmdb.tables, deepmd_lmdb.UNITS),
+    "nvalchemi Zarr": Format(nvalchemi_zarr.recognises, nvalchemi_zarr.tables, None, "zarr"),
+    "MD17 npz": Format(md17.recognises, md17.tables, None, "npz", md17.ALIASES, md17.opened),
+    "SPICE HDF5": Format(
+        SPICE.recognises, SPICE.tables, "bohr, hartree", "hdf5", {"dft_total_energy": "energy"}
+    ),
+    "ANI HDF5": Format(
+        ANI.recognises,
+        ANI.tables,
+        "Å, hartree",
+        "hdf5",
+        {"wb97x_dz.energy": "energy", "wb97x_dz.forces": "forces"},
+    ),
+    "MACE HDF5": Format(MACE.recognises, MACE.tables, None, "hdf5"),
+}
+"""In the order that they are asked."""
+
+
+class Found(NamedTuple):
+    path: str
+    format: str
+
+
+def format_of(path: str) -> str | None:
+    """DataError for a container that is too damaged to tell."""
+    first = next((name for name, known in FORMATS.items() if known.recognises(path)), None)
+    return first or (SYSTEMS if deepmd_systems.recognises(path) else None)
+
+
+def found_in(path: str, enter: bool = True) -> Iterator[Found]:
+    """The path itself, or the atomistic files below it in sorted order.
+
+    A link to a directory is followed if that is one of these.
+    """
+    if known := format_of(path):
+        yield Found(path, known)
+    elif enter and paths.is_folder(path):
+        for name in sorted(paths.names_in(path)):
+            if not name.startswith("."):
+                inner = f"{path}/{name}"
+                yield from found_in(inner, not os.path.islink(inner))
+
+
+def find(addresses: Address | Sequence[Address]) -> list[Found]:
+    listed = [addresses] if isinstance(addresses, str | os.PathLike) else list(addresses)
+    if not listed:
+        raise ValueError("The list of paths is empty.")
+    found = []
+    for address in listed:
+        if not isinstance(address, str | os.PathLike):
+            raise TypeError(f"open_atoms takes paths, not {address!r:.80}.")
+        matches = expand(address)
+        own = [file for path, member in matches for file in _found_at(path, member, len(matches))]
+        warn_of_order(paths.name_of(address), [(file.path, None) for file in own])
+        found += dict.fromkeys(own)  # A pattern may match both a file and its directory.
+    return found
+
+
+def _found_at(path: str, member: str | None, matches: int) -> list[Found]:
+    if matches > 1 and path.endswith("-lock"):  # LMDB leaves one beside each file.
+        return []
+    if member is not None:
+        if format_of(path) != SYSTEMS:
+            raise DataError(f"{path} is opened whole, so leave out #{member}.")
+        return [Found(f"{path}#{member}", SYSTEMS)]
+    if found := list(found_in(path.rstrip("/") or "/")):
+        return found
+    if paths.is_file(path) and _COUNT_LINE.match(File.at(path).read(0, 64)):
+        return [Found(path, "XYZ")]
+    problem = "holds no file in" if paths.is_folder(path) else "is in none of"
+    raise DataError(
+        f"{path} {problem} the formats that ff.open_atoms reads: {', '.join(FORMATS)} and "
+        f"{SYSTEMS}s. ASE converts most others: ase convert {os.path.basename(path)} out.extxyz"
+    )
+
+
+def open_all(addresses: Address | Sequence[Address], cache: Folder) -> list[Opened]:
+    files = []
+    for is_system, group in groupby(find(addresses), lambda found: found.format == SYSTEMS):
+        if is_system:
+            files.append(deepmd_systems.opened([found.path for found in group]))
+        else:
+            files += [_open(found, cache) for found in group]
+    return files
+
+
+def _open(found: Found, cache: Folder) -> Opened:
+    known, origin = FORMATS[found.format], Origin.at(*found)
+    opened = known.opened(found.path, partial(cached, origin, known.tables, cache))
+    return replace(opened, units=opened.units or known.units, aliases=known.aliases)
