@@ -1,6 +1,7 @@
 """Threads that split one piece of work between them."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 
+_WORKER = "framefeed"
 _LEAST_SHARE_BYTES = 3 << 20  # Below this, waking a thread costs about as much as it saves.
 
 
@@ -47,7 +49,7 @@ class Workers:
         try:
             with suppress(RuntimeError):  # No thread can start, or Python is exiting.
                 for share, future in enumerate(futures, 1):
-                    self._pool.submit(_run_unless_cancelled, future, work, share, shares)
+                    self._pool.submit(run_unless_cancelled, future, work, share, shares)
             results = [work(0, shares)]
             for share, future in enumerate(futures, 1):
                 # A share that no helper has taken yet is done sooner here.
@@ -59,12 +61,12 @@ class Workers:
         return results
 
 
-def _run_unless_cancelled(
-    future: Future[_Result], work: Callable[[int, int], _Result], *share: int
+def run_unless_cancelled(
+    future: Future[_Result], work: Callable[..., _Result], *given: Any
 ) -> None:
     if future.set_running_or_notify_cancel():
         try:
-            future.set_result(work(*share))
+            future.set_result(work(*given))
         except BaseException as error:
             future.set_exception(error)
 
@@ -72,8 +74,18 @@ def _run_unless_cancelled(
 ALONE = Workers()
 
 
+def worker_pool(size: int) -> ThreadPoolExecutor:
+    """Its threads start on first use, and end when it is dropped."""
+    return ThreadPoolExecutor(size, _WORKER)
+
+
+def is_worker() -> bool:
+    """Whether the calling thread is one of a `worker_pool`."""
+    return threading.current_thread().name.startswith(_WORKER)
+
+
 @contextmanager
 def temporary_workers(size: int) -> Iterator[Workers]:
     """Workers whose threads are gone after the block."""
-    with ThreadPoolExecutor(size, "framefeed") as pool:
+    with worker_pool(size) as pool:
         yield Workers(pool, size)

@@ -5,7 +5,7 @@ A scan may have hundreds of files, and a shuffled chunk only a few frames from e
 
 import threading
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,21 +13,24 @@ import numpy as np
 from framefeed.base.dtypes import Ints
 from framefeed.base.threads import Workers
 from framefeed.jit.records import Records
-from framefeed.read.sources import BlockLayout
+from framefeed.read.remote import Remote
+from framefeed.read.sources import BlockLayout, BlockReader, is_remote
 
 
 class BlockReaders:
     """A reader for each layout among the sources with these `ids`, made on first use."""
 
-    def __init__(self, sources: Sequence[Any], ids: Ints, io: str) -> None:
-        groups: dict[BlockLayout, list[int]] = {}
+    def __init__(self, sources: Sequence[Any], ids: Ints, io: str, remote: Remote) -> None:
+        groups: dict[tuple[BlockLayout, bool], list[int]] = {}
         for source in ids.tolist():
-            groups.setdefault(sources[source].layout, []).append(source)
+            key = sources[source].layout, is_remote(sources[source])
+            groups.setdefault(key, []).append(source)
         self._groups, self._members = np.zeros((2, ids.max(initial=0) + 1), np.int64)
         for group, members in enumerate(groups.values()):
             self._groups[members], self._members[members] = group, range(len(members))
-        listed = [(layout, [sources[i] for i in members]) for layout, members in groups.items()]
-        self._reader = cache(lambda group: listed[group][0].reader(listed[group][1], io))
+        listed = [[sources[i] for i in members] for members in groups.values()]
+        self._reader = cache(lambda group: _reader_of(listed[group], io, remote))
+        self._remote = remote
         self._making = threading.Lock()
 
     def read(
@@ -39,6 +42,14 @@ class BlockReaders:
             own = groups == group
             with self._making:
                 reader = self._reader(group)
-            read = reader.read(members[own], extents["offset"][own], targets[own], workers)
+            frames = extents["offset"][own]
+            read = reader.read(members[own], frames, targets[own], workers, self._remote)
             for route, nbytes in read.items():
                 routes[route] = routes.get(route, 0) + nbytes
+
+
+def _reader_of(sources: Sequence[Any], io: str, remote: Remote) -> BlockReader:
+    """Making one lists the blocks, which in a bucket takes requests that may stall."""
+    make = partial(sources[0].layout.reader, sources, io)
+    reader: BlockReader = remote.errands.run([make])[0] if is_remote(sources[0]) else make()
+    return reader

@@ -45,6 +45,15 @@ def merge_extents(extents: Records, block: int, alignment: int) -> Reads:
     return Reads(merged[:count], places[:count], found, nbytes)
 
 
+def gaps_between(merged: Records, most_bytes: int) -> Records:
+    """The gaps of up to `most_bytes` between merged extents of one file, smallest first."""
+    gaps = merged[:-1].copy()
+    gaps["offset"] += gaps["nbytes"]
+    gaps["nbytes"] = merged["offset"][1:] - gaps["offset"]
+    gaps = gaps.compress((gaps["source"] == merged["source"][1:]) & (gaps["nbytes"] <= most_bytes))
+    return gaps.take(np.argsort(gaps["nbytes"], kind="stable"))
+
+
 @compiled_brief
 def _merge(
     extents: Records,

@@ -13,10 +13,12 @@ from framefeed.base.threads import Workers
 from framefeed.jit.records import ALIGNMENT, CONSTANTS, Records
 from framefeed.read import system
 from framefeed.read.block_readers import BlockReaders
+from framefeed.read.cache_hits import CacheHits
 from framefeed.read.extents import by_source, merge_extents
 from framefeed.read.files import Files
 from framefeed.read.mappings import Mappings, spare_mappings
-from framefeed.read.sources import Memory, Resident, Source
+from framefeed.read.remote import Remote
+from framefeed.read.sources import Memory, Resident, Source, is_remote
 from framefeed.read.stores import LOCAL, File
 
 Take: TypeAlias = Callable[[int], tuple[Array, int]]
@@ -46,7 +48,7 @@ class Fetched:
     """The address of `buffer`."""
     staged: Ints | None = None
     """Which extents lie in `buffer`."""
-    keep: list[Array] = field(default_factory=list)
+    keep: list[object] = field(default_factory=list)
 
     def move(self, address: int) -> None:
         """Point the staged extents at a copy of the buffer."""
@@ -84,8 +86,15 @@ class _CacheWatch:
 class HostReader:
     """The `mmap` and `pread` routes, and all sources that pass through host memory. Thread-safe."""
 
-    def __init__(self, sources: Sequence[Source | None], constants: int, io: str) -> None:
+    def __init__(
+        self,
+        sources: Sequence[Source | None],
+        constants: int,
+        io: str,
+        remote: Remote | None = None,
+    ) -> None:
         """`constants` is the address of the batch spec's constants on the target device."""
+        self._remote = remote = remote or Remote()
         self._sources: Sequence[Any] = sources
         self.files = Files(sources)
         self.kinds = np.full(len(sources), DECODED, np.uint8)
@@ -103,7 +112,8 @@ class HostReader:
                 self.kinds[i], self._bases[i] = RESIDENT, source.address
             elif hasattr(source, "layout"):
                 self.kinds[i] = BLOCKS
-        self._blocks = BlockReaders(sources, np.flatnonzero(self.kinds == BLOCKS), io)
+        self._blocks = BlockReaders(sources, np.flatnonzero(self.kinds == BLOCKS), io, remote)
+        self._hits = CacheHits(remote.cache, sources, self.sizes) if remote.cache else None
         self._io = io
         self._watch = _CacheWatch()
         self._mappings = Mappings(self.files, self._bases) if self._may_map() else None
@@ -165,7 +175,7 @@ class HostReader:
     def finish(self, fetched: Fetched) -> None:
         """Raise if a file changed while its bytes were being used."""
         self.files.confirm(fetched.mapped)
-        if self.files.by_id:
+        if self.files.by_id or self._hits:
             self._watch.chunk_done(fetched.activity)
 
     def _map(self, files: Ints) -> bool:
@@ -184,20 +194,25 @@ class HostReader:
         return True
 
     def _download(self, extents: Records, chosen: Ints, fetched: Fetched) -> None:
-        for source, group in by_source(extents, chosen):
-            reads, file = merge_extents(extents.take(group), 1, ALIGNMENT), self._sources[source]
-            memory = np.empty(reads.nbytes, np.uint8)
-            placed = zip(reads.extents.tolist(), reads.places.tolist(), strict=True)
-            file.store.read(
-                file, [(start, memory.data[at : at + n]) for (_, start, n), at in placed]
-            )
-            fetched.addresses[group] = address_of(memory) + reads.found
+        chosen = chosen[extents["nbytes"][chosen] > 0]
+        if self._hits is not None:
+            addresses, owners = self._hits.find(extents.take(chosen), not self._watch.warm)
+            fetched.addresses[chosen] = addresses
+            fetched.keep += owners
+            fetched.routes["cache"] = int(extents["nbytes"][chosen] @ (addresses != 0))
+            fetched.routes["remote"] -= fetched.routes["cache"]
+            chosen = chosen[addresses == 0]
+        if len(chosen):
+            missing = extents.take(chosen)
+            memory, fetched.addresses[chosen] = self._remote.download(self._sources, missing)
             fetched.keep.append(memory)
 
     def _decode(self, extents: Records, chosen: Ints, fetched: Fetched) -> None:
         for source, group in by_source(extents, chosen):
             frames, inverse = np.unique(extents["offset"][group], return_inverse=True)
-            memory, offsets = self._sources[source].decode(frames)
+            decode = partial(self._sources[source].decode, frames)
+            may_stall = is_remote(self._sources[source])
+            memory, offsets = self._remote.errands.run([decode])[0] if may_stall else decode()
             fetched.addresses[group] = address_of(memory) + offsets[inverse]
             fetched.keep.append(memory)
 

@@ -10,7 +10,8 @@ import torch
 
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.threads import Workers
-from framefeed.read.stores import File
+from framefeed.read.remote import Remote
+from framefeed.read.stores import File, is_local
 
 
 class Memory:
@@ -67,7 +68,9 @@ class Decoder(Protocol):
 class BlockReader(Protocol):
     """Reads and decodes the blocks of some sources. Thread-safe."""
 
-    def read(self, members: Ints, frames: Ints, targets: Ints, workers: Workers) -> dict[str, int]:
+    def read(
+        self, members: Ints, frames: Ints, targets: Ints, workers: Workers, remote: Remote
+    ) -> dict[str, int]:
         """Write frames of the sources at these positions to their addresses.
 
         Gives the stored bytes that were read, by route.
@@ -90,3 +93,10 @@ class Resident:
 
 
 Source: TypeAlias = File | Memory | Decoder | Resident
+
+
+def is_remote(source: Source | None) -> bool:
+    """Whether its bytes come from another store than the file system."""
+    if source is None or isinstance(source, Memory | Resident):
+        return False
+    return not is_local(source.name)

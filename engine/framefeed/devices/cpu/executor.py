@@ -33,6 +33,7 @@ from framefeed.plan.chunk import Output, Plan
 from framefeed.plan.spec import BatchSpec
 from framefeed.read.gds import POSIX
 from framefeed.read.host import HostReader
+from framefeed.read.remote import Remote
 
 _BYTES = np.dtype(np.uint8)
 _COPY = Variant("copy", Element("uint8"), "uint8", "uint8")
@@ -95,11 +96,13 @@ class CpuExecutor:
 
     gds = POSIX
 
-    def __init__(self, spec: BatchSpec, backend: str, io: str, keep: int) -> None:
+    def __init__(
+        self, spec: BatchSpec, backend: str, io: str, keep: int, remote: Remote | None = None
+    ) -> None:
         self._spec = spec
         self._placed: list[Array] = []
         self._constants = address_of(spec.constants)
-        self._reader = HostReader(spec.sources, self._constants, io)
+        self._reader = HostReader(spec.sources, self._constants, io, remote)
         self._kernels = [_kernel_of(stage) for stage in spec.stages]
         self._program = (
             np.array([kernel.address for kernel in self._kernels], np.int64),

@@ -1,11 +1,13 @@
 """Reading a chunk's frames from blocks: each block is fetched and decoded once."""
 
 import random
+import threading
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import accumulate
+from operator import call
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +23,8 @@ from framefeed.formats.codecs import raise_interruption, steps_of
 from framefeed.jit import blocks as loops
 from framefeed.jit.records import EXTENT, Records, filled
 from framefeed.read.host import HostReader
-from framefeed.read.stores import File
+from framefeed.read.remote import Remote
+from framefeed.read.stores import File, is_local
 
 _BYTES = np.dtype(np.uint8)
 # A thread reads blocks in waves, since those of one chunk may hold far more than its frames.
@@ -71,16 +74,28 @@ class Reader:
         shared = layout.block_frames > 1 and layout.block_bytes <= cache.BLOCK_BYTES
         self._caches, self._random = shared and bool(layout.codecs), random.Random()
         nbytes = int(self._settings["narrow"][0]) or layout.block_bytes
-        room = _CACHED_WAVE_BYTES if self._caches else _WAVE_BYTES
+        self._is_remote = not is_local(members[0].array.name)
+        room = _CACHED_WAVE_BYTES if self._caches and not self._is_remote else _WAVE_BYTES
         self._wave = min(max(room // nbytes, 1), _WAVE_BLOCKS)
         self._effort = nbytes * (_DECODING_COST if layout.codecs else 1) + _BLOCK_COST
         self._stored, self._scratch = Pool(_MOST_BUFFERS), Pool(_MOST_BUFFERS)
         listed = not any(isinstance(table.files, OwnFiles) for table in self._tables)
-        self._host = None
-        if listed and self._first_files[-1] <= _MOST_HELD_FILES:
-            self._host = HostReader([None, *map(self._file, range(self._first_files[-1]))], 0, io)
+        self._holds_files = listed and self._first_files[-1] <= _MOST_HELD_FILES
+        self._host: HostReader | None = None
+        self._making = threading.Lock()
 
-    def read(self, members: Ints, frames: Ints, targets: Ints, workers: Workers) -> dict[str, int]:
+    def read(
+        self,
+        members: Ints,
+        frames: Ints,
+        targets: Ints,
+        workers: Workers,
+        remote: Remote | None = None,
+    ) -> dict[str, int]:
+        remote = remote or Remote()
+        # From a bucket, one thread asks for a whole wave, and all of them decode it. No helper
+        # then waits on the network, which Ctrl-C could not interrupt.
+        readers, decoders = (ALONE, workers) if self._is_remote else (workers, ALONE)
         wanted = np.empty(len(frames), loops.FRAME)
         wanted["member"], wanted["number"], wanted["target"] = members, frames, targets
         loops.locate(self._records, wanted)
@@ -101,24 +116,23 @@ class Reader:
                 blocks = np.zeros(min(wave, stop - start), loops.BLOCK)
                 described = self._records, self._axes, self._settings
                 loops.look_up(*described, wanted, lines, start, blocks)
-                routes.update(self._read_wave(wanted, blocks))
+                routes.update(self._read_wave(wanted, blocks, remote, decoders))
             return routes
 
-        return sum(workers.split(read_share, total * self._effort), Counter())
+        return sum(readers.split(read_share, total * self._effort), Counter())
 
-    def _read_wave(self, frames: Records, blocks: Records) -> dict[str, int]:
-        host, extents = self._extents(frames, blocks)
+    def _read_wave(
+        self, frames: Records, blocks: Records, remote: Remote, workers: Workers
+    ) -> dict[str, int]:
+        host, extents = self._extents(frames, blocks, remote)
         _found, new = self._use_cache(frames, blocks) if self._caches else ([], [])
         stored = blocks["skipped"] != loops.DECODED
         extents["nbytes"] *= stored  # An empty extent still has its file confirmed.
         fetched = host.fetch(extents, partial(self._stored.take, dtype=_BYTES), ALONE, pack=False)
         np.copyto(blocks["source"], fetched.addresses, where=stored)
-        scratch, _ = self._scratch.take(3 * self._room if len(self._steps) else 1, _BYTES)
-        steps = self._steps.copy()
-        bad, codec = loops.decode(steps, self._axes, self._settings, frames, blocks, scratch)
-        raise_interruption()
+        outcomes = workers.split(partial(self._decode, frames, blocks), len(blocks) * self._effort)
         host.finish(fetched)
-        if bad >= 0:
+        for bad, codec in filter(None, outcomes):
             problem = "has the wrong size"
             if codec >= 0:
                 problem = f"fails at {self._layout.codecs[codec].name}"
@@ -126,12 +140,26 @@ class Reader:
         cache.keep({key: memory[: blocks["nbytes"][at]] for at, key, memory in new})
         return fetched.routes
 
-    def _extents(self, frames: Records, blocks: Records) -> tuple[HostReader, Records]:
+    def _decode(
+        self, frames: Records, blocks: Records, share: int, shares: int
+    ) -> tuple[int, int] | None:
+        """Decode one share of the blocks. Gives the first damaged one and its codec, if any."""
+        first, stop = (len(blocks) * edge // shares for edge in (share, share + 1))
+        scratch, _ = self._scratch.take(3 * self._room if len(self._steps) else 1, _BYTES)
+        described = self._steps.copy(), self._axes, self._settings
+        bad, codec = loops.decode(*described, frames, blocks[first:stop], scratch)
+        raise_interruption()
+        return None if bad < 0 else (first + bad, codec)
+
+    def _extents(
+        self, frames: Records, blocks: Records, remote: Remote
+    ) -> tuple[HostReader, Records]:
         """A reader of the blocks' files, and their extents, which are checked to lie in those."""
-        host, extents = self._host, np.empty(len(blocks), EXTENT)
-        sources = blocks["file"] + 1
-        if host is None:
-            host, sources = self._host_for(blocks)
+        if self._holds_files:
+            host, sources = self._host_for_all(remote), blocks["file"] + 1
+        else:
+            host, sources = self._host_for(blocks, remote)
+        extents = np.empty(len(blocks), EXTENT)
         offsets, sizes = blocks["offset"], blocks["nbytes"]
         bad = (sizes > host.sizes[sources] - offsets) | (sizes > self._room) | (sizes <= 0)
         if (bad := bad & (sources > 0)).any():
@@ -167,11 +195,19 @@ class Reader:
         member = bisect_right(self._first_files, number) - 1
         return self._tables[member].files[int(number) - self._first_files[member]]
 
-    def _host_for(self, blocks: Records) -> tuple[HostReader, Ints]:
+    def _host_for_all(self, remote: Remote) -> HostReader:
+        with self._making:
+            if self._host is None:
+                files = [None, *map(self._file, range(self._first_files[-1]))]
+                self._host = HostReader(files, 0, self._io, remote)
+            return self._host
+
+    def _host_for(self, blocks: Records, remote: Remote) -> tuple[HostReader, Ints]:
         """A reader of just these blocks' files, and their ids in it. It completes `OwnFiles`."""
         used = np.union1d(blocks["file"], [-1])
-        files = [None, *map(self._file, used[1:].tolist())]
-        host, sources = HostReader(files, 0, "pread"), np.searchsorted(used, blocks["file"])
+        finds = [partial(self._file, number) for number in used[1:].tolist()]
+        files = [None, *(remote.errands.run(finds) if self._is_remote else map(call, finds))]
+        host, sources = HostReader(files, 0, "pread", remote), np.searchsorted(used, blocks["file"])
         np.copyto(blocks["nbytes"], host.sizes[sources], where=blocks["nbytes"] == WHOLE_FILE)
         absent = np.array([file is None for file in files])[sources]
         blocks["file"][absent], blocks["offset"][absent], blocks["nbytes"][absent] = -1, 0, 0
