@@ -28,6 +28,7 @@ from framefeed.plan.spec import BatchSpec
 from framefeed.read.direct import aligned_reads
 from framefeed.read.gds import POSIX
 from framefeed.read.host import Fetched, HostReader
+from framefeed.read.remote import Remote
 
 
 class WrongBytesError(RuntimeError):
@@ -42,7 +43,14 @@ class CudaExecutor:
     """
 
     def __init__(
-        self, spec: BatchSpec, index: int, backend: str, io: str, *, checked: bool = True
+        self,
+        spec: BatchSpec,
+        index: int,
+        backend: str,
+        io: str,
+        *,
+        checked: bool = True,
+        remote: Remote | None = None,
     ) -> None:
         self._spec, self._dali = spec, backend == "dali"
         self._device = device = hardware.Device(index)
@@ -62,7 +70,7 @@ class CudaExecutor:
             start = self._place(block.block())
             self._params = [start + offset for offset in offsets]
             device.wait(stream)
-            self._reader = HostReader(spec.sources, self._constants, io)
+            self._reader = HostReader(spec.sources, self._constants, io, remote)
             try_direct = partial(verify, index=index, io="direct") if checked else None
             self._routing = Routing(self._reader.files, io, try_direct)
         for variant in loaded if checked else ():
