@@ -6,14 +6,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from framefeed.base.buffers import amount, require_memory
 from framefeed.base.errors import whole_number
-from framefeed.base.threads import Workers, temporary_workers
+from framefeed.base.threads import Workers, temporary_workers, worker_pool
 from framefeed.devices.cpu.executor import CpuExecutor
 from framefeed.devices.cuda.executor import CudaExecutor
 from framefeed.devices.executor import Batch, Executor
@@ -26,6 +26,8 @@ from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
 from framefeed.plan.spec import BatchSpec
 from framefeed.read.gds import POSIX
+from framefeed.read.remote import Remote
+from framefeed.read.sources import is_remote
 from framefeed.read.stores import File
 
 CHUNKS_AHEAD = 3
@@ -40,7 +42,8 @@ class Stats:
 
     frames: int
     bytes_by_route: dict[str, int]
-    """Those used of `mmap`, `pread`, `direct`, `memory`, `decoded`, `remote` and `resident`."""
+    """Those used of `mmap`, `pread`, `direct`, `remote`, `cache`, `memory`, `decoded` and
+    `resident`."""
     gds: str
     """`POSIX`, `cuFile (unverified)` or `GDS (verified)`."""
     wait_seconds: float
@@ -49,11 +52,16 @@ class Stats:
     """How long batch transforms ran, or waited their turn, on all threads together."""
 
 
-def _executor(spec: BatchSpec, settings: Settings) -> Executor:
+def _remote(settings: Settings) -> Remote:
+    return Remote(settings.cache, settings.buffer_bytes // 16, keep=CHUNKS_AHEAD)
+
+
+def _executor(spec: BatchSpec, settings: Settings, remote: Remote) -> Executor:
+    backend, io = settings.backend, settings.io
     if settings.device.type == "cuda":
-        return CudaExecutor(spec, settings.device.index, settings.backend, settings.io)
+        return CudaExecutor(spec, settings.device.index, backend, io, remote=remote)
     # Beside the chunks ahead, the consumer holds the current one and a batch of the one before.
-    return CpuExecutor(spec, settings.backend, settings.io, keep=CHUNKS_AHEAD + 2)
+    return CpuExecutor(spec, backend, io, CHUNKS_AHEAD + 2, remote)
 
 
 class _Tally:
@@ -97,12 +105,14 @@ class _Running:
         self, spec: BatchSpec, settings: Settings, tally: _Tally, transforms: Sequence[Transform]
     ) -> None:
         self.pid, self.spec, self._tally = os.getpid(), spec, tally
-        self.executor = _executor(spec, settings)
+        self.remote = _remote(settings)
+        self.executor = _executor(spec, settings, self.remote)
         self._transforms = (
             Transforms(transforms, settings.device, tally.add_transforming) if transforms else None
         )
-        # Its threads start on first use, and end when it is dropped.
-        self.pool = ThreadPoolExecutor(settings.threads, "framefeed")
+        # A chunk that waits for its requests takes a thread, but no core.
+        waiting = CHUNKS_AHEAD if any(map(is_remote, spec.sources)) else 0
+        self.pool = worker_pool(max(settings.threads, waiting))
         self.workers = Workers(self.pool, settings.threads)
         self._most_bytes = 0
 
@@ -131,7 +141,9 @@ class Engine:
         self.spec = spec = BatchSpec(columns, options.collate)
         """Of the dataset as it is stored, so that it holds on to no resident memory."""
         self.footprint = Footprint(spec)
-        self.reads_extents = not options.resident and any(isinstance(s, File) for s in spec.sources)
+        self.reads_extents = not options.resident and any(
+            isinstance(source, File) or is_remote(source) for source in spec.sources
+        )
         self._tally = _Tally()
         if options.resident:
             with temporary_workers(settings.threads) as workers:
@@ -141,8 +153,9 @@ class Engine:
                     if (settings.device.type, settings.io) == ("cpu", "auto")
                     else settings
                 )
+                executor_for = partial(_executor, settings=reading, remote=_remote(settings))
                 columns, routes, self._tally.gds = make_resident(
-                    columns, lambda spec: _executor(spec, reading), workers, str(settings.device)
+                    columns, executor_for, workers, str(settings.device)
                 )
             self._tally.routes.update(routes)
             spec = BatchSpec(columns, options.collate)
@@ -183,6 +196,9 @@ class Engine:
         running, began = self._current(), time.perf_counter()
         try:
             return running.load(wanted)
+        except CancelledError:
+            self.require_open()
+            raise
         finally:
             self._waited_since(began)
 
@@ -209,9 +225,10 @@ class Engine:
             )
 
     def close(self) -> None:
-        """Wait for running chunks, drop queued ones, and let go of threads, files and memory."""
+        """Let go of threads, files and memory. This waits for running chunks, but no request."""
         running, self._running = self._running, None
         if running is not None and running.pid == os.getpid():
+            running.remote.errands.close()
             running.pool.shutdown(cancel_futures=True)
             running.executor.close()
 
@@ -238,10 +255,11 @@ class Pending:
         try:
             return future.result()
         except CancelledError:
-            raise RuntimeError("This object has been closed.") from None
+            pass  # By `close`, which `load` reports, or because the main thread has ended.
         finally:
             self._engine._waited_since(began)
             del future  # An error's traceback would otherwise hold itself through this frame.
+        return self._engine.load(self._wanted)
 
     def cancel(self) -> None:
         if self._future is not None and self._pid == os.getpid():

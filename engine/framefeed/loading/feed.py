@@ -39,9 +39,12 @@ class Feed:
         threads: int | None = None,
         buffer_bytes: int | None = None,
         batch_transforms: Iterable[Transform] | None = None,
+        cache: str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         transforms = checked_transforms(batch_transforms)
-        options = Options(device, backend, io, collate, resident, threads, buffer_bytes, transforms)
+        reading = device, backend, io, collate, resident, threads, buffer_bytes
+        options = Options(*reading, transforms, cache, cache_bytes)
         self.__setstate__((dataset, options))
 
     def __getstate__(self) -> tuple[Dataset, Options]:

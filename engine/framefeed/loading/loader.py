@@ -1,6 +1,7 @@
 """Loader: the torch iterable."""
 
 import itertools
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -61,6 +62,8 @@ class Loader(IterableDataset[Batch]):
         threads: int | None = None,
         buffer_bytes: int | None = None,
         batch_transforms: Iterable[Transform] | None = None,
+        cache: str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         given = Ordering(batch_size, shuffle, seed, drop_last, weights, rank, world_size, even)
         ordering = checked(given, contents(dataset))
@@ -74,7 +77,8 @@ class Loader(IterableDataset[Batch]):
                 f"{', '.join(clashes)}."
             )
         transforms = checked_transforms(batch_transforms)
-        options = Options(device, backend, io, collate, resident, threads, buffer_bytes, transforms)
+        reading = device, backend, io, collate, resident, threads, buffer_bytes
+        options = Options(*reading, transforms, cache, cache_bytes)
         self._set_up(dataset, options, batch_sampler)
         data, spec = contents(dataset), self._engine.spec
         self._schedule = Schedule(with_measured_field(ordering, data, spec), data, spec)

@@ -1,6 +1,8 @@
 """The options that Feed and Loader share, checked, and with "auto" decided."""
 
+import os
 import warnings
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from framefeed.devices.cuda import known
 from framefeed.devices.cuda.executor import require_right, verify
 from framefeed.devices.cuda.first_use import cause_of_failure, give_up
 from framefeed.plan.spec import Collate
+from framefeed.read.node_cache import NodeCache
 
 _DEFAULT_BUFFER_BYTES = 256 << 20
 _CUDA_LANES = 3  # One chunk can be read while a second is copied and a third is converted.
@@ -29,6 +32,8 @@ class Options(NamedTuple):
     threads: int | None = None
     buffer_bytes: int | None = None
     batch_transforms: tuple[Any, ...] = ()
+    cache: str | os.PathLike[str] | None = None
+    cache_bytes: int | None = None
 
 
 class Settings(NamedTuple):
@@ -37,6 +42,7 @@ class Settings(NamedTuple):
     io: str
     threads: int
     buffer_bytes: int
+    cache: NodeCache | None
 
 
 def settle(options: Options) -> Settings:
@@ -78,7 +84,19 @@ def settle(options: Options) -> Settings:
         io,
         whole_number("threads", threads, 1),
         whole_number("buffer_bytes", buffer_bytes, 1),
+        _node_cache(options.cache, options.cache_bytes),
     )
+
+
+def _node_cache(folder: Any, limit: int | None) -> NodeCache | None:
+    if folder is None:
+        if limit is not None:
+            raise ValueError("cache_bytes needs cache=, the folder to keep fetched ranges in.")
+        return None
+    if not isinstance(folder, str | os.PathLike) or "://" in os.fspath(folder):
+        raise TypeError("cache must be the path of a folder on this machine.")
+    limit = None if limit is None else whole_number("cache_bytes", limit, 1)
+    return NodeCache(Path(folder).expanduser().absolute(), limit)
 
 
 def _dali_works(index: int, named: bool) -> bool:

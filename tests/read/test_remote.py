@@ -1,0 +1,217 @@
+"""The remote route: which requests are made, how many at once, and walking away from them."""
+
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import framefeed as ff
+from tests.read import distant
+from tests.support import assert_same, load, noise, run_python
+
+KINDS = {
+    "plain": lambda store, values: store.plain(values),
+    "compressed": lambda store, values: store.compressed(values),
+    "own files": lambda store, values: store.compressed(values, own_files=True),
+}
+LARGE = noise((128, 20_000))
+"""The gap that one of these frames leaves is too wide to fetch."""
+quiet = pytest.mark.filterwarnings("ignore:.*requests")
+
+
+@pytest.fixture
+def store(monkeypatch):
+    return distant.installed(monkeypatch.setitem)
+
+
+@pytest.fixture(params=KINDS)
+def open_as(request, store):
+    return lambda values: KINDS[request.param](store, values)
+
+
+def check_epoch(loader, values):
+    seen = []
+    for batch in loader:
+        seen += batch["frame_index"].tolist()
+        assert_same(batch["frames"], values[batch["frame_index"].cpu().numpy()])
+    assert sorted(seen) == list(range(len(values)))
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_frames_come_out_right_on_every_device(open_as, executor, resident):
+    values = noise((40, 33))
+    with ff.Loader(open_as(values), 3, shuffle=True, resident=resident, **executor) as loader:
+        check_epoch(loader, values)
+        assert loader.stats.bytes_by_route["remote"] > 0
+
+
+def test_any_choice_of_frames_comes_out_right(store, tmp_path):
+    values = noise((3000, 251))
+    dataset = ff.concat([store.plain(values[:2000]), store.plain(values[2000:], "far://b.npy")])
+    runs = st.tuples(st.integers(0, 2999), st.integers(1, 1500), st.integers(1, 90))
+
+    @given(st.lists(runs, min_size=1, max_size=5), st.sampled_from([None, tmp_path]))
+    def check(runs, cache):
+        frames = np.concatenate([np.arange(at, 3000, step)[:n] for at, n, step in runs])
+        assert_same(load(dataset, frames, cache=cache)["frames"], values[frames])
+
+    check()
+
+
+def test_near_frames_share_a_request_and_far_ones_do_not(store):
+    load(store.plain(noise((4000, 25))), [3000, 12, 10, 12, 3400, 19])
+    assert sorted(store.requests) == [(128 + 1000, 1000), (128 + 300_000, 40_100)]
+
+
+def test_a_long_read_is_cut_into_requests_that_run_at_once(store):
+    dataset = store.plain(LARGE)
+    store.wait_for_company(8)
+    assert_same(load(dataset)["frames"], LARGE)
+    assert store.fetched == LARGE.nbytes
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda dataset: load(dataset, threads=1),
+        lambda dataset: load(dataset, [0], resident=True),
+        lambda dataset: dataset.__getitems__(range(len(dataset))),
+    ],
+    ids=["feed", "resident", "items"],
+)
+def test_a_chunks_requests_are_in_flight_together(store, open_as, read):
+    dataset = open_as(LARGE).subset(slice(0, 128, 4))
+    store.wait_for_company(32)
+    read(dataset)
+
+
+def test_the_requests_of_several_chunks_are_in_flight_together(store, open_as):
+    dataset = open_as(LARGE[:64]).subset(slice(0, 64, 4))
+    with ff.Loader(dataset, 2, threads=1, device="cpu") as loader:
+        store.wait_for_company(6)
+        check_epoch(loader, LARGE[:64:4])
+
+
+def test_statistics_stream_from_a_store(store):
+    dataset = store.plain(LARGE)
+    np.testing.assert_allclose(ff.statistics(dataset, "frames").mean, LARGE.mean(0, np.float64))
+    assert len(store.requests) < len(LARGE) / 4
+
+
+@quiet
+@pytest.mark.parametrize("batch_size", [16, 50])
+@pytest.mark.parametrize("frames_in_block", [None, 1])
+def test_a_windows_bytes_are_fetched_once_in_few_requests(store, batch_size, frames_in_block):
+    values = noise((4096, 128))
+    dataset = store.compressed(values) if frames_in_block else store.plain(values)
+    blocks = ff.Blocks(64, 8)
+    with ff.Loader(dataset, batch_size, shuffle=blocks, device="cpu") as loader:
+        check_epoch(loader, values)
+        wanted = loader.stats.bytes_by_route["remote"]
+    assert store.fetched < 1.04 * wanted
+    assert len(store.requests) <= (65 if batch_size == 16 else 300)
+
+
+@quiet
+def test_the_bytes_between_frames_stay_within_the_buffer(store):
+    values = noise((100_000, 64))
+    dataset = store.plain(values)
+    with ff.Loader(dataset, 256, shuffle=True, device="cpu", buffer_bytes=4 << 20) as loader:
+        next(iter(loader))
+        tracemalloc.start()
+        try:
+            assert len(list(zip(range(2), loader, strict=False))) == 2
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert peak < 12 << 20 < values.nbytes
+
+
+def test_a_failed_request_is_raised_and_the_feed_goes_on(store, open_as):
+    def refuse():
+        raise TimeoutError("no answer")
+
+    with ff.Feed(open_as(LARGE[:8]), device="cpu") as feed:
+        store.gate = refuse
+        feed.prefetch_fused_batches([[0, 4]])
+        with pytest.raises(TimeoutError, match="no answer"):
+            next(feed.get_fused_batches())
+        store.gate = lambda: None
+        assert_same(feed.load_batches([[0, 4]])[0]["frames"], LARGE[[0, 4]])
+
+
+def test_close_does_not_wait_for_a_stalled_request(store, open_as, executor):
+    loader = ff.Loader(open_as(LARGE[:8]), 2, **executor)
+    begun, freed = store.stall()
+    with ThreadPoolExecutor() as pool:
+        try:
+            consumer = pool.submit(list, loader)
+            assert begun.wait(100)
+            pool.submit(loader.close).result(20)
+            with pytest.raises(RuntimeError, match="closed"):
+                consumer.result(20)
+        finally:
+            freed.set()
+
+
+def test_a_request_that_outlives_its_chunk_spoils_no_later_one(store):
+    """One request fails the chunk. The other writes its bytes while the next chunk is read."""
+    dataset, read = store.plain(LARGE[:16]), store.read
+    begun, late, landed = threading.Event(), threading.Event(), threading.Event()
+
+    def ordered(file, pieces):
+        frame = (pieces[0][0] - 128) // LARGE[0].nbytes
+        if frame == 0:
+            assert begun.wait(20)
+            raise OSError("reset")
+        if frame == 4:
+            begun.set()
+            assert late.wait(20)
+        read(file, pieces)
+        if frame == 4:
+            landed.set()
+        if frame == 12:
+            late.set()
+            assert landed.wait(20)
+
+    store.read = ordered
+    with ff.Feed(dataset, device="cpu") as feed:
+        with pytest.raises(OSError, match="reset"):
+            feed.load_batches([[0, 4]])
+        assert_same(feed.load_batches([[8, 12]])[0]["frames"], LARGE[[8, 12]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["plain", "compressed"])
+def test_ctrl_c_and_exit_do_not_wait_for_stalled_requests(kind):
+    done = run_python(
+        f"""
+        import os, signal, threading, numpy as np, framefeed as ff
+        from tests.read import distant
+
+        store = distant.installed()
+        dataset = store.{kind}(np.ones((64, 100_000), "float32"))
+        dataset[0]
+        loader, feed = ff.Loader(dataset, 2, device="cpu"), ff.Feed(dataset, device="cpu")
+        for read in (
+            lambda: list(loader),
+            lambda: dataset[3],
+            lambda: feed.load_batches([range(64)]),
+            lambda: ff.Feed(dataset, device="cpu", resident=True),
+        ):
+            begun, _ = store.stall()
+            press = lambda: (begun.wait(), os.kill(os.getpid(), signal.SIGINT))
+            threading.Thread(target=press).start()
+            try:
+                read()
+            except KeyboardInterrupt:
+                print("stopped")
+        feed.prefetch_fused_batches([[1]])
+        """,
+        timeout=120,
+    )
+    assert done.stdout.split() == ["stopped"] * 4
