@@ -21,6 +21,7 @@ from framefeed.loading.schedule import Schedule
 from framefeed.order import ALGORITHM, STEADY_ALGORITHM
 from framefeed.order.budget import Budget
 from framefeed.order.request import Request
+from framefeed.order.shuffle import Blocks
 from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
 from framefeed.plan.spec import BatchSpec
@@ -88,27 +89,45 @@ def _budget(budget: Budget, schedule: Schedule) -> dict[str, Any]:
     return {**asdict(budget), "padded": schedule.order.padded, "sizes": _digest(*schedule.sizes)}
 
 
+def _blocks(blocks: Blocks) -> dict[str, Any]:
+    """`per_rank` is named only where it is set, as states from before it existed do not have it."""
+    return {key: value for key, value in asdict(blocks).items() if value is not False}
+
+
+class _PerRank(dict[str, Any]):
+    """An identity under `per_rank`. A position then also needs the number of ranks that its epoch
+    began on, which a state records and a schedule takes over."""
+
+    def __init__(self, known: Mapping[str, Any], schedule: Schedule) -> None:
+        super().__init__(known)
+        self.schedule = schedule
+
+
 def identity(schedule: Schedule, fingerprint: str) -> dict[str, Any]:
     """What has to be the same for a position to mean the same batch."""
     ordering, order = schedule.ordering, schedule.order
     batch_size, shuffle, weights = ordering.batch_size, ordering.shuffle, ordering.weights
     if weights is not None and len(weights) > 16:
         weights = _digest(np.array(weights))  # type: ignore[assignment]
-    return {
+    known = {
         "algorithm": STEADY_ALGORITHM if order.steady else ALGORITHM,
         "frames": len(schedule.data),
         "dataset": fingerprint,
         "batch_size": batch_size if isinstance(batch_size, int) else _budget(batch_size, schedule),
-        "shuffle": shuffle if isinstance(shuffle, bool) else asdict(shuffle),
+        "shuffle": shuffle if isinstance(shuffle, bool) else _blocks(shuffle),
         "seed": ordering.seed,
         "drop_last": ordering.drop_last,
         "weights": weights,
         "stackable_groups": len(order.pools.first_of_group) - 1,
     }
+    return _PerRank(known, schedule) if schedule.per_rank else known
 
 
 def save(known: Mapping[str, Any], epoch: int, position: int) -> dict[str, Any]:
-    return {"version": VERSION, "epoch": epoch, "position": position, **copy.deepcopy(dict(known))}
+    state = {"version": VERSION, "epoch": epoch, "position": position, **copy.deepcopy(dict(known))}
+    if isinstance(known, _PerRank):
+        state["ranks"] = known.schedule.ranks_in(epoch) if position else None
+    return state
 
 
 def agrees(state: Any, known: Mapping[str, Any]) -> bool:
@@ -138,4 +157,7 @@ def restore(state: Any, known: Mapping[str, Any]) -> tuple[int, int]:
     epoch, position = (
         whole_number(f"The state's {key}", state.get(key), 0) for key in ("epoch", "position")
     )
+    if isinstance(known, _PerRank):
+        ranks = whole_number("The state's ranks", state.get("ranks"), 1) if position else None
+        known.schedule.resume(epoch, ranks)
     return epoch, position

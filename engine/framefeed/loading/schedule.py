@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -11,14 +10,23 @@ import numpy as np
 from framefeed.base.dtypes import Array
 from framefeed.base.errors import whole_number
 from framefeed.base.indices import as_array
-from framefeed.datasets.contents import ATOM, Contents, is_atomistic
+from framefeed.datasets.contents import Contents, is_atomistic
 from framefeed.jit.records import PACK, STACK
+from framefeed.loading.sizes import (
+    Sizes,
+    by_rows,
+    by_shape,
+    by_value,
+    candidates,
+    holds_costs,
+    misfit,
+)
 from framefeed.order.budget import Budget
-from framefeed.order.epoch import Epoch, Order, Pools
+from framefeed.order.epoch import Dealt, Order, Pools
 from framefeed.order.membership import Membership, crossed
+from framefeed.order.ranks import find_rank
 from framefeed.order.shuffle import Blocks
 from framefeed.order.steady import Epochs
-from framefeed.plan.column import Column
 from framefeed.plan.spec import BatchSpec
 
 _MOST_BUDGET_FRAMES = 1 << 32  # Each epoch begins with a pass over the frames' sizes.
@@ -39,6 +47,10 @@ class Ordering(NamedTuple):
     """The field that a budget measures, or None where each frame counts as one."""
     steady: bool = True
     """False in a run whose saved state has epochs of unequal length."""
+    valued: bool = False
+    """Whether a frame costs its value in the measured field, and not its rows."""
+    resumed: tuple[int, int] | None = None
+    """Under `per_rank`, an epoch that was resumed, and the number of ranks that it began on."""
 
 
 def checked(ordering: Ordering, data: Contents) -> Ordering:
@@ -91,8 +103,10 @@ def with_measured_field(ordering: Ordering, data: Contents, spec: BatchSpec) -> 
     if not isinstance(budget, Budget):
         return ordering
     whole_number("The number of frames under a Budget", len(data), 0, _MOST_BUDGET_FRAMES)
-    sizes = {field: _size_runs(data, field) for field in _candidates(budget, data)}
-    misfits = {f: _misfit(budget, data, f, sizes[f], ordering.weights) for f in sizes}
+    if budget.field and holds_costs(data.column(budget.field)):
+        return ordering._replace(measured=budget.field, valued=True)
+    sizes = {field: by_rows(data, field).runs for field in candidates(budget, data)}
+    misfits = {f: misfit(budget, data, f, sizes[f], ordering.weights) for f in sizes}
 
     def precedence(field: str | None) -> tuple[bool, int, bool, str | None]:
         rows = int(np.diff(sizes[field].starts) @ sizes[field].ids)
@@ -111,16 +125,6 @@ def with_measured_field(ordering: Ordering, data: Contents, spec: BatchSpec) -> 
     return ordering._replace(measured=chosen)
 
 
-def _candidates(budget: Budget, data: Contents) -> Sequence[str | None]:
-    """The named field, else atoms, else those whose first axis varies, else those with an axis."""
-    if budget.field:
-        return [budget.field]
-    columns = {name: column for name, column in data.columns.items() if column.shape}
-    atoms = [name for name, column in columns.items() if column.axis == ATOM]
-    varying = [name for name, column in columns.items() if column.shape[0] is None]
-    return atoms[:1] or varying or list(columns) or [None]
-
-
 def _is_padded(spec: BatchSpec, field: str | None) -> bool:
     return field is not None and spec.modes[field] != PACK
 
@@ -131,46 +135,72 @@ class Schedule:
     def __init__(self, ordering: Ordering, data: Contents, spec: BatchSpec) -> None:
         self.ordering, self.data, self._spec = ordering, data, spec
         groups = _stackable(data, spec)
-        self.sizes = _size_runs(data, ordering.measured)
+        self.sizes, size_of = _sizes(ordering, data)
         weights = None if ordering.weights is None else np.array(ordering.weights)
         # An epoch's length can vary only if the order does, among frames of different sizes.
         reordered = len(self.sizes.ids) > 1 and (ordering.shuffle or weights is not None)
-        self._varies = reordered and crossed([groups, self.sizes]).ids.max() > groups.ids.max()
+        self._varies = reordered and _differ_within(groups, self.sizes)
         self.order = Order(
             Pools.of(groups, data.membership, weights),
             ordering.batch_size,
             ordering.shuffle,
             ordering.seed,
             ordering.drop_last,
-            partial(data.sizes, field=ordering.measured),
-            padded=_is_padded(spec, ordering.measured),
+            size_of,
+            padded=_is_padded(spec, ordering.measured) and not ordering.valued,
             steady=ordering.steady and bool(self._varies),
         )
         self._epochs = Epochs(self.order)
+        self.per_rank = isinstance(ordering.shuffle, Blocks) and ordering.shuffle.per_rank
+        self._latest: dict[int, int] = {}
 
-    def __getitem__(self, number: int) -> Epoch:
-        return self._epochs[number]
+    def __getitem__(self, number: int) -> Dealt:
+        self._latest = {number: (ranks := self._ranks_for(number))}
+        return Dealt(self._epochs[number], ranks)
+
+    def _ranks_for(self, number: int) -> int:
+        ordering = self.ordering
+        if ordering.resumed and ordering.resumed[0] == number:
+            return ordering.resumed[1]
+        return find_rank(ordering.rank, ordering.world_size)[1] if self.per_rank else 1
+
+    def ranks_in(self, number: int) -> int:
+        """The ranks that an epoch under way was laid out for, even if their group has ended."""
+        return self._latest.get(number) or self._ranks_for(number)
+
+    def resume(self, number: int, ranks: int | None) -> None:
+        """Lay out this epoch for so many ranks. With None, all epochs suit those there are."""
+        self.ordering = self.ordering._replace(resumed=None if ranks is None else (number, ranks))
 
     def is_uneven(self, number: int) -> bool:
         """Whether this epoch may have another length than the others."""
         if self.order.steady:
-            return len(self[number]) > self._epochs.length
+            return len(self._epochs[number]) > self._epochs.length
         return bool(self._varies)
 
     def alternatives(self) -> Iterator["Schedule"]:
         """What the same options may have meant to the loader that saved a state."""
         if isinstance(budget := self.ordering.batch_size, Budget):
-            for field, steady in product(_candidates(budget, self.data), (True, False)):
+            for field, steady in product(candidates(budget, self.data), (True, False)):
                 ordering = self.ordering._replace(measured=field, steady=steady)
                 yield Schedule(ordering, self.data, self._spec)
+            if self.ordering.valued:  # Earlier releases counted a scalar as one row.
+                yield Schedule(self.ordering._replace(valued=False), self.data, self._spec)
 
 
-def _by_shape(column: Column) -> Membership:
-    if len(column.shapes) == 1:
-        return Membership.from_lengths([len(column)])
-    if column.index is None:
-        return Membership(column.starts, column.runs["shape"])
-    return Membership.from_frames(column.runs["shape"][column.run_of(np.arange(len(column)))])
+def _sizes(ordering: Ordering, data: Contents) -> Sizes:
+    budget, field = ordering.batch_size, ordering.measured
+    if not (ordering.valued and field and isinstance(budget, Budget)):
+        return by_rows(data, field)
+    sizes = by_value(data, field)
+    if complaint := misfit(budget, data, field, sizes.runs, ordering.weights):
+        raise ValueError(complaint)
+    return sizes
+
+
+def _differ_within(groups: Membership, sizes: Membership) -> bool:
+    """Whether some group has frames of several sizes, given that there are several sizes."""
+    return not groups.ids.any() or bool(crossed([groups, sizes]).ids.max() > groups.ids.max())
 
 
 def _stackable(data: Contents, spec: BatchSpec) -> Membership:
@@ -178,32 +208,5 @@ def _stackable(data: Contents, spec: BatchSpec) -> Membership:
     groups = [Membership.from_lengths([len(data)])]
     if is_atomistic(data.columns):
         stacked = (c for name, c in data.columns.items() if spec.modes[name] == STACK)
-        groups += [_by_shape(column) for column in stacked if len(column.shapes) > 1]
+        groups += [by_shape(column) for column in stacked if len(column.shapes) > 1]
     return crossed(groups)
-
-
-def _size_runs(data: Contents, field: str | None) -> Membership:
-    """The frames' sizes in `field`, as the longest runs of equal size."""
-    starts = np.array([0, len(data)]) if field is None else _by_shape(data.column(field)).starts
-    starts = np.unique(starts)
-    firsts, sizes = Membership.from_frames(data.sizes(starts[:-1], field))
-    return Membership(starts[firsts], sizes)
-
-
-def _misfit(
-    budget: Budget,
-    data: Contents,
-    field: str | None,
-    sizes: Membership,
-    weights: Sequence[float] | None,
-) -> str | None:
-    """The complaint, if a frame that can be drawn is over the budget."""
-    frames = np.union1d(sizes.starts, data.membership.starts)[:-1]
-    if weights is not None:
-        frames = frames[np.array(weights)[data.membership.of(frames)] > 0]
-    for frame in frames[sizes.of(frames) > budget.n][:1]:
-        return (
-            f"Frame {frame} ({data.part_names[data.membership.of(frame)]}) has size "
-            f"{sizes.of(frame)} in {field!r}, which is over the budget of {budget.n}."
-        )
-    return None

@@ -10,7 +10,10 @@ from framefeed.jit.compiling import compiled
 
 @dataclass(frozen=True)
 class Budget:
-    """At most `n` atoms or steps in a batch, padding counted. `field` names the one to measure."""
+    """At most `n` atoms or steps in a batch, padding counted. `field` names the one to measure.
+
+    Where that is an integer scalar, a frame costs its value, such as its number of edges.
+    """
 
     n: int
     field: str | None = None

@@ -3,6 +3,8 @@
 Frames that can share a batch form a *group*. Under weights, the frames of one part in a group form
 a *pool*; otherwise a group is one pool. Each group has a stream of draws from its pools, which is
 cut into batches, and the groups' batches are then merged.
+
+Only `Blocks(per_rank=True)` makes the ranks matter: each then has one *stretch* of those batches.
 """
 
 from collections.abc import Callable
@@ -14,7 +16,8 @@ import numpy as np
 from framefeed.base.dtypes import Array, Ints
 from framefeed.order.budget import Budget, OpenBatch, fill_greedily
 from framefeed.order.membership import Membership, crossed
-from framefeed.order.mixing import in_turn, interleaved, quotas
+from framefeed.order.mixing import given_before, in_turn, interleaved, quotas
+from framefeed.order.ranks import in_stretches
 from framefeed.order.request import Request
 from framefeed.order.shuffle import Blocks, key_of, permute, permute_blocks, subkeys
 
@@ -129,54 +132,61 @@ class Epoch:
     def __len__(self) -> int:
         return int(self._cuts[0][-1])
 
-    def request(self, batches: Ints) -> Request:
-        """The frames of the batches with these numbers."""
+    def request(self, batches: Ints, ranks: int = 1) -> Request:
+        """The frames of the batches with these numbers, if so many ranks have a stretch each."""
         order, (ends, edges) = self._order, self._cuts
+        batches, limits = in_stretches(batches, len(self), ranks) if ranks > 1 else (batches, None)
+        every = np.zeros(1, np.int64), np.array([len(ends) - 1])
         if len(ends) == 2:
             groups, numbers = np.zeros(1, np.int64), batches
         elif order.shuffle is True:
             groups, numbers = in_turn(permute(batches, ends[-1:], self._key("batches")), ends)
         elif order.shuffle or self._pools.weights is not None:
-            groups, numbers = interleaved(
-                batches, ends, np.zeros(1, np.int64), np.array([len(ends) - 1])
-            )
+            groups, numbers = interleaved(batches, ends, *every)
         else:
             groups, numbers = in_turn(batches, ends)
         if isinstance(order.batch_size, Budget):
             assert edges is not None
             at = ends[groups] + numbers
             firsts, counts = edges[at] - self._streams[groups], edges[at + 1] - edges[at]
+            limits = None  # The cuts follow from the windows, so the windows cannot follow them.
         else:
             firsts = numbers * order.batch_size
-            counts = np.minimum(
-                order.batch_size, self._streams[groups + 1] - self._streams[groups] - firsts
-            )
+            lengths = self._streams[groups + 1] - self._streams[groups]
+            counts = np.minimum(order.batch_size, lengths - firsts)
+            if limits is not None:
+                limits = given_before(limits, groups, ends, *every) * order.batch_size
+                limits = np.minimum(limits, lengths).repeat(counts, axis=1)
         bounds = _ends(counts)
         positions = np.arange(bounds[-1]) + np.repeat(firsts - bounds[:-1], counts)
-        return Request(
-            self._frames(groups if len(groups) == 1 else np.repeat(groups, counts), positions),
-            bounds,
-        )
+        groups = groups if len(groups) == 1 else np.repeat(groups, counts)
+        return Request(self._frames(groups, positions, limits), bounds)
 
-    def _frames(self, groups: Ints, positions: Ints) -> Ints:
-        """The frame at each position of a group's stream. `groups` may have one entry for all."""
+    def _frames(self, groups: Ints, positions: Ints, limits: Ints | None = None) -> Ints:
+        """The frame at each position of a group's stream. `groups` may have one entry for all.
+
+        `limits` has the positions at which each one's stretch starts and stops.
+        """
         order, pools, pool = self._order, self._pools, groups
         keys = self._key("frames")
         if pools.weights is not None:
             if order.shuffle is True:
                 lengths = self._streams[groups + 1] - self._streams[groups]
                 positions = permute(positions, lengths, subkeys(self._key("mix"), groups))
-            edges = pools.first_of_group
-            pool, positions = interleaved(positions, self._draws, edges[groups], edges[groups + 1])
+            among = self._draws, pools.first_of_group[groups], pools.first_of_group[groups + 1]
+            pool, positions = interleaved(positions, *among)
             if not order.shuffle:
                 # A part that an epoch does not exhaust goes on from about where it stopped.
                 due = pools.weights[pool] / pools.weights.sum() * pools.ends[-1]
                 positions = positions + (due * self.number).astype(np.int64)
             passes, positions = np.divmod(positions, pools.sizes[pool])
             keys = subkeys(keys, passes)
+            if limits is not None:
+                limits = given_before(limits, pool, *among) - passes * pools.sizes[pool]
+                limits = limits.clip(0, pools.sizes[pool])
         if isinstance(order.shuffle, Blocks):
             positions = permute_blocks(
-                positions, pools.sizes[pool], subkeys(keys, pool), order.shuffle
+                positions, pools.sizes[pool], subkeys(keys, pool), order.shuffle, limits
             )
         elif order.shuffle:
             positions = permute(positions, pools.sizes[pool], subkeys(keys, pool))
@@ -184,3 +194,17 @@ class Epoch:
             return positions
         runs, within = in_turn(pools.ends[pool] + positions, pools.run_ends)
         return pools.run_frames[runs] + within
+
+
+@dataclass(frozen=True)
+class Dealt:
+    """An epoch in which this many ranks have a stretch each."""
+
+    epoch: Epoch
+    ranks: int
+
+    def __len__(self) -> int:
+        return len(self.epoch)
+
+    def request(self, batches: Ints) -> Request:
+        return self.epoch.request(batches, self.ranks)

@@ -31,6 +31,9 @@ def crossed(memberships: Sequence[Membership]) -> Membership:
     """Frames share a group if they do in each of these. Groups are numbered as they first
     appear."""
     starts = np.unique(np.concatenate([membership.starts for membership in memberships]))
-    keys = np.stack([membership.of(starts[:-1]) for membership in memberships], axis=1)
-    _, first, ids = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-    return Membership(starts, np.argsort(np.argsort(first))[ids.reshape(-1)])
+    ids = np.zeros(len(starts) - 1, np.int64)
+    for membership in memberships:  # One at a time, since NumPy sorts numbers far sooner than rows.
+        distinct, own = np.unique(membership.ids, return_inverse=True)
+        keys = ids * len(distinct) + membership._replace(ids=own).of(starts[:-1])
+        _, first, ids = np.unique(keys, return_index=True, return_inverse=True)
+    return Membership(starts, np.argsort(np.argsort(first))[ids])

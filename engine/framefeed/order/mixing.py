@@ -27,6 +27,17 @@ def interleaved(positions: Ints, ends: Ints, first: Ints, stop: Ints) -> tuple[I
     return first, positions
 
 
+def given_before(positions: Ints, sources: Ints, ends: Ints, first: Ints, stop: Ints) -> Ints:
+    """How many of the positions before each of these `interleaved` gives to a source."""
+    while (stop - first > 1).any():
+        middle = (first + stop + 1) // 2
+        before, _ = _divide_product(positions, ends[middle] - ends[first], ends[stop] - ends[first])
+        is_left = sources < middle
+        positions = np.where(is_left, before, positions - before)
+        first, stop = np.where(is_left, first, middle), np.where(is_left, middle, stop)
+    return positions
+
+
 def _divide_product(a: Ints, b: Ints, divisor: Ints) -> tuple[Ints, Ints]:
     """`divmod(a * b, divisor)` where the product may overflow: wrapping cancels in the
     remainder."""

@@ -31,6 +31,17 @@ class Shard(NamedTuple):
         return (position + self.rank + np.arange(first, stop) * self.world_size) % batches
 
 
+def in_stretches(numbers: Ints, batches: int, ranks: int) -> tuple[Ints, Ints]:
+    """Renumber batches, so that ranks which take them in turn each walk a stretch of their own.
+
+    Also gives the start and the stop of each batch's stretch, as two rows.
+    """
+    (steps, owners), (each, extra) = np.divmod(numbers, ranks), divmod(batches, ranks)
+    edges = np.stack([owners, owners + 1])
+    limits = edges * each + np.minimum(edges, extra)
+    return limits[0] + steps, limits
+
+
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """From the arguments, else from torch.distributed, else from the environment."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():

@@ -17,15 +17,20 @@ _ODD = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 class Blocks:
     """Shuffle runs of `size` neighbouring frames, then mix the frames of `window` runs at a time.
 
-    Reads then merge into extents of `size` frames.
+    Reads then merge into extents of `size` frames. With `per_rank`, each rank has windows of its
+    own, so that no two fetch the same bytes; the order then depends on the number of ranks.
     """
 
     size: int
     window: int
+    per_rank: bool = False
 
     def __post_init__(self) -> None:
         for name in ("size", "window"):
             object.__setattr__(self, name, whole_number(f"Blocks' {name}", getattr(self, name), 1))
+        if self.per_rank not in (True, False):
+            raise TypeError(f"Blocks' per_rank must be True or False, not {self.per_rank!r}.")
+        object.__setattr__(self, "per_rank", bool(self.per_rank))
 
 
 def key_of(*parts: object) -> Array:
@@ -90,13 +95,19 @@ def _permute(values: Ints, lengths: Ints, keys: Array, pending: Ints) -> None:
             count += values[i] >= max(length, 1)
 
 
-def permute_blocks(positions: Ints, lengths: Ints, keys: Array, blocks: Blocks) -> Ints:
-    """As `permute`, in the manner of `blocks`."""
+def permute_blocks(
+    positions: Ints, lengths: Ints, keys: Array, blocks: Blocks, limits: Ints | None = None
+) -> Ints:
+    """As `permute`, in the manner of `blocks`.
+
+    `limits` has the start and the stop of each position's stretch, which no window reaches out of.
+    """
     size, span = min(blocks.size, 1 << 61), min(blocks.size * blocks.window, 1 << 61)
-    window, within = np.divmod(positions, span)
-    first = window * span
+    start, stop = (0, lengths) if limits is None else limits
+    within = (positions - start) % span
+    first = positions - within
     mixed = first + permute(
-        within, np.minimum(span, lengths - first), subkeys(subkeys(keys, 0), window)
+        within, np.minimum(span, stop - first), subkeys(subkeys(keys, 0), first // span)
     )
     block, offset = np.divmod(mixed, size)
     whole = lengths // size
