@@ -26,6 +26,7 @@ from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
 from framefeed.plan.spec import BatchSpec
+from framefeed.read.stores import opening
 
 
 class Field(NamedTuple):
@@ -167,7 +168,9 @@ class Dataset:
         sides = split_frames(len(self), sizes, seed)
         return [Dataset(self._contents.subset(frames)) for frames in sides]
 
-    def with_fields(self, sources: Mapping[str, Any]) -> "Dataset":
+    def with_fields(
+        self, sources: Mapping[str, Any], *, storage_options: Mapping[str, Any] | None = None
+    ) -> "Dataset":
         """A dataset with more fields. Each source is as for `open_frames`, or a one-field
         dataset."""
         if not isinstance(sources, Mapping):
@@ -184,7 +187,8 @@ class Dataset:
                     raise ValueError(f"The dataset given for {name!r} must have exactly one field.")
                 (column,), label = given.columns.values(), given.part_names[0]
             else:
-                opened = open_fields({name: source}, frames=len(self))[name]
+                with opening(storage_options):
+                    opened = open_fields({name: source}, frames=len(self))[name]
                 column, label = opened.column, opened.label
             if len(column) != len(self):
                 raise DataError(

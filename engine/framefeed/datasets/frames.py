@@ -8,6 +8,7 @@ from framefeed.datasets.contents import Contents
 from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.fields import open_fields
 from framefeed.order.membership import Membership
+from framefeed.read.stores import opening
 
 
 def open_frames(
@@ -16,6 +17,7 @@ def open_frames(
     frame_ndim: int | Mapping[str, int | None] | None = None,
     frames_last: bool | Mapping[str, bool] = False,
     stored_dtype: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Open arrays as frames, reading only their headers.
 
@@ -26,7 +28,7 @@ def open_frames(
 
     Axis 0 counts frames, or the last axis with `frames_last`. If `frame_ndim` says how many axes
     one frame has, all the others count frames, in C order. `stored_dtype` names a type that was
-    saved as void. Each option may be a dict by field.
+    saved as void. Each of these may be a dict by field. `storage_options` are for buckets.
 
     A detector's file says for itself what a frame is, and the options overrule it. Since False is
     the default of `frames_last`, it overrules a file only in a dict: `{"frames": False}`.
@@ -34,9 +36,10 @@ def open_frames(
     sources = source if isinstance(source, Mapping) else {"frames": source}
     if not sources:
         raise ValueError("open_frames needs at least one field.")
-    fields = open_fields(
-        sources, frame_ndim=frame_ndim, frames_last=frames_last, stored_dtype=stored_dtype
-    )
+    with opening(storage_options):
+        fields = open_fields(
+            sources, frame_ndim=frame_ndim, frames_last=frames_last, stored_dtype=stored_dtype
+        )
     first_name, first = next(iter(fields.items()))
     for name, field in fields.items():
         if len(field.column) != len(first.column):
