@@ -8,6 +8,8 @@ import threading
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from framefeed.devices.cuda.compiler import definitions, source_of
 
 HOST = Path(__file__).with_name("host_cuda.h")
@@ -35,7 +37,8 @@ def build(variant):
     entry = ctypes.CDLL(str(library)).launch
 
     def launch(blocks, threads, arguments, first=0, stop=None):
-        values = (ctypes.c_uint64 * len(arguments))(*map(int, arguments))
+        words = [np.uint64(a) if isinstance(a, int) else a for a in arguments]
+        values = b"".join(word.tobytes() for word in words)
         entry(blocks, threads, values, first, blocks if stop is None else stop)
 
     return launch

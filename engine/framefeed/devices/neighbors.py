@@ -17,8 +17,10 @@ The nearest neighbours are the first by distance, then by `j`, then by shift.
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from framefeed.base.dtypes import Array
 from framefeed.jit.records import Fault
 
 
@@ -47,6 +49,12 @@ class FrameError(Exception):
 
     def __init__(self, frame: int, fault: int) -> None:
         self.frame, self.fault = frame, Fault(fault)
+
+
+def in_order(edges: Edges) -> Array:
+    """Rows of `i`, `j` and shift, sorted: the devices list an atom's pairs in different orders."""
+    rows = np.column_stack([edges.edge_index.cpu().numpy().T, edges.unit_shifts.cpu().numpy()])
+    return rows.take(np.lexsort(rows.T[::-1]), axis=0)
 
 
 def squared_limit(cutoff: float) -> float:

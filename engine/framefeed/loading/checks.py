@@ -4,11 +4,14 @@ import os
 import tempfile
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from framefeed.base.dtypes import Array
 from framefeed.base.optional import installed
+from framefeed.datasets.atoms.neighbors import Neighbors
 from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.deepmd.dataset import open_deepmd
 from framefeed.datasets.deepmd.labels import Label
@@ -16,6 +19,7 @@ from framefeed.datasets.frames import open_frames
 from framefeed.datasets.synthetic import synthetic
 from framefeed.devices.cuda import known
 from framefeed.devices.cuda.executor import verify
+from framefeed.devices.neighbors import Edges, in_order
 from framefeed.loading.feed import Feed
 from framefeed.ops import Bin, Cast, Clip, Mask, Orient, Pad, Resample, Scale
 from framefeed.read import direct, gds
@@ -34,7 +38,8 @@ def against_the_cpu(device: torch.device) -> dict[str, str | None]:
         for backend in backends:
             for io in ("mmap", "pread"):
                 cases[f"route {backend} {io}"] = samples["cast"], backend, io
-        return {name: _failure(device, *case) for name, case in cases.items()}
+        failures = {name: _failure(device, *case) for name, case in cases.items()}
+        return {"kernel neighbors": _neighbors_failure(device, samples["atoms"]), **failures}
 
 
 def sample_file(path: Path) -> File | None:
@@ -81,6 +86,21 @@ def _samples(folder: Path) -> dict[str, Dataset]:
         "atoms": open_deepmd(arrays.parent, type_map=["O", "H"], fields=labels),
         "random": synthetic(24, {"x": (5, 33)}),
     }
+
+
+def _neighbors_failure(device: torch.device, atoms: Dataset) -> str | None:
+    def pairs(place: torch.device | str) -> Array:
+        options: Any = {"backend": "native", "batch_transforms": [Neighbors(0.3)]}
+        with Feed(atoms, device=place, collate="pack", **options) as feed:
+            (batch,) = feed.load_batches([range(len(atoms))])
+        return in_order(Edges(*(batch[key] for key in Edges._fields)))
+
+    try:
+        return (
+            None if np.array_equal(pairs(device), pairs("cpu")) else "differs from the CPU's list"
+        )
+    except Exception as error:  # Whatever went wrong is the finding.
+        return f"{type(error).__name__}: {error}"
 
 
 def _failure(device: torch.device, dataset: Dataset, backend: str, io: str) -> str | None:

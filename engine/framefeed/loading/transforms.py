@@ -59,10 +59,20 @@ class Transforms:
     ) -> None:
         """`count` is told the seconds that each chunk took."""
         self._count = count
-        self._steps = [_step(function, workers) for function in functions]
-        self._is_random = any(random for _, _, random in self._steps)
         self._device = hardware.Device(device.index) if device.type == "cuda" else None
         self._stream = self._device.new_stream() if self._device else None
+        self._steps = [self._step(function, workers) for function in functions]
+        self._is_random = any(random for _, _, random in self._steps)
+
+    def _step(
+        self, function: Transform, workers: Workers
+    ) -> tuple[Transform, AbstractContextManager[Any], bool]:
+        """What to call, the lock to hold meanwhile, and whether it takes a generator."""
+        if type(function) is Neighbors:
+            gpu = (self._device, self._stream) if self._device and self._stream else None
+            return bound(function, workers, gpu), nullcontext(), False
+        owner = getattr(function, "__self__", function)
+        return function, lock_of(owner), _takes_generator(function)
 
     def apply(
         self, batches: Iterator[Batch], identities: Callable[[], Iterable[object]], stream: Any
@@ -104,15 +114,6 @@ class Transforms:
             yield results.popleft()
         if errors:
             raise errors.pop()
-
-
-def _step(
-    function: Transform, workers: Workers
-) -> tuple[Transform, AbstractContextManager[Any], bool]:
-    """What to call, the lock to hold meanwhile, and whether it takes a generator."""
-    if type(function) is Neighbors:
-        return bound(function, workers), nullcontext(), False
-    return function, lock_of(getattr(function, "__self__", function)), _takes_generator(function)
 
 
 def _takes_generator(function: Transform) -> bool:

@@ -11,6 +11,8 @@ from framefeed.base.dtypes import NAMES, Element
 from framefeed.devices.cuda import compiler
 from framefeed.devices.cuda.compiler import ENTRY, KERNELS, architectures, compile_variant
 from framefeed.devices.cuda.launch import THREADS, launch_of
+from framefeed.devices.cuda.neighbors import VARIANT as NEIGHBORS
+from framefeed.jit.records import GRID, PLACED, SEARCH
 from framefeed.ops.stages import Random, Rows, Sum, Types, Variant
 
 pytestmark = pytest.mark.extras
@@ -48,11 +50,11 @@ def assert_image_fits(types, architecture, registers):
 
 
 def test_every_kernel_is_listed():
-    assert {v.kernel for v in TYPICAL} == {path.stem for path in KERNELS.glob("*.cu")}
+    assert {v.kernel for v in [*TYPICAL, NEIGHBORS]} == {p.stem for p in KERNELS.glob("*.cu")}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", TYPICAL, ids=str)
+@pytest.mark.parametrize("variant", [*TYPICAL, NEIGHBORS], ids=str)
 def test_it_compiles_without_spills_for_every_architecture(variant):
     assert {80, 90} <= set(architectures())
     for architecture in architectures():
@@ -125,6 +127,22 @@ def test_arithmetic_is_neither_fused_nor_flushed():
     ptx = compile_variant(TYPICAL[0], 90).ptx
     assert "mul.rn.f32" in ptx
     assert not re.search(r"\bfma\.|\.ftz", ptx)
+
+
+def test_the_neighbour_list_takes_its_record_by_value_and_fuses_nothing():
+    assert_no_spills(NEIGHBORS, 90)
+    ptx = compile_variant(NEIGHBORS, 90).ptx
+    signature = re.search(rf"\.entry {ENTRY}\((.*?)\)", ptx, re.DOTALL)[1]
+    kinds = re.findall(r"\.param .*?\.[usb](\d+) \w+(?:\[(\d+)\])?", signature)
+    assert kinds == [("8", str(SEARCH.itemsize)), ("64", ""), ("64", "")]
+    assert "mul.rn.f64" in ptx and "fma." not in ptx
+
+
+def test_records_have_the_same_size_in_numpy_and_cuda(afresh, monkeypatch):
+    sizes = f"sizeof(Grid) == {GRID.itemsize} && sizeof(Placed) == {PLACED.itemsize}"
+    source = compiler.source_of("random") + f"static_assert({sizes});"
+    monkeypatch.setattr(compiler, "source_of", lambda kernel: source)
+    assert afresh()[1]
 
 
 def test_a_newer_gpu_gets_ptx_and_an_older_one_an_error():

@@ -54,7 +54,8 @@ def test_a_known_chunk_runs_its_variant_and_notices_a_wrong_one(simulated, monke
 
 
 def test_every_shipped_kernel_has_a_known_chunk():
-    assert {v.kernel for v in VARIANTS} == {path.stem for path in compiler.KERNELS.glob("*.cu")}
+    shipped = {path.stem for path in compiler.KERNELS.glob("*.cu")}
+    assert {v.kernel for v in VARIANTS} == shipped - {"neighbors"}  # It has a known frame.
 
 
 def test_each_kernel_is_tried_once_in_a_process(simulated, tmp_path):

@@ -14,6 +14,17 @@ import torch
 
 import framefeed as ff
 from framefeed.dali import Pipeline
+from framefeed.devices.cuda import device as hardware
+from framefeed.devices.cuda import neighbors
+from framefeed.devices.neighbors import Structures
+from tests.datasets.atoms.structures import (
+    Frame,
+    assert_lists,
+    crystal,
+    dataset_of,
+    every_pair,
+    rows_in,
+)
 from tests.support import assert_same, load, noise, saved, write_system
 
 FRAMES = noise((48, 40, 130))  # Over 16 KiB each, so that io="direct" reads them directly.
@@ -139,7 +150,53 @@ def transformed(gpu, tmp_path):
         assert_same(frames, FRAMES[indices])
 
 
-# Each row: a module, a class in it, a line that orders work, what replaces it, and a scenario.
+def neighbours_are_listed(gpu, tmp_path):
+    """The consumer reads late."""
+
+    def allocate(shape, dtype, allocate=gpu.allocate):
+        assert min(shape) >= 0, "a length was read before it arrived"
+        return allocate(shape, dtype)
+
+    gpu.allocate = allocate
+    frames, stream, reads = [crystal(9, 4, seed) for seed in range(6)], gpu.stream(), []
+    options = {"device": "cuda", "collate": "pack", "batch_transforms": [ff.Neighbors(3)]}
+    with ff.Loader(dataset_of(frames), backend="native", **options) as loader, gpu.on(stream):
+        for batch in loader:
+            assert batch["edge_ptr"][-1] == len(batch["unit_shifts"])
+            reads.append({key: gpu.read_later(tensor) for key, tensor in batch.items()})
+    stream.synchronize()
+    for batch, frame in zip(reads, frames, strict=True):
+        assert_lists(rows_in(batch, [0, 9]), [every_pair(frame, 3)])
+
+
+def neighbours_outside_a_loader(gpu, tmp_path):
+    """The caller's stream fills the positions, and reads the list long after dropping it."""
+    device, stream, reads = hardware.Device(0), gpu.stream(), []
+    find = neighbors.CudaNeighbors(3.0, None, device, own := device.new_stream())
+    frames = [Frame(crystal(9, 1, seed).positions) for seed in range(4)]
+    with gpu.on(stream):
+        for frame in frames:
+            given = torch.from_numpy(frame.positions)
+            positions, bounds = gpu.read_later(given), torch.tensor([0, 9])
+            positions.fill_(torch.nan)
+            edges = find.from_current_stream(Structures(positions, bounds))
+            reads.append({key: gpu.read_later(t) for key, t in edges._asdict().items()})
+            del edges
+            with device.using(own):
+                device.empty((2, 72), torch.int64)
+                if len(reads) == 1:
+                    gpu.current().synchronize()
+            stream.synchronize()
+    for batch, frame in zip(reads, frames, strict=True):
+        assert_lists(rows_in(batch, [0, 9]), [every_pair(frame, 3)])
+
+
+def known_frame_is_listed(gpu, tmp_path):
+    neighbors.verify(hardware.Device(0))
+
+
+# Each row: a module, a class or function in it, a line that orders work, what replaces it, and a
+# scenario.
 ORDERINGS = [
     (
         "devices.cuda.executor",
@@ -200,6 +257,19 @@ ORDERINGS = [
         "pass",
         transformed,
     ),
+    *(
+        ("devices.cuda.neighbors", owner, line, "pass", scenario)
+        for owner, line, scenario in [
+            ("CudaNeighbors", "self._device.wait(self._stream)", neighbours_are_listed),
+            ("CudaNeighbors", "self._device.follow(self._stream)", neighbours_outside_a_loader),
+            (
+                "CudaNeighbors",
+                "self._device.record_stream(edges, current)",
+                neighbours_outside_a_loader,
+            ),
+            ("verify", "device.wait(stream)", known_frame_is_listed),
+        ]
+    ),
     ("dali", "Pipeline", "self._device.follow(self._stream)", "pass", graph_outputs),
 ]
 
@@ -229,6 +299,8 @@ def test_the_scenario_fails_without_its_ordering(simulated, tmp_path, monkeypatc
     assert source.count(line) == 1
     made = {}
     exec(source.replace(line, replacement), vars(module), made)
+    if inspect.isfunction(original):
+        monkeypatch.setattr(module, owner, made[owner])
     for member, value in vars(made[owner]).items():
         if inspect.isfunction(value):
             monkeypatch.setattr(original, member, value)

@@ -18,12 +18,15 @@ def sanitized():
     return {"FRAMEFEED_SANITIZE": "1", "LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"}
 
 
-@pytest.mark.parametrize("tests", ["test_kernels.py", "test_binning.py"])
+@pytest.mark.parametrize(
+    "tests",
+    ["devices/test_kernels.py", "devices/test_binning.py", "datasets/atoms/test_neighbors.py"],
+)
 def test_the_kernels_give_the_expected_values_and_no_report(sanitized, tests):
     script = """
         import sys, pytest
         options = ["-qx", "--capture=sys", "-p", "no:cacheprovider"]
-        sys.exit(pytest.main([*options, f"tests/devices/{sys.argv[1]}", "-k", "simulated-native"]))
+        sys.exit(pytest.main([*options, f"tests/{sys.argv[1]}", "-k", "simulated-native"]))
     """
     assert " passed" in run_python(script, tests, env=sanitized, timeout=580).stdout
 

@@ -12,6 +12,8 @@ from framefeed.base.errors import DataError, whole_number
 from framefeed.base.machine import default_threads
 from framefeed.base.threads import Workers, temporary_workers
 from framefeed.devices.cpu.neighbors import CpuNeighbors
+from framefeed.devices.cuda import device as hardware
+from framefeed.devices.cuda.neighbors import CudaNeighbors
 from framefeed.devices.executor import Batch
 from framefeed.devices.neighbors import Edges, FrameError, Structures
 from framefeed.jit.records import FARTHEST, MOST_NEIGHBORS, Fault
@@ -64,13 +66,31 @@ class Neighbors:
             object.__setattr__(self, "max_neighbors", most)
 
     def __call__(self, batch: Batch) -> Batch:
+        return _with_edges(self._find, self.cutoff, batch)
+
+    def _find(self, structures: Structures) -> Edges:
+        if structures.positions.is_cuda:
+            device = hardware.Device(structures.positions.device.index)
+            find = CudaNeighbors(self.cutoff, self.max_neighbors, device, device.new_stream())
+            return find.from_current_stream(structures)
         with temporary_workers(default_threads()) as workers:
-            return bound(self, workers)(batch)
+            return CpuNeighbors(self.cutoff, self.max_neighbors, workers)(structures)
 
 
-def bound(neighbors: Neighbors, workers: Workers) -> Callable[[Batch], Batch]:
-    """The transform as a loader runs it: on its threads, any number of which may call it."""
-    find = CpuNeighbors(neighbors.cutoff, neighbors.max_neighbors, workers)
+def bound(
+    neighbors: Neighbors,
+    workers: Workers,
+    gpu: tuple[hardware.Device, hardware.Stream] | None = None,
+) -> Callable[[Batch], Batch]:
+    """The transform as a loader runs it, on its threads and its stream. It is thread-safe."""
+    rule = neighbors.cutoff, neighbors.max_neighbors
+    own = CudaNeighbors(*rule, *gpu) if gpu else CpuNeighbors(*rule, workers)
+    place = gpu[0].torch_device if gpu else torch.device("cpu")
+
+    def find(structures: Structures) -> Edges:
+        # An earlier transform may have moved the batch to another device.
+        return (own if structures.positions.device == place else neighbors._find)(structures)
+
     return partial(_with_edges, find, neighbors.cutoff)
 
 
@@ -96,7 +116,7 @@ def _structures(batch: Batch) -> Structures:
     if name not in batch:
         raise ValueError(f"Neighbors needs positions or coord, but the batch has {list(batch)}.")
     positions, atom_ptr = batch[name], batch.get("atom_ptr", batch.get(f"{name}_ptr"))
-    if atom_ptr is None or atom_ptr.ndim != 1 or not len(atom_ptr) or positions.shape[1:] != (3,):
+    if atom_ptr is None or atom_ptr.ndim != 1 or positions.shape[1:] != (3,):
         raise ValueError(
             f"Neighbors needs {name} of shape (atoms, 3) and atom_ptr, but the batch has "
             f'{name} of shape {tuple(positions.shape)}, and {list(batch)}. Use collate="pack".'
@@ -104,7 +124,7 @@ def _structures(batch: Batch) -> Structures:
     if cell_name in batch and "pbc" not in batch:
         raise ValueError(f"The batch has a {cell_name} but no pbc to say which axes are periodic.")
     atoms = whole_number("The number of atoms", len(positions), 0, _MOST_ATOMS)
-    frames = len(atom_ptr) - 1
+    frames = whole_number("The number of frames", len(atom_ptr) - 1, 1, _MOST_ATOMS)
 
     def ready(key: str, sizes: tuple[int, ...], *dtypes: torch.dtype) -> Any:
         if (tensor := batch.get(key)) is None:

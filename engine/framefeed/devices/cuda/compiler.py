@@ -3,6 +3,7 @@
 CuPy's own compile call needs a driver, and flushes float32 subnormals to zero.
 """
 
+import re
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -17,6 +18,7 @@ from framefeed.ops.stages import Variant
 
 KERNELS = Path(__file__).parent / "kernels"
 ENTRY = "run"
+_INCLUDE = re.compile(r'#include "(.+)"')
 
 
 class Compiled(NamedTuple):
@@ -37,10 +39,14 @@ def definitions(variant: Variant) -> list[str]:
 
 def source_of(kernel: str) -> str:
     """A kernel's file, with its headers pasted in."""
-    common = (KERNELS / "common.cuh").read_text().replace("#pragma once", "")
-    common = common.replace('#include "records.cuh"', c_declarations())
-    text = (KERNELS / f"{kernel}.cu").read_text().replace('#include "common.cuh"', "")
-    return f'{common}\n#line 1 "{kernel}.cu"\n{text}'
+    text = (KERNELS / f"{kernel}.cu").read_text()
+    headers = [_text_of(name) for name in _INCLUDE.findall(text)]
+    return "\n".join([*headers, f'#line 1 "{kernel}.cu"', _INCLUDE.sub("", text)])
+
+
+def _text_of(header: str) -> str:
+    text = (KERNELS / header).read_text().replace("#pragma once", "")
+    return text.replace('#include "records.cuh"', c_declarations())
 
 
 def architectures() -> tuple[int, ...]:

@@ -30,6 +30,17 @@ def cause_of_failure(
         return causes[thing]
 
 
+def require_kernel(
+    variant: Hashable, index: int, trial: Callable[[], object], failure: type[Exception]
+) -> None:
+    """Raise unless this kernel got a known result right when it was first tried."""
+    if cause := cause_of_failure(("kernel", variant, index), trial, failure):
+        raise RuntimeError(
+            f'The kernel {variant} does not work on cuda:{index} ({cause}). Use device="cpu", and '
+            "report this with the output of `framefeed doctor`."
+        )
+
+
 def give_up(problem: str, *, named: bool, instead: str) -> None:
     """Raise for what the user `named`. For what "auto" chose, warn once, and carry on."""
     problem = problem.rstrip(".")

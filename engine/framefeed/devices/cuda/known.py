@@ -44,6 +44,29 @@ def for_kernel(variant: Variant) -> Known:
     return Known(column, torch.from_numpy(expected).to(torch_dtype(variant.target)))
 
 
+class Crystal(NamedTuple):
+    structures: tuple[torch.Tensor, ...]
+    cutoff: float
+    most: int
+    pairs: Array
+    """Rows of `i`, `j` and shift, in order."""
+
+
+def crystal() -> Crystal:
+    """Several bins of a skewed cell, with the nearest neighbours found by trying every image."""
+    atoms, cutoff, most = 70, 3.0, 12
+    cell = np.array([[7.0, 0, 0], [6, 9, 0], [1, 2, 8]])
+    positions = np.random.default_rng(0).random((atoms, 3)) @ cell
+    tried = np.indices((atoms, atoms, 3, 3, 3)).reshape(5, atoms, -1).transpose(1, 2, 0)
+    tried = tried - [0, 0, 1, 1, 1]
+    vectors = positions[tried[..., 1]] - positions[:, None] + tried[..., 2:] @ cell
+    lengths = np.linalg.norm(vectors, axis=2)
+    nearest = np.arange(atoms)[:, None], np.sort(lengths.argsort()[:, 1 : most + 1])
+    given = positions, np.array([0, atoms]), cell, np.ones(3, bool)
+    pairs = tried[nearest][lengths[nearest] < cutoff]
+    return Crystal(tuple(map(torch.from_numpy, given)), cutoff, most, pairs)
+
+
 class _Case(NamedTuple):
     stage: Stage
     expected: Array

@@ -95,7 +95,7 @@ def _binned(structures: Structures, cutoff: float) -> Binned:
     atoms, frames = len(given), len(atom_ptr) - 1
     cells = np.zeros(9 * frames) if cells is None else cells.astype(np.float64, copy=False)
     grids, is_periodic = np.empty(frames, GRID), np.zeros((frames, 3), bool)
-    if pbc is not None and frames:
+    if pbc is not None:
         is_periodic[:] = pbc.reshape(frames, -1)
     frame, fault = make_grids(grids, cells.reshape(-1, 3, 3), is_periodic, atom_ptr, atoms, cutoff)
     if fault:
