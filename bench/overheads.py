@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -51,21 +52,30 @@ def _loader(system):
     return ff.Loader(ff.open_deepmd(system, fields=atoms.LABELS), 32, shuffle=True, device="cpu")
 
 
+def _first_epoch(loader):
+    """An epoch that follows no other has no head start, so all its work is inside the timing."""
+    loader.set_epoch(0)
+    return loader
+
+
 def ordering(system):
     loader = _loader(system)
 
     def order_alone():
-        return sum(len(cut.request().frames) for cut in loader._ordered(loader._shard(), 0))
+        cuts = loader._ordered(loader._schedule, 0, loader._shard())
+        return sum(len(cut.request().frames) for cut in cuts)
 
-    times = race({"all": drained(lambda: loader, atoms.FRAMES), "order": order_alone})
+    whole = drained(partial(_first_epoch, loader), atoms.FRAMES)
+    times = race({"all": whole, "order": order_alone})
     yield Result("Working out the order", "the whole load", times["order"], times["all"], 20)
 
 
-def waiting(system, frames):
+def waiting(system, frames, limit=1):
+    """Over epochs that follow each other, from the third on: the first two have no head start."""
     loader = _loader(system)
-    step = 2 * race({"alone": drained(lambda: loader, frames)})["alone"] * 1e-6
+    step = 2 * race({"alone": drained(partial(_first_epoch, loader), frames)})["alone"] * 1e-6
     shares = []
-    for _ in range(7):
+    for _ in range(2 + 7):
         waited, began, owed = loader.stats.wait_seconds, time.perf_counter(), 0.0
         for _ in loader:
             # One step is shorter than a sleep can be, so the steps' time is slept in lumps.
@@ -76,7 +86,7 @@ def waiting(system, frames):
                 owed -= time.perf_counter() - before
         shares.append(100 * (loader.stats.wait_seconds - waited) / (time.perf_counter() - began))
     label = f"Waiting beside a step twice as long as loading, epochs of {frames:,} frames"
-    yield Result(label, "the limit", statistics.median(shares), 2, 1, "% of the time")
+    yield Result(label, "the limit", statistics.median(shares[2:]), limit, 1, "% of the time")
 
 
 def starting(folder, system):
@@ -112,7 +122,11 @@ def growing(folder, system):
     large = atoms.write(folder / "large", 10 * atoms.FRAMES)
     loaders = {1: _loader(system), 10: _loader(large)}
     times = race(
-        {n: drained(loader.__iter__, n * atoms.FRAMES) for n, loader in loaders.items()}, 5
+        {
+            n: drained(partial(_first_epoch, loader), n * atoms.FRAMES)
+            for n, loader in loaders.items()
+        },
+        5,
     )
     label = "192 atoms, ten times the frames"
     yield Result(label, f"{atoms.FRAMES:,} frames", times[10], times[1], 1 / 1.2)
@@ -150,6 +164,7 @@ def run(folder):
     system = atoms.write(folder / "water")
     yield from ordering(system)
     yield from waiting(system, atoms.FRAMES)
+    yield from waiting(atoms.write(folder / "short", 20 * 32), 20 * 32, 3)
     yield from starting(folder, system)
     yield from growing(folder, system)
     yield from blocks(folder)

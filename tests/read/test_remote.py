@@ -1,5 +1,6 @@
 """The remote route: which requests are made, how many at once, and walking away from them."""
 
+import re
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -129,6 +130,32 @@ def test_the_bytes_between_frames_stay_within_the_buffer(store):
         finally:
             tracemalloc.stop()
     assert peak < 12 << 20 < values.nbytes
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "ranks"),
+    [(True, 1), (True, 2), (ff.Blocks(2, 4), 1), (ff.Blocks(64, 16), 8), (ff.Blocks(64, 999), 1)],
+)
+def test_small_requests_get_one_warning_whose_advice_works(store, shuffle, ranks):
+    dataset = store.plain(np.zeros((8192, 2500), "float32"))
+    options = {"rank": 0, "world_size": ranks, "device": "cpu", "buffer_bytes": 48 << 20}
+    loader = ff.Loader(dataset, 8, shuffle=shuffle, **options)
+    with loader, pytest.warns(UserWarning, match="requests average") as caught:
+        assert len(list(zip(range(128), loader, strict=False))) == 128
+    assert [w.filename for w in caught] == [__file__]
+    advised = eval(re.search(r"ff.Blocks\(.*?\)", str(caught[0].message))[0])
+    with ff.Loader(dataset, 8, shuffle=advised, **options) as loader:
+        store.requests.clear()
+        assert sum(1 for _ in loader) == len(loader)
+    assert store.fetched / len(store.requests) > 500_000
+    assert store.fetched < 1.04 * 8192 * 10_000 / ranks
+
+
+@pytest.mark.filterwarnings("error")
+def test_files_too_small_for_large_requests_get_no_warning(store):
+    values = noise((300, 3))
+    dataset = ff.concat([store.plain(row[None], f"far://{i}.npy") for i, row in enumerate(values)])
+    check_epoch(ff.Loader(dataset, 8, shuffle=True, device="cpu"), values)
 
 
 def test_a_failed_request_is_raised_and_the_feed_goes_on(store, open_as):

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ from framefeed.plan.column import Column
 from framefeed.plan.spec import BatchSpec
 from framefeed.read.gds import POSIX
 from framefeed.read.remote import Remote
-from framefeed.read.sources import is_remote
+from framefeed.read.sources import Source, is_remote
 from framefeed.read.stores import File
 
 CHUNKS_AHEAD = 3
@@ -98,6 +99,13 @@ class Wanted(NamedTuple):
     identities: Identities = by_indices
 
 
+class Uncounted(NamedTuple):
+    """A chunk that is loaded, but not yet in the statistics."""
+
+    batches: Iterator[Any]
+    add_to_stats: Callable[[], None]
+
+
 class _Running:
     """The part of an engine that a forked child has to make anew."""
 
@@ -117,6 +125,11 @@ class _Running:
         self._most_bytes = 0
 
     def load(self, wanted: Wanted) -> Iterator[Any]:
+        batches, add_to_stats = self.load_uncounted(wanted)
+        add_to_stats()
+        return batches
+
+    def load_uncounted(self, wanted: Wanted) -> Uncounted:
         began, plan = time.perf_counter(), Plan(self.spec, wanted.request())
         frames = len(plan.request.frames)
         # A GPU's allocator refuses by itself. The memory of earlier chunks is used again.
@@ -127,8 +140,8 @@ class _Running:
         if self._transforms is not None:
             identities = partial(wanted.identities, plan.request)
             batches = self._transforms.apply(batches, identities, wanted.stream)
-        self._tally.add(frames, time.perf_counter() - began, routes, self.executor.gds)
-        return batches
+        seconds, gds = time.perf_counter() - began, self.executor.gds
+        return Uncounted(batches, partial(self._tally.add, frames, seconds, routes, gds))
 
 
 class Engine:
@@ -141,7 +154,7 @@ class Engine:
         self.spec = spec = BatchSpec(columns, options.collate)
         """Of the dataset as it is stored, so that it holds on to no resident memory."""
         self.footprint = Footprint(spec)
-        self.reads_extents = not options.resident and any(
+        self._reads_extents = not options.resident and any(
             isinstance(source, File) or is_remote(source) for source in spec.sources
         )
         self._tally = _Tally()
@@ -193,23 +206,50 @@ class Engine:
 
     def load(self, wanted: Wanted) -> Iterator[Batch]:
         """Load a chunk now, with every thread's help."""
-        running, began = self._current(), time.perf_counter()
-        try:
-            return running.load(wanted)
-        except CancelledError:
-            self.require_open()
-            raise
-        finally:
-            self._waited_since(began)
+        running = self._current()
+        with self.waiting():
+            try:
+                return running.load(wanted)
+            except CancelledError:
+                self.require_open()
+                raise
 
     def submit(self, wanted: Wanted) -> "Pending":
         """Start loading a chunk in the background, if a thread can."""
         running = self._current()
         return Pending(self, wanted, running.workers.submit(running.load, wanted))
 
-    def _waited_since(self, began: float) -> None:
-        with self._tally.lock:
-            self._tally.waited += time.perf_counter() - began
+    def submit_uncounted(self, wanted: Wanted) -> Future[Uncounted] | None:
+        """As `submit`, for a chunk that may never be used. None if no thread can start."""
+        running = self._current()
+        return running.workers.submit(running.load_uncounted, wanted)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Count the block's time as the consumer's waiting."""
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            with self._tally.lock:
+                self._tally.waited += time.perf_counter() - began
+
+    def holds_window(self, frames: float) -> bool:
+        """Whether this many frames can be one chunk, so that their reads merge."""
+        return (
+            self._reads_extents and frames * self.footprint.mean <= self.settings.buffer_bytes / 2
+        )
+
+    @property
+    def sources(self) -> Sequence[Source | None]:
+        """Those that chunks are read from, which for resident data are on the device."""
+        return self._current().spec.sources
+
+    @property
+    def requested(self) -> tuple[int, int]:
+        """The requests made so far, and their bytes."""
+        remote = self._current().remote
+        return remote.requests, remote.fetched_bytes
 
     @property
     def timely_frames(self) -> float:
@@ -251,13 +291,12 @@ class Pending:
         future, self._future = self._future, None
         if future is None or self._pid != os.getpid():
             return self._engine.load(self._wanted)
-        began = time.perf_counter()
         try:
-            return future.result()
+            with self._engine.waiting():
+                return future.result()
         except CancelledError:
             pass  # By `close`, which `load` reports, or because the main thread has ended.
         finally:
-            self._engine._waited_since(began)
             del future  # An error's traceback would otherwise hold itself through this frame.
         return self._engine.load(self._wanted)
 

@@ -1,10 +1,12 @@
 """Loader: the torch iterable."""
 
+import copy
 import itertools
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -21,11 +23,13 @@ from framefeed.datasets.dataset import Dataset, contents
 from framefeed.devices.executor import Batch
 from framefeed.loading import checkpoint, lightning
 from framefeed.loading.engine import Engine, Stats
+from framefeed.loading.head_start import HeadStart
 from framefeed.loading.options import Options
 from framefeed.loading.pacing import Cut, Pace, prefetched
 from framefeed.loading.place import Place
 from framefeed.loading.repeats import warn_of_repeats
 from framefeed.loading.schedule import Ordering, Schedule, checked, with_measured_field
+from framefeed.loading.small_requests import SmallRequests
 from framefeed.loading.transforms import Transform, checked_transforms
 from framefeed.order.budget import Budget
 from framefeed.order.ranks import Shard, find_rank
@@ -101,6 +105,8 @@ class Loader(IterableDataset[Batch]):
             contents(dataset), self._engine.footprint.largest
         )
         self._place = Place(batch_sampler)
+        self._head_start = HeadStart(self._engine, options.batch_transforms)
+        self._small_requests = SmallRequests(self._engine)
         self._has_warned = False
 
     @property
@@ -169,33 +175,42 @@ class Loader(IterableDataset[Batch]):
                 "break, call loader.set_epoch(loader.epoch + 1).",
                 stacklevel=2,
             )
-        shard, start = self._shard(), self._place.start
+        shard, start, on_idle = self._shard(), self._place.start, None
+        seed, epoch, schedule = self._ordering.seed, self.epoch, self._schedule
         if self._batch_sampler is None:
-            cuts, stride = self._ordered(shard, start), shard.world_size
+            if schedule.is_uneven(epoch):
+                lightning.warn_of_uneven_epoch()
+            cuts, stride = self._ordered(schedule, epoch, shard, start), shard.world_size
+            # A copy, since a schedule remembers the epoch that it gave last.
+            following = partial(self._ordered, copy.copy(schedule), epoch + 1, shard, early=True)
+            order = schedule.ordering, shard
+            cuts, on_idle = self._head_start.enter(epoch, start, order, cuts, following)
         else:
             cuts, stride = self._sampled(start), 1
-        seed, epoch = self._ordering.seed, self.epoch
 
         def identity(step: int) -> object:
             """The batch's number in the epoch. A sampler's positions are those of one rank."""
             return seed, epoch, (start + step * stride) * shard.world_size // stride + shard.rank
 
-        with closing(prefetched(self._engine, cuts, identity)) as steps:
+        on_chunk = partial(self._small_requests.check, self._ordering.shuffle, shard.world_size)
+        with closing(prefetched(self._engine, cuts, identity, on_chunk, on_idle)) as steps:
             yield from self._place.walk(steps, stride)
 
-    def _ordered(self, shard: Shard, start: int) -> Iterator[Cut]:
-        epoch, shuffle = self._schedule[self.epoch], self._ordering.shuffle
-        if self._schedule.is_uneven(self.epoch):
-            lightning.warn_of_uneven_epoch()
+    def _ordered(
+        self, schedule: Schedule, number: int, shard: Shard, start: int = 0, early: bool = False
+    ) -> Iterator[Cut]:
+        epoch, shuffle = schedule[number], self._ordering.shuffle
         batches, size, length = len(epoch), self._ordering.batch_size, len(self._dataset)
         frames = length / max(batches, 1) if isinstance(size, Budget) else min(size, length)
-        window = shuffle.size * shuffle.window if isinstance(shuffle, Blocks) else 0
-        pace = Pace(self._engine, frames, window / max(frames, 1) / shard.world_size)
+        window = 0.0
+        if isinstance(shuffle, Blocks):
+            window = shuffle.size * shuffle.window / (1 if shuffle.per_rank else shard.world_size)
+        pace = Pace(self._engine, frames, window / max(frames, 1))
 
         def request(first: int, stop: int) -> Request:
             return epoch.request(shard.batches(batches, start, first, stop))
 
-        return pace.ordered(request, start // shard.world_size, shard.steps(batches, start))
+        return pace.ordered(request, start // shard.world_size, shard.steps(batches, start), early)
 
     def _sampled(self, start: int) -> Iterator[Cut]:
         lists = itertools.islice(self._batch_sampler, start, None)
@@ -241,6 +256,7 @@ class Loader(IterableDataset[Batch]):
 
     def close(self) -> None:
         """Stop the threads and release files and buffers. Batches already taken stay valid."""
+        self._head_start.drop()
         self._engine.close()
 
     def __enter__(self) -> Self:

@@ -17,16 +17,19 @@ from framefeed.order.request import Request
 _CHUNK_BYTES = 48 << 20  # Large enough to hide the Python that each chunk costs.
 _MOST_BATCHES = 512
 _GROWTH = 2  # Chunks start at one batch, and grow no faster than they can be hidden.
+_RESTART = 8
 _SLAB_FRAMES = 1 << 14
 
 
 class Cut(NamedTuple):
-    """A chunk that is yet to be loaded."""
+    """A chunk of an epoch."""
 
     request: Callable[[], Request]
     """A background thread calls it to get the frames."""
     batches: int
     nbytes: float
+    loaded: Iterator[Batch] | None = None
+    """Its batches, if it had a head start."""
 
 
 class Pace:
@@ -39,8 +42,8 @@ class Pace:
         self._engine, self._batch_frames = engine, max(batch_frames, 1)
         self._batch_bytes = self._batch_frames * engine.footprint.mean
         buffer = engine.settings.buffer_bytes
-        fits = 1 < window_steps <= buffer / 2 / self._batch_bytes
-        self._window = window_steps if fits and engine.reads_extents else 1
+        fits = window_steps > 1 and engine.holds_window(window_steps * self._batch_frames)
+        self._window = window_steps if fits else 1
         room = min(buffer / (CHUNKS_AHEAD + 1), _CHUNK_BYTES)
         self._most_batches = max(min(room // self._batch_bytes, _MOST_BATCHES), self._window)
         self._most_bytes = LEEWAY * max(room, self._window * self._batch_bytes)
@@ -51,13 +54,16 @@ class Pace:
         return max(1, min(_GROWTH * batches, self._most_batches, in_time))
 
     def ordered(
-        self, request: Callable[[int, int], Request], done: int, steps: int
+        self, request: Callable[[int, int], Request], done: int, steps: int, early: bool
     ) -> Iterator[Cut]:
-        """Chunks of `steps` batches that follow `done` others. `request` takes a range of steps."""
+        """Chunks of `steps` batches that follow `done` others. `request` takes a range of steps.
+
+        If the first chunk is loaded `early`, it is of full size, and hides the next ones' growth.
+        """
         first, slab_first, slab_stop = 0, 0, 0
         if steps:
             self._engine.require_plannable(int(self._batch_frames))
-        size: float = 1
+        size = self._after(math.inf) if early else 1
         while first < steps:
             windows = math.floor((done + first) / self._window + 1e-9) + max(
                 1, size // self._window
@@ -73,7 +79,8 @@ class Pace:
                 yield Cut(chunk, stop - first, (stop - first) * self._batch_bytes)
             else:
                 yield from self._fitted(chunk())
-            first, size = stop, self._after(stop - first)
+            size = self._after((stop - first) / (_RESTART if early and not first else 1))
+            first = stop
 
     def sampled(self, batches: Iterable[Ints]) -> Iterator[Cut]:
         """Chunks of batches that someone else has chosen."""
@@ -111,13 +118,18 @@ def _identities(identity: Callable[[int], object], steps: range, _: Request) -> 
 
 
 def prefetched(
-    engine: Engine, cuts: Iterator[Cut], identity: Callable[[int], object]
+    engine: Engine,
+    cuts: Iterator[Cut],
+    identity: Callable[[int], object],
+    on_chunk: Callable[[], None],
+    on_idle: Callable[[float], None] | None,
 ) -> Generator[tuple[Batch, bool], None, None]:
     """Each batch, and whether it is the last. Chunks are loaded ahead as the buffer allows.
 
-    `identity` gives what seeds the transforms of the batch at a step.
+    `identity` gives what seeds the transforms of the batch at a step. `on_chunk` is called as each
+    chunk arrives, and `on_idle` with the free bytes when there is room but nothing left to load.
     """
-    queue: deque[tuple[Pending, Cut]] = deque()
+    queue: deque[tuple[Pending | None, Cut]] = deque()
     coming, step = next(cuts, None), 0
 
     def load_ahead(in_use: float) -> None:
@@ -126,14 +138,17 @@ def prefetched(
         while coming and len(queue) < CHUNKS_AHEAD and (not queue or coming.nbytes <= room):
             steps = range(step, step := step + coming.batches)
             wanted = Wanted(coming.request, identities=partial(_identities, identity, steps))
-            queue.append((engine.submit(wanted), coming))
+            queue.append((None if coming.loaded else engine.submit(wanted), coming))
             room, coming = room - coming.nbytes, next(cuts, None)
+        if on_idle and not coming and len(queue) < CHUNKS_AHEAD:
+            on_idle(room)
 
     try:
         load_ahead(0)
         while queue:
             pending, cut = queue.popleft()
-            batches = pending.result()
+            batches = pending.result() if pending else cut.loaded or ()
+            on_chunk()
             load_ahead(cut.nbytes)
             last = 0 if queue else cut.batches
             for number, batch in enumerate(batches, 1):
@@ -141,4 +156,5 @@ def prefetched(
             del batches
     finally:
         for pending, _ in queue:
-            pending.cancel()
+            if pending:
+                pending.cancel()
