@@ -14,9 +14,8 @@ from framefeed.datasets.atoms.readers.xyz.pairs import Pairs, split_comments
 from framefeed.datasets.atoms.readers.xyz.pieces import Piece
 
 # A name that is not the start of a SMILES string, such as the CC of CC=O.
-_NAME = re.compile(r"(?![BCNOPSFIclnoprs\d]+$)[^\W\d][\w./-]*")
+_NAME = re.compile(r"(?![BCNOPSFIclnoprs\d]+$)[^\W\d][\w ./-]*")
 _NEVER_FLAGS = {"energy", "forces", "stress", "virial", "lattice", "properties"}
-_ONLY_NUMBERS = re.compile(r'[^"{]*')
 
 
 class Form(NamedTuple):
@@ -81,6 +80,8 @@ def _by_form(records: Array) -> list[Array]:
 def _gather(pairs: Pairs, words: Array, group: Array) -> Iterator[Form]:
     _, word, kind, length, _ = group[0].tolist()
     key, frames, at = words[word], group["frame"].astype(np.int64), group["value"]
+    if not key:
+        return
     if kind == kinds.FLAG:
         if key.lower() not in _NEVER_FLAGS and re.search(r"\w", key):
             yield Form(key, frames, np.ones(len(frames), bool))
@@ -95,13 +96,12 @@ def _gather(pairs: Pairs, words: Array, group: Array) -> Iterator[Form]:
 
 
 def _unnest(nested: Form) -> Iterator[Form]:
-    """Regular arrays of numbers become such. Anything else is left as JSON text."""
+    """Regular arrays of numbers become such. Anything else stays text."""
     found: dict[tuple[str, Shape], list[tuple[int, Array | str]]] = defaultdict(list)
     for frame, text in zip(nested.frames.tolist(), nested.data, strict=True):
-        source = text[6:] if text.startswith("_JSON ") else f"[{text}]"
-        array = _numbers_in(source) if _ONLY_NUMBERS.fullmatch(source) else None
+        array = _numbers_in(text[6:] if text.startswith("_JSON ") else f"[{text}]")
         if array is None:
-            found["O", ()].append((frame, source))
+            found["O", ()].append((frame, text))
         else:
             found[array.dtype.str, array.shape].append((frame, array))
     for (dtype, _), entries in found.items():

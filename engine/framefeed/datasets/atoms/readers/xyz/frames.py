@@ -1,5 +1,6 @@
 """From a piece of text to its table: the keys that have a meaning in the format."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -30,7 +31,7 @@ def parse(piece: Piece) -> Table:
     counts = piece.frames["atom_count"].copy()
     layouts = _layouts(piece, _take(forms, "Properties", lambda form: form.is_text))
     values = read_columns(piece, piece.frames["atoms"], counts, layouts)
-    cell, pbc = _cells(piece, _take(forms, "Lattice", lambda form: form.data.ndim > 1))
+    cell, pbc = _cells(piece, _take(forms, "Lattice", _like_vectors))
     for form in _take(forms, "pbc", lambda form: True):
         if form.is_text or form.data.shape[1:] not in ((), (1,), (3,)):
             raise _refuse(piece, form, "T or F, once or for each of three axes")
@@ -47,20 +48,28 @@ def parse(piece: Piece) -> Table:
     return Table(counts, values, dict(texts), piece.done)
 
 
-def _take(forms: list[Form], key: str, fits: Callable[[Form], bool]) -> list[Form]:
+def _take(forms: list[Form], key: str, fits: Callable[[Form], bool | Array]) -> list[Form]:
     """Remove the forms of `key`. Another letter case counts where it fits and `key` is absent."""
     taken = [form for form in forms if form.key == key]
     kept = []
     for form in forms:
         if form.key == key:
             continue
-        if form.key.lower() == key.lower() and fits(form):
-            beside = np.isin(form.frames, np.concatenate([[-1], *(t.frames for t in taken)]))
-            taken.append(form.only(~beside))
-            form = form.only(beside)
+        if form.key.lower() == key.lower():
+            supplied = np.concatenate([[-1], *(other.frames for other in taken)])
+            counts = fits(form) & ~np.isin(form.frames, supplied)
+            taken.append(form.only(counts))
+            form = form.only(~counts)
         kept.append(form)
     forms[:] = [form for form in kept if len(form.frames)]
     return [form for form in taken if len(form.frames)]
+
+
+def _like_vectors(form: Form) -> bool | Array:
+    """Whether values are meant as a cell, even if damaged, unlike `lattice=fcc`."""
+    if form.is_text:
+        return np.array(list(map(bool, map(re.compile(r".*\d[\s,]+-?\d").match, form.data))))
+    return form.data.ndim > 1
 
 
 def _refuse(piece: Piece, form: Form, expected: str) -> DataError:

@@ -21,7 +21,7 @@ from framefeed.jit.text import (
 )
 
 INTEGERS, FLOATS, BOOLEANS, FLAG, TEXT, NESTED = range(6)
-"""Kinds of value. A flag is a bare word. A nested value is JSON, or brackets within brackets."""
+"""Kinds of value. A flag is a bare word. A nested one is JSON, or brackets within brackets."""
 SCALAR = -1
 
 PAIR = np.dtype(
@@ -64,7 +64,9 @@ def split_comments(piece: Piece) -> Pairs:
         piece.text, starts, records, integers, floats, letters, bounds, slots, latest
     )
     if unclosed >= 0:
-        raise piece.error(unclosed, f"the quote in {piece.rest_of_line(unclosed)!r} is not closed.")
+        raise piece.error(
+            unclosed, f"the quote in {piece.rest_of_line(unclosed + 1)!r} is not closed."
+        )
     words = letters[:used].tobytes().decode(errors="replace").split("\n")
     return Pairs(records[:count], words, integers, floats)
 
@@ -72,17 +74,11 @@ def split_comments(piece: Piece) -> Pairs:
 @compiled_inner
 def _copy_quoted(text: Array, at: int, letters: Array, to: int) -> Any:
     """Copy what the quote or bracket at `at` encloses. Give both ends, or -1 if there is none."""
-    opener = text[at]
-    closer = _CLOSERS[opener]
-    if not closer:
-        return -1, to
-    depth = 1
-    while text[at + 1] != NEWLINE:
+    opener, closer, depth = text[at], _CLOSERS[text[at]], 1
+    while closer:
         at += 1
-        byte = text[at]
-        if byte == _BACKSLASH and text[at + 1] != NEWLINE:
-            at += 1
-        elif byte == closer:
+        byte = text[np.uint64(at)]
+        if byte == closer:
             depth -= 1
             if depth == 0:
                 # Brackets that open a longer word, as in [Na+].[Cl-], are its letters.
@@ -90,27 +86,57 @@ def _copy_quoted(text: Array, at: int, letters: Array, to: int) -> Any:
                 return at + 1 if ended else -1, to
         elif byte == opener:
             depth += 1
-        letters[to] = text[at]
+        elif byte == _BACKSLASH:
+            at += 1
+            byte = text[at]
+        if byte == NEWLINE:
+            break
+        letters[np.uint64(to)] = byte
         to += 1
     return -1, to
 
 
 @compiled_inner
 def _copy_word(text: Array, at: int, letters: Array, to: int, is_key: bool) -> Any:
-    """Copy a key or value without its quotes and escapes, and end it with a newline.
-
-    Gives its end in both arrays, and whether it was quoted.
-    """
+    """Copy a word without its quotes and escapes, and end it with a newline. Give both ends."""
     end, stop = _copy_quoted(text, at, letters, to)
-    quoted = end >= 0
-    if not quoted:
+    if end < 0:
         end, stop = at, to
-        while not is_space(text[end]) and not (is_key and text[end] == _EQUALS):
-            end += text[end] == _BACKSLASH and text[end + 1] != NEWLINE
-            letters[stop] = text[end]
+        while True:
+            byte = text[np.uint64(end)]
+            if is_space(byte) or (is_key and byte == _EQUALS):
+                break
+            if byte == _BACKSLASH and text[end + 1] != NEWLINE:
+                end += 1
+            letters[np.uint64(stop)] = text[np.uint64(end)]
             end, stop = end + 1, stop + 1
     letters[stop] = NEWLINE
-    return end, stop, quoted
+    return end, stop
+
+
+@compiled_inner
+def _copy_value(text: Array, at: int, letters: Array, to: int, spaced: bool) -> Any:
+    """Copy what follows an equals sign, which is `spaced` if a blank stands before it.
+
+    Gives both ends, or -1 if a quote is not closed, and whether it looks like a nested array.
+    """
+    start = skip_blanks(text, at)
+    may_be_key = start > at and not spaced  # ASE writes an empty `a` as `a= b=2`.
+    end, stop = _copy_word(text, start, letters, to, may_be_key)
+    if may_be_key and text[end] == _EQUALS:
+        letters[to] = NEWLINE
+        return start, to, False
+    if text[start] == _QUOTE:
+        opens_next = text[end - 2] == _EQUALS and not _SEPARATES[text[end]]
+        if text[end - 1] != _QUOTE or end == start + 1 or opens_next:
+            return -1, to, False
+    json = eight_bytes(letters, to) & 0xFFFFFFFFFFFF == _JSON
+    if not json and (text[start] != _BRACKET or text[skip_blanks(text, start + 1)] != _BRACKET):
+        return end, stop, False
+    at = to
+    while at < stop and letters[at] != _QUOTE:
+        at += 1
+    return end, stop, at == stop
 
 
 @compiled_inner
@@ -121,7 +147,7 @@ def _number_word(letters: Array, stop: int, bounds: Array, slots: Array, words: 
     """
     start, code = bounds[words], 0
     for at in range(start, stop):
-        code = (code ^ letters[at]) * 0x01000193 & 0xFFFFFFFF
+        code = (code ^ letters[np.uint64(at)]) * 0x01000193 & 0xFFFFFFFF
     while True:
         code &= len(slots) - 1
         word = slots[code] - 1
@@ -129,7 +155,7 @@ def _number_word(letters: Array, stop: int, bounds: Array, slots: Array, words: 
             slots[code], bounds[words + 1] = words + 1, stop + 1
             return words, words + 1
         at, other = start, bounds[word]
-        while at <= stop and letters[at] == letters[other]:
+        while at <= stop and letters[np.uint64(at)] == letters[np.uint64(other)]:
             at, other = at + 1, other + 1
         if at > stop:
             return word, words
@@ -139,11 +165,10 @@ def _number_word(letters: Array, stop: int, bounds: Array, slots: Array, words: 
 @compiled_inner
 def _read_values(letters: Array, at: int, stop: int, integers: Ints, floats: Array, to: int) -> Any:
     """Store the numbers or booleans that make up a value. Give its kind and length."""
-    json = eight_bytes(letters, at) & 0xFFFFFFFFFFFF == _JSON and stop - at >= 6
-    other = NESTED if json else TEXT
+    json = eight_bytes(letters, at) & 0xFFFFFFFFFFFF == _JSON
     if json:
         if letters[at + 6] != _BRACKET or letters[stop - 1] != _END_BRACKET:
-            return other, SCALAR
+            return TEXT, SCALAR
         at, stop = at + 7, stop - 1
     count = wholes = truths = 0
     while at < stop:
@@ -154,14 +179,14 @@ def _read_values(letters: Array, at: int, stop: int, integers: Ints, floats: Arr
         if kind != WHOLE and kind != REAL:
             whole, end = read_truth(letters, at)
             if whole < 0:
-                return other, SCALAR
+                return TEXT, SCALAR
             truths += 1
         if end < stop and not _SEPARATES[letters[end]]:
-            return other, SCALAR
+            return TEXT, SCALAR
         integers[to + count], floats[to + count] = whole, real
         at, count, wholes = end, count + 1, wholes + (kind == WHOLE)
     if count == 0 or 0 < truths < count:
-        return other, SCALAR
+        return TEXT, SCALAR
     kind = BOOLEANS if truths else INTEGERS if wholes == count else FLOATS
     return kind, SCALAR if count == 1 and not json else count
 
@@ -187,28 +212,20 @@ def _split(
     for frame in range(len(starts)):
         first, at = count, skip_blanks(text, starts[frame])
         while text[at] != NEWLINE:
-            at, stop, _ = _copy_word(text, at, letters, np.int64(bounds[words]), np.bool_(True))
+            end, stop = _copy_word(text, at, letters, np.int64(bounds[words]), np.bool_(True))
             key, words = _number_word(letters, stop, bounds, slots, words)
-            at = skip_blanks(text, at)
+            at = skip_blanks(text, end)
             kind, length, value = FLAG, SCALAR, numbers
             if text[at] == _EQUALS:
-                start, to = skip_blanks(text, at + 1), np.int64(bounds[words])
-                end, stop, quoted = _copy_word(text, start, letters, to, start > at + 1)
-                if text[start] == _QUOTE and not quoted:
+                to = np.int64(bounds[words])
+                end, stop, nested = _copy_value(text, at + 1, letters, to, at > end)
+                if end < 0:
                     return count, 0, at
-                if text[end] == _EQUALS and not quoted:  # `a= b=2` is how ASE writes an empty a.
-                    end, stop = start, to
-                    letters[stop] = NEWLINE
                 kind, length = _read_values(letters, to, stop, integers, floats, numbers)
                 if eight_bytes(letters, np.int64(bounds[key])) & 0xFFFFFFFF == _UID:
-                    kind, length = TEXT, SCALAR
-                if (
-                    text[start] == _BRACKET
-                    and quoted
-                    and letters[skip_blanks(letters, to)] == _BRACKET
-                ):
-                    kind = NESTED
-                if kind >= TEXT:
+                    kind, length, nested = TEXT, SCALAR, False
+                if kind == TEXT:
+                    kind = NESTED if nested else TEXT
                     value, words = _number_word(letters, stop, bounds, slots, words)
                 else:
                     numbers += abs(length)

@@ -1,0 +1,252 @@
+"""The dialects of XYZ, and damaged files."""
+
+import bz2
+import gzip
+import lzma
+
+import numpy as np
+import pytest
+
+import framefeed as ff
+from framefeed.datasets.atoms.readers import xyz
+from tests.datasets.atoms.xyz_support import frames_of, parsed, plainly
+
+COLUMNS = "Properties=species:S:1:pos:R:3"
+BOX = '"1 2 3 4 5 6 7 8 9"'
+MATRIX = np.arange(1.0, 10).reshape(3, 3)
+STRUCTURE = ("positions", "atomic_numbers", "cell", "pbc")
+TEXT = f"""2
+Lattice={BOX} {COLUMNS}:forces:R:3 energy=-1.5 name="a b"
+O 0.0 0.5 1.0 1 2 3
+H 1.5 2.0 2.5 4 5 6
+0
+
+1
+energy=2
+Cu 7 8 9
+VEC1 2 0 0
+"""
+NO_CELL = {"cell": np.zeros((3, 3)), "pbc": [False] * 3}
+FRAMES = [
+    {
+        "atomic_numbers": [8, 1],
+        "positions": np.arange(6).reshape(2, 3) / 2,
+        "forces": MATRIX[:2],
+        "cell": MATRIX,
+        "pbc": [True] * 3,
+        "energy": -1.5,
+        "name": "a b",
+    },
+    {"atomic_numbers": np.zeros(0, int), "positions": np.zeros((0, 3)), **NO_CELL},
+    {
+        "atomic_numbers": [29],
+        "positions": MATRIX[2:],
+        "energy": 2,
+        "cell": np.diag([2.0, 0, 0]),
+        "pbc": [True, False, False],
+    },
+]
+SAVED_AS = {
+    "as it is": lambda text: text,
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "tabs": lambda text: text.replace(" ", "\t").replace("a\tb", "a b"),
+    "padded lines": lambda text: text.replace("\n", " \t\n          "),
+    "byte order mark": lambda text: "\ufeff" + text,
+    "blank lines": lambda text: "\n \n" + text.replace("6\n0", "6\n\n\r\n0") + "\n\n",
+}
+
+
+def keys_of(folder, comment):
+    (frame,) = parsed(folder, f"1\n{comment}\nH 0 0 0\n")
+    return {key: value for key, value in frame.items() if key not in STRUCTURE}
+
+
+@pytest.mark.parametrize("saved", SAVED_AS)
+def test_frames_are_the_same_however_the_text_is_saved_and_cut(tmp_path, saved):
+    text = (2 * SAVED_AS[saved](TEXT)).encode()
+    for piece_bytes in 1, 2, 7, len(text) // 2, len(text), 1 << 20:
+        for ending in text, text.rstrip():
+            assert plainly(parsed(tmp_path, ending, piece_bytes=piece_bytes)) == plainly(2 * FRAMES)
+
+
+def test_a_piece_may_end_at_any_byte(tmp_path):
+    text = f"{TEXT}\ufeff\r\n{TEXT}".encode()
+    for piece_bytes in range(len(text) // 2 - 40, len(text) // 2 + 20):
+        assert plainly(parsed(tmp_path, text, piece_bytes=piece_bytes)) == plainly(2 * FRAMES)
+
+
+@pytest.mark.parametrize("module", [gzip, bz2, lzma])
+def test_compressed_files_are_read_and_refused_when_cut_or_damaged(tmp_path, module):
+    packed = module.compress(TEXT.encode())
+    assert plainly(parsed(tmp_path, 2 * packed, piece_bytes=100)) == plainly(2 * FRAMES)
+    for damaged in packed[:-9], packed[:40] + bytes(8) + packed[48:]:
+        with pytest.raises(ff.DataError, match=r"the\.xyz.* line 1.*cut short or damaged"):
+            parsed(tmp_path, damaged)
+
+
+def test_tables_are_bounded_and_tell_the_progress(tmp_path):
+    path = tmp_path / "long.xyz"
+    path.write_text(TEXT * 500)
+    tables = list(xyz.tables(str(path), "long.xyz", 3, piece_bytes=100 * len(TEXT)))
+    assert max(len(table.counts) for table in tables) <= 300
+    assert sum(len(table.counts) for table in tables) == 1500
+    shares = [table.done for table in tables]
+    assert shares == sorted(shares) and shares[0] == pytest.approx(0.2) and shares[-1] == 1
+
+
+def test_files_are_recognised_by_name():
+    assert all(map(xyz.recognises, ["a.xyz", "a.extxyz", "A.XYZ", "a.xyz.gz", "a.extxyz.xz"]))
+    assert not any(map(xyz.recognises, ["xyz", "a.gz", "a.xyz.npy", "a.xyz/b"]))
+
+
+@pytest.mark.parametrize(
+    ("comment", "expected"),
+    [
+        ("a=1 b=1. c=1e3 d=-inf e=1.0D+01", {"a": 1, "b": 1.0, "c": 1e3, "d": -np.inf, "e": 10.0}),
+        ("a = 1  b =2 c= 3 d = C=C", {"a": 1, "b": 2, "c": 3, "d": "C=C"}),
+        (
+            "a='1 2' b={1,2.5} c=[1, 2] d=1,2",
+            {"a": [1, 2], "b": [1, 2.5], "c": [1, 2], "d": [1, 2]},
+        ),
+        (
+            'a=T b=false c="TRUE F" d=t e',
+            {"a": True, "b": False, "c": [True, False], "d": "t", "e": True},
+        ),
+        ('a="T 1" b=Truth c=1.2.3 d=1e', {"a": "T 1", "b": "Truth", "c": "1.2.3", "d": "1e"}),
+        ("a=5d41 b=1_000 uid=007 c=info", {"a": "5d41", "b": "1_000", "uid": "007", "c": "info"}),
+        ("a=9223372036854775807 b=9223372036854775808", {"a": 2**63 - 1, "b": 2.0**63}),
+        (r'"a b"="x \"y\" z" c=x\ y d=é', {"a b": 'x "y" z', "c": "x y", "d": "é"}),
+        ('a=1 a="2 3" b=1 b=x c=4 c', {"a": [2, 3], "b": "x", "c": 4}),
+        (
+            'a="" b=2 c= d=3 e= "f g"=4 h=',
+            {"a": "", "b": 2, "c": "", "d": 3, "e": "", "h": ""} | {"f g": 4},
+        ),
+        ("a=it's b=2 c=5'-end", {"a": "it's", "b": 2, "c": "5'-end"}),
+        ("a=[Na+].[Cl-] b=C[C@H]=O", {"a": "[Na+].[Cl-]", "b": "C[C@H]=O"}),
+        ('a="1 2"b=3, = 4 c="x",', {"a": [1, 2], "b": 3, "c": "x"}),
+        ('a="_JSON [1.5]" b="_JSON [[1], [2]]" c="_JSON 3"', {"a": [1.5], "b": [[1], [2]], "c": 3}),
+        (r'a="_JSON [\"x\"]" b="_JSON [[1], 2]"', {"a": '_JSON ["x"]', "b": "_JSON [[1], 2]"}),
+        ("a=[[1, 2], [3, 4.5]] b=[ [T, F] ]", {"a": [[1, 2], [3, 4.5]], "b": [[True, False]]}),
+        ("energy=-1.5 total energy", {"energy": -1.5, "total": True}),
+        ("energy stress=None", {"stress": "None"}),
+        (
+            "cell=3 lattice=fcc properties=all",
+            {"file_cell": 3, "lattice": "fcc", "properties": "all"},
+        ),
+        (f"virial={BOX} Virial={BOX}", {"virial": MATRIX.T.astype(int), "Virial": range(1, 10)}),
+        (f"stress={BOX}", {"stress": [[1, 4, 7], [4, 5, 8], [7, 8, 9]]}),
+        ('stress="1 2 3 4 5 6."', {"stress": np.arange(1.0, 7)}),
+    ],
+)
+def test_values_of_an_extended_comment(tmp_path, comment, expected):
+    assert plainly([keys_of(tmp_path, f"{COLUMNS} {comment}")]) == plainly([expected])
+
+
+@pytest.mark.parametrize(
+    "comment",
+    ["", "total energy", "Bob's 5\" lattice", "-76.4", "CC(=O)N", "O=C1CCCC1", "=== 1 ===", "1=1"],
+)
+def test_free_text_makes_no_keys(tmp_path, comment):
+    assert keys_of(tmp_path, comment) == {}
+
+
+def test_pairs_within_free_text_are_kept(tmp_path):
+    found = keys_of(tmp_path, "step i =   3, E = -34.5 Ha, config_type=bulk")
+    assert plainly([found]) == plainly([{"i": 3, "E": -34.5, "config_type": "bulk"}])
+
+
+@pytest.mark.parametrize(
+    ("comment", "cell", "pbc"),
+    [
+        (f"lattice={BOX}", MATRIX, [1, 1, 1]),
+        (f'LATTICE={BOX} PBC="T F T"', MATRIX, [1, 0, 1]),
+        (f'lattice="9 9 9" Lattice={BOX} pbc="1 1 0"', MATRIX, [1, 1, 0]),
+        ("Lattice=[[1, 2, 3], [4, 5, 6], [7, 8, 9]] pbc=F", MATRIX, [0, 0, 0]),
+        ("Lattice=[1, 5, 9] pbc=[T, T, F]", np.diag([1, 5, 9]), [1, 1, 0]),
+        ("pbc=T", 0 * MATRIX, [1, 1, 1]),
+    ],
+)
+def test_cells_and_periodic_axes(tmp_path, comment, cell, pbc):
+    (frame,) = parsed(tmp_path, f"1\n{comment}\nH 0 0 0\n")
+    assert (frame["cell"].tolist(), frame["pbc"].tolist()) == (cell.tolist(), pbc)
+
+
+@pytest.mark.parametrize(
+    ("properties", "line", "expected"),
+    [
+        ("properties=Species:s:1:POS:r:3", "CU 1 2 3 surplus", {}),
+        ("Properties=Z:I:1:pos:R:3", "29 1 2 3", {}),
+        ("Properties=species:S:1:pos:R:3:Z:I:1", "Cu1 1D0 0.2d+1 +3. 29", {}),
+        ("Properties=id:I:2:pos:R:3:mass:S:2:species:S:1", "-4 5 1 2 3 a b cu", {"id": [[-4, 5]]}),
+        (f"{COLUMNS}:fixed:L:4", "Cu 1 2 3 T false 1 0", {"fixed": [[True, False, True, False]]}),
+        (f"{COLUMNS}:z:R:1:cell:I:1", "Cu 1 2 3 nan 2", {"z": [np.nan], "file_cell": [2]}),
+    ],
+)
+def test_columns(tmp_path, properties, line, expected):
+    structure = {"atomic_numbers": [29], "positions": MATRIX[:1], **NO_CELL}
+    assert plainly(parsed(tmp_path, f"1\n{properties}\n{line}\n")) == plainly(
+        [structure | expected]
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "cause"),
+    [
+        ("H 0 0 0\n", 1, "expected the number of atoms.*'H 0 0 0'"),
+        ("-1\n\n", 1, "expected the number of atoms"),
+        ("9" * 30 + "\n\n", 1, "expected the number of atoms"),
+        ("1\n\nH 0 0 0\nH 0 0 0\n", 4, "expected the number of atoms"),
+        ("3\n\nH 0 0 0\n", 1, "cut short: it has 3 atoms, but the file ends after 1"),
+        ("999999999999\n\nH 0 0 0\n", 1, "cut short"),
+        ("1", 1, "cut short"),
+        ("2\n\nH 0 0 0\n1\ncomment\nH 0 0 0\n", 4, "expected an element.*'1'"),
+        ("2\n\nH 0 0 0\n\nH 0 0 0\n", 4, "end of the line"),
+        ("1\n\nH 0 0", 3, "expected a number for positions.*end of the line.*4 columns"),
+        ("3\n\n" + "H 0 0 0.12345\n" * 2 + "H 0 0 0.123", 5, "seems cut short.*newline"),
+        ("1\n\nH 0 0 1,5\n", 3, "expected a number for positions, but found '1,5'"),
+        ("1\n\nH 0 0.1-0.2 0\n", 3, "found '0.1-0.2'"),
+        ("1\n\nH 0 0 1\0\0\n", 3, "expected a number"),
+        ("1\n\nC1 0 0 0\n", 3, "expected an element.*'C1'"),
+        ("1\n\nHee 0 0 0\n", 3, "expected an element"),
+        ("1\n\n8 0 0 0\n", 3, "Properties=Z:I:1:pos:R:3"),
+        ("1\n\nH 0 0 0\nVEC1 1 0\n", 4, "expected a number for cell"),
+        ("1\nProperties=Z:I:1:pos:R:3\n119 0 0 0\n", 3, "expected an atomic number"),
+        (f"1\n{COLUMNS}:n:I:1\nH 0 0 0 1.5\n", 3, "expected a whole number for n"),
+        (f"1\n{COLUMNS}:n:L:1\nH 0 0 0 yes\n", 3, "expected T or F for n"),
+        (f"1\n{COLUMNS}:n:R:999999999\nH 0 0 0 1\n", 3, "fewer columns"),
+        (f"1\n{COLUMNS}:n:Q:1\nH 0 0 0 1\n", 2, "name:type:width"),
+        (f"1\n{COLUMNS}:pos:R:3\nH 0 0 0 0 0 0\n", 2, "twice"),
+        ("1\nProperties=3\nH 0 0 0\n", 2, "name:type:width"),
+        ("1\nProperties=species:S:1\nH\n", 2, "no positions"),
+        ("1\nProperties=pos:R:3\n0 0 0\n", 2, "no elements"),
+        ('1\nlattice="1 2 3 4"\nH 0 0 0\n', 2, "9 numbers for lattice, but found 4 values"),
+        ('1\nlattice="1 2 3 4 5 6 7 8 x"\nH 0 0 0\n', 2, "9 numbers for lattice"),
+        ("1\nLattice=cubic\nH 0 0 0\n", 2, "9 numbers for Lattice, but found 'cubic'"),
+        ('1\npbc="T T"\nH 0 0 0\n', 2, "T or F.* for pbc"),
+        ('1\npbc="p p f"\nH 0 0 0\n', 2, "T or F.* for pbc"),
+        ('1\nREF_stress="1 2 3 energy=1 pbc="T T T"\nH 0 0 0\n', 2, "not closed"),
+        ('1\nREF_stress="1 2 3 energy=1\nH 0 0 0\n', 2, "not closed"),
+        (f"1\n{COLUMNS} Energy=*****\nH 0 0 0\n", 2, "numbers for Energy"),
+    ],
+)
+@pytest.mark.parametrize("piece_bytes", [64, 1 << 20])
+def test_a_bad_frame_is_refused_with_its_line(tmp_path, text, line, cause, piece_bytes):
+    before = TEXT + "\n" + TEXT
+    line += before.count("\n")
+    with pytest.raises(ff.DataError, match=rf"^the\.xyz, line {line}: .*{cause}"):
+        parsed(tmp_path, before + text, piece_bytes=piece_bytes)
+
+
+def test_utf_16_is_refused_by_name(tmp_path):
+    with pytest.raises(ff.DataError, match="line 1: the text is UTF-16"):
+        parsed(tmp_path, TEXT.encode("utf-16"))
+
+
+@pytest.mark.slow
+def test_a_false_count_does_not_draw_the_file_into_memory(tmp_path):
+    path = tmp_path / "the.xyz"
+    with path.open("wb") as file:
+        file.write(b"999999999999\n\n")
+        file.truncate(20 << 30)
+    with pytest.raises(ff.DataError, match="line 1: .*past the limit of 256 MiB"):
+        frames_of(path)
