@@ -193,6 +193,9 @@ def test_columns(tmp_path, properties, line, expected):
     ("text", "line", "cause"),
     [
         ("H 0 0 0\n", 1, "expected the number of atoms.*'H 0 0 0'"),
+        ("1\r\rH 0 0 0\r", 1, "carriage return alone"),
+        (f"1\n{COLUMNS} a=1\xa0energy=2\nH 0 0 0\n", 2, "no-break spaces for a"),
+        (f'1\n{COLUMNS} a="1\xa02"\nH 0 0 0\n', 2, "no-break spaces for a"),
         ("-1\n\n", 1, "expected the number of atoms"),
         ("9" * 30 + "\n\n", 1, "expected the number of atoms"),
         ("1\n\nH 0 0 0\nH 0 0 0\n", 4, "expected the number of atoms"),

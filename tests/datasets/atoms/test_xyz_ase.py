@@ -4,21 +4,24 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import framefeed as ff
 from framefeed.datasets.atoms.elements import SYMBOLS
 from tests.datasets.atoms.xyz_support import frames_of, plainly
+from tests.support import load
 
 pytestmark = pytest.mark.extras
 
 FLOATS = st.floats(allow_nan=False)
 NUMBERS = st.one_of(FLOATS, st.integers(-(2**63), 2**63 - 1), st.booleans())
 TYPES = st.sampled_from([np.float64, np.int32, np.bool_])
-# ASE's writer escapes no backslash, and its reader takes 1_0 for a number.
-TEXTS = st.text("abeTF1.-+é =,:\"'[]{}", min_size=1).filter(lambda text: text.strip(" ,"))
+# ASE cannot read back a backslash or a last =, and takes 1_0 for a number.
+TEXTS = st.text("abeTF1.-+é =,:\"'[]{}", min_size=1).filter(
+    lambda text: text.strip(" ,") and text[-1] != "="
+)
 INFO = st.dictionaries(
     st.sampled_from(["a", "REF_stress", "config_type", "two words", "dipole-x", "Ω", "uid"]),
     st.one_of(NUMBERS, TEXTS, arrays(TYPES, st.sampled_from([1, 2, 9, (1, 1), (2, 3)]))),
@@ -57,7 +60,8 @@ def structures(draw):
     return atoms
 
 
-@settings(max_examples=60)
+@pytest.mark.slow
+@settings(max_examples=60, phases=[Phase.generate])
 @given(st.lists(structures(), min_size=1, max_size=4), st.integers(1, 2000))
 def test_what_ase_writes_is_read_as_ase_reads_it(tmp_path_factory, images, piece_bytes):
     import ase.io
@@ -103,8 +107,27 @@ def test_real_files_are_read_as_ase_reads_them(real_data, name):
         frame["cell"] = frame.pop("lattice").reshape(3, 3)
         del frame["mass"]
     assert plainly(found) == plainly(expected)
+    assert_opens_as(path, expected)
+
+
+def assert_opens_as(path, frames):
+    """Every field holds what the frames hold under its name, in any letter case."""
+    dataset = ff.open_atoms(path)
+    batch = load(dataset, collate="pack")
+    frames = [{key.lower(): value for key, value in frame.items()} for frame in frames]
+    numeric = {key for f in frames for key in f if np.asarray(f[key]).dtype.kind in "ifb"}
+    fields = {key.lower(): value.numpy() for key, value in batch.items()}
+    assert numeric <= fields.keys()
+    for key in numeric:
+        rows = fields[key]
+        if len(rows) != len(frames):
+            rows = np.split(rows, batch["atom_ptr"][1:-1].tolist())
+        for frame, row in zip(frames, rows, strict=True):
+            assert np.array_equal(row.ravel(), np.ravel(frame.get(key, 0 * row))), key
+        present = fields.get(f"{key}_mask", np.ones(len(frames), bool))
+        assert present.tolist() == [key in frame for frame in frames]
 
 
 def test_a_real_file_that_lacks_counts_is_refused(real_data):
     with pytest.raises(ff.DataError, match="line 11: expected the number of atoms"):
-        frames_of(real_data / "atoms/nep_broken_counts.xyz")
+        ff.open_atoms(real_data / "atoms/nep_broken_counts.xyz")

@@ -41,7 +41,7 @@ def parse(piece: Piece) -> Table:
     texts: dict[str, dict[int, str]] = defaultdict(dict)
     for form in forms:
         if form.is_text:
-            _check_not_label(piece, form, extended)
+            _check_text(piece, form.only(extended[form.frames]))
             texts[form.key].update(zip(form.frames.tolist(), form.data.tolist(), strict=True))
         else:
             values.append(Values(own_key(form.key), form.frames, _as_ase_reads(form), False))
@@ -67,9 +67,11 @@ def _take(forms: list[Form], key: str, fits: Callable[[Form], bool | Array]) -> 
 
 def _like_vectors(form: Form) -> bool | Array:
     """Whether values are meant as a cell, even if damaged, unlike `lattice=fcc`."""
-    if form.is_text:
-        return np.array(list(map(bool, map(re.compile(r".*\d[\s,]+-?\d").match, form.data))))
-    return form.data.ndim > 1
+    return _matches(form, r"\d[\s,]+-?\d") if form.is_text else form.data.ndim > 1
+
+
+def _matches(text: Form, pattern: str) -> Array:
+    return np.fromiter(map(bool, map(re.compile(pattern).search, text.data)), bool)
 
 
 def _refuse(piece: Piece, form: Form, expected: str) -> DataError:
@@ -119,12 +121,16 @@ def _cells(piece: Piece, lattices: list[Form]) -> tuple[Array, Array]:
     return cell, given
 
 
-def _check_not_label(piece: Piece, text: Form, extended: Array) -> None:
+def _check_text(piece: Piece, text: Form) -> None:
     """A damaged number would otherwise pass as text, and its frame as one without the label."""
     if text.key.lower() in ("energy", "stress", "virial"):
-        wrong = text.only(extended[text.frames] & (text.data != "") & (text.data != "None"))
+        wrong = text.only((text.data != "") & (text.data != "None"))
         if len(wrong.frames):
             raise _refuse(piece, wrong, "numbers")
+    if "\xa0" in "".join(text.data):
+        wrong = text.only(_matches(text, r"\xa0\w+=|^[-+.\deE\s]+$"))
+        if len(wrong.frames):
+            raise _refuse(piece, wrong, "ordinary spaces in place of no-break spaces")
 
 
 def _as_ase_reads(form: Form) -> Array:

@@ -107,6 +107,8 @@ def _fill(stream: Any, target: Array, where: str) -> int:
 def _why_no_frame(first_line: str, rest: Array, wrong: bool, last: bool) -> str:
     if rest[:2].tobytes() in (b"\xff\xfe", b"\xfe\xff"):
         return "the text is UTF-16. Save it as UTF-8."
+    if "\r" in first_line:
+        return "lines end in a carriage return alone. Save the file with LF or CRLF line ends."
     if wrong:
         return f"expected the number of atoms, with which a frame starts, but found {first_line!r}."
     if last:
