@@ -14,9 +14,12 @@ def written_lmdb(path, items, **options):
     return path
 
 
-def aselmdb(path, rows, **options):
+def aselmdb(path, rows, level=0, separators=None, **options):
     items = {str(i): row for i, row in enumerate(rows, 1)} | {"nextid": len(rows) + 1}
-    packed = {key: zlib.compress(json.dumps(value).encode(), 0) for key, value in items.items()}
+    packed = {
+        key: zlib.compress(json.dumps(value, separators=separators).encode(), level)
+        for key, value in items.items()
+    }
     return written_lmdb(path, packed, subdir=False, **options)
 
 

@@ -220,6 +220,29 @@ def test_rows_come_in_the_order_of_their_numbers_across_pages_and_tables(options
     assert [frame["positions"][-1, 0] for frame in frames] == list(range(2500))
 
 
+@pytest.mark.parametrize("separators", [(", ", ": "), (",", ":"), (" ,  ", " : ")])
+def test_arrays_hold_what_pythons_json_reads_from_them(separators, tmp_path):
+    bits = np.random.default_rng(0).integers(0, 2**64, 300, np.uint64)
+    arrays = {
+        "floats": np.append(bits.view(np.float64), [np.nan, np.inf, -np.inf, 5e-324, 0.1]),
+        "integers": np.append(bits.view(np.int64), [-(2**63), 2**63 - 1, 0]),
+        "zeros": np.zeros((9000, 2)),
+        "none": np.zeros((0, 3)),
+        "single": np.float32([0.1]),
+        "scalar": np.array(2.5),
+    }
+    data = {
+        key: {"__ndarray__": [array.shape, str(array.dtype), array.ravel().tolist()]}
+        for key, array in arrays.items()
+    }
+    texts = {"quoted": json.dumps(data["scalar"]), "listed": json.dumps([[1], "float64", [2.0]])}
+    data |= {"quoted": texts["quoted"], "listed": [[1], "float64", [2.0]]}
+    rows = [{"numbers": [1], "positions": [[0, 0, 0]], "data": data}] * 2
+    atom = {"atomic_numbers": [1], "positions": [[0] * 3], "cell": [[0] * 3] * 3, "pbc": [0] * 3}
+    found = frames_of(aselmdb(tmp_path / "a.aselmdb", rows, level=9, separators=separators))
+    assert_same(found, [atom | arrays | texts] * 2)
+
+
 @pytest.mark.parametrize("transactions", [1, 2])
 def test_the_last_transaction_counts(transactions, tmp_path):
     for number in range(1, transactions + 2):
@@ -230,12 +253,15 @@ def test_the_last_transaction_counts(transactions, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"positions": [[0, 0, 0]] * 2}, "row 2: the positions"),
+        ({"positions": [[0, 0, 0]] * 2}, "row 2: positions has 6 values, for 1 atoms"),
         ({"forces": [[0, 0, 0]] * 2}, "row 2: forces"),
-        ({"charges": [0, 0]}, "row 2: charges has 2 rows"),
+        ({"charges": [0, 0]}, "row 2: charges has 2 values"),
+        ({"forces": {"__ndarray__": [[1, 3], "float64", [0, 0]]}}, "row 2: forces has 2 values"),
+        ({"x": {"__ndarray__": [[3], "float64", [0, 0]]}}, "row 2: cannot reshape"),
+        ({"positions": None}, "row 2: it has no 'positions'"),
         ({"cell": [1, 2]}, "row 2: the cell"),
         ({"numbers": [1.5]}, "row 2: the atomic numbers"),
-        ({"numbers": [119]}, "atomic number 119"),
+        ({"numbers": [119]}, "row 2: no element has the atomic number 119"),
     ],
 )
 def test_a_row_at_odds_with_itself_is_refused(change, message, tmp_path):

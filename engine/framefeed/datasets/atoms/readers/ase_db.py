@@ -7,24 +7,29 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from framefeed.base.errors import DataError
-from framefeed.datasets.atoms.readers.ase_json import decode, decode_binary, split_results
-from framefeed.datasets.atoms.readers.records import Record, gathered
+from framefeed.datasets.atoms.readers.ase_json import PER_ATOM, decode, decode_binary
+from framefeed.datasets.atoms.readers.record_values import ByKey, packed, table_of
+from framefeed.datasets.atoms.readers.records import gathered
 from framefeed.datasets.atoms.table import Table
 
 UNITS: str | None = None  # ASE computes in eV, but SchNetPack stores any unit in these files.
 
-_BLOBS = dict.fromkeys(["positions", "forces", "stress", "dipole", "magmoms", "charges"], "<f8")
-_BLOBS |= dict.fromkeys(["masses", "momenta", "initial_magmoms", "initial_charges"], "<f8")
-_BLOBS["tags"] = "<i4"
-_RESULTS = (*_BLOBS, "energy", "free_energy", "magmom", "constraints")
+_BLOBS = {
+    "numbers": ("<i4", (-1,)),
+    **dict.fromkeys(["positions", "forces", "momenta", "cell"], ("<f8", (-1, 3))),
+    **dict.fromkeys(["stress", "dipole", "masses", "magmoms", "charges"], ("<f8", (-1,))),
+    **dict.fromkeys(["initial_magmoms", "initial_charges"], ("<f8", (-1,))),
+    "tags": ("<i4", (-1,)),
+}
+_COLUMNS = (*_BLOBS, "pbc", "energy", "free_energy", "magmom", "constraints", "key_value_pairs")
+_COLUMNS += ("data",)
 _ROWS = (
-    f"SELECT id, numbers, cell, pbc, key_value_pairs, data, {', '.join(_RESULTS)} "
+    f"SELECT {', '.join(_COLUMNS)}, 20 * length(numbers) + ifnull(length(data), 0), id "
     "FROM systems ORDER BY id"
 )
-_PBC = [np.array([bits & 1, bits & 2, bits & 4], bool) for bits in range(8)]
+_PBC = [packed([bits & 1, bits & 2, bits & 4], bool) for bits in range(8)]
+_EMPTY = ("{}", "null", (8).to_bytes(8, "little") + b"{}")
 
 
 def recognises(path: str) -> bool:
@@ -38,16 +43,19 @@ def tables(path: str, name: str, threads: int) -> Iterator[Table]:
     def ids(database: sqlite3.Connection) -> Iterator[int]:
         nonlocal row
         for row in database.execute(_ROWS):
-            yield row[0]
+            yield row[-1]
+
+    def read(_: int) -> tuple[Any, int]:
+        return row, row[-2] or 0
 
     # Only an immutable database is read without locks, and with no file made beside it.
     address = f"{Path(path).absolute().as_uri()}?immutable=1"
     try:
         with closing(sqlite3.connect(address, uri=True, check_same_thread=False)) as database:
             total = _count_rows(database, os.path.getsize(path))
-            yield from gathered(name, "row", ids(database), total, lambda _: _record(*row[1:]))
+            yield from gathered(name, "row", ids(database), total, read, _table)
     except (sqlite3.Error, UnicodeDecodeError) as error:
-        where = f"after row {row[0]}" if row[0] else "at its first row"
+        where = f"after row {row[-1]}" if row[-1] else "at its first row"
         raise DataError(
             f"{name} is cut short, damaged or no ASE database. Reading stops {where}: {error}."
         ) from error
@@ -72,26 +80,34 @@ def _count_rows(database: sqlite3.Connection, size: int) -> int:
     return int(database.execute("SELECT count(*) FROM systems").fetchone()[0])
 
 
-def _record(
-    numbers: bytes, cell: bytes | None, pbc: int | None, pairs: str, data: Any, *results: Any
-) -> Record:
-    values = {
-        key: np.frombuffer(value, _BLOBS[key]) if key in _BLOBS else value
-        for key, value in zip(_RESULTS, results, strict=True)
-        if value is not None
-    }
-    if len(values.get("stress", ())) == 9:
-        values["stress"] = values["stress"].reshape(3, 3)
-    per_atom, others = split_results(np.frombuffer(numbers, "<i4"), values)
-    return Record(
-        per_atom,
-        None if cell is None else np.frombuffer(cell, "<f8").reshape(3, 3),
-        _PBC[pbc or 0],
-        {"row": others, "key_value_pairs": _decoded(pairs), "data": _decoded(data)},
-    )
+def _table(rows: list[Any]) -> Table:
+    found: ByKey = {}
+    for key, values in zip(_COLUMNS, zip(*rows, strict=True), strict=False):
+        if key in _BLOBS:
+            dtype, shape = _BLOBS[key]
+            own = {i: (dtype, shape, blob) for i, blob in enumerate(values) if blob is not None}
+        elif key in ("key_value_pairs", "data"):
+            own = {
+                i: _decoded(text) for i, text in enumerate(values) if text and text not in _EMPTY
+            }
+        else:
+            own = {i: value for i, value in enumerate(values) if value is not None}
+        if own:
+            found[key] = own
+    found["atomic_numbers"] = found.pop("numbers")
+    found["pbc"] = {i: _PBC[bits] for i, bits in found.get("pbc", {}).items()}
+    _restore_shapes(found)
+    return table_of(len(rows), found, PER_ATOM)
 
 
-def _decoded(value: str | bytes | None) -> Any:
-    if value is None or value == "{}":
-        return None
+def _restore_shapes(found: ByKey) -> None:
+    """A blob keeps no shape. A stress may be a matrix, and an atom's magnetic moment a vector."""
+    for key in found.keys() & {"stress", "magmoms", "initial_magmoms"}:
+        for frame, (dtype, _, blob) in found[key].items():
+            rows = 3 if key == "stress" else len(found["atomic_numbers"][frame][2]) // 4
+            if len(blob) == rows * 3 * 8 > 0:
+                found[key][frame] = dtype, (rows, 3), blob
+
+
+def _decoded(value: str | bytes) -> Any:
     return decode(value) if isinstance(value, str) else decode_binary(value)

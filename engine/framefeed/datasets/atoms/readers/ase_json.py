@@ -2,67 +2,50 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from framefeed.base.dtypes import Array
+from framefeed.datasets.atoms.readers.record_values import Packed, packed
 
 PER_ATOM = frozenset(
-    {"positions", "forces", "momenta", "masses", "tags", "charges", "magmoms", "energies"}
-    | {"stresses", "born_effective_charges", "initial_magmoms", "initial_charges"}
+    {"momenta", "masses", "tags", "charges", "magmoms", "stresses", "born_effective_charges"}
+    | {"initial_magmoms", "initial_charges"}
 )
-_VECTORS = ("positions", "forces", "momenta")
 
 
-def _restored(make_array: Callable[..., Array], value: dict[str, Any]) -> Any:
-    if "__ndarray__" in value:
-        return make_array(*value["__ndarray__"])
-    if "__complex__" in value:
-        return complex(*value["__complex__"])
-    return value.get("__datetime__", value)
+def decoder(array: Callable[[list[int], str, Any], Packed]) -> Callable[[str], Any]:
+    """A function that decodes JSON text, and calls `array` with the three items of each array."""
+
+    def restored(value: dict[str, Any]) -> Any:
+        if "__ndarray__" in value:
+            return array(*value["__ndarray__"])
+        if "__complex__" in value:
+            return complex(*value["__complex__"])
+        return value.get("__datetime__", value)
+
+    return json.JSONDecoder(object_hook=restored).decode
 
 
-def _listed_array(shape: list[int], dtype: str, items: list[Any]) -> Array:
+def listed_array(shape: list[int], dtype: str, items: list[Any]) -> Packed:
+    if dtype == "bool":
+        return dtype, tuple(shape), bytes(map(bool, items))
     if dtype.startswith("complex"):
-        return np.array(items, np.float64).view(np.complex128).reshape(shape)
-    return np.array(items, dtype).reshape(shape)
+        return "c16", tuple(shape), packed(items, np.float64)[2]
+    if dtype == "object":
+        raise ValueError("an array holds Python objects")
+    return dtype, tuple(shape), np.array(items, dtype).tobytes()
 
 
-decode = json.JSONDecoder(object_hook=partial(_restored, _listed_array)).decode
-"""JSON text as Python values, with the arrays that it lists."""
+decode = decoder(listed_array)
 
 
 def decode_binary(blob: bytes) -> Any:
-    """The same for a blob: where its JSON starts, the bytes of its arrays, and the JSON."""
+    """Decode a blob: where its JSON starts, the bytes of its arrays, and the JSON."""
 
-    def stored_array(shape: list[int], dtype: str, start: int) -> Array:
-        return np.frombuffer(blob, dtype, math.prod(shape), start).reshape(shape)
+    def stored_array(shape: list[int], dtype: str, start: int) -> Packed:
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        return dtype, tuple(shape), blob[start : start + nbytes]
 
-    text = blob[int.from_bytes(blob[:8], "little") :]
-    return {} if text == b"{}" else json.loads(text, object_hook=partial(_restored, stored_array))
-
-
-def split_results(
-    numbers: Any, values: Mapping[str, Any]
-) -> tuple[dict[str, Array], dict[str, Any]]:
-    """Values under ASE's own names, as those with a row for each atom and the others."""
-    count = len(numbers)
-    per_atom = {"atomic_numbers": np.asarray(numbers) if count else np.zeros(0, np.int64)}
-    others = {}
-    for key, value in values.items():
-        if key not in PER_ATOM:
-            others[key] = value
-        elif key in _VECTORS:
-            per_atom[key] = np.asarray(value, np.float64).reshape(-1, 3)
-        elif len(rows := np.asarray(value)) == count:
-            per_atom[key] = rows
-        elif key.endswith("magmoms") and rows.size == 3 * count:  # SQLite keeps no shape.
-            per_atom[key] = rows.reshape(count, 3)
-        elif key == "energies":  # Some calculators give the terms of the energy this name.
-            others[key] = value
-        else:
-            raise ValueError(f"{key} has {len(rows)} rows, for {count} atoms")
-    return per_atom, others
+    return decoder(stored_array)(blob[int.from_bytes(blob[:8], "little") :].decode())

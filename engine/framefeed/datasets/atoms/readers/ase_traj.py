@@ -4,23 +4,26 @@ import math
 import os
 import struct
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from framefeed.base.errors import DataError
-from framefeed.datasets.atoms.readers.ase_json import decode, split_results
+from framefeed.datasets.atoms.readers.ase_json import PER_ATOM, decode
 from framefeed.datasets.atoms.readers.ranges import Ranges
-from framefeed.datasets.atoms.readers.records import Record, blaming, gathered
+from framefeed.datasets.atoms.readers.record_values import by_key, table_of
+from framefeed.datasets.atoms.readers.records import blaming, gathered
 from framefeed.datasets.atoms.table import Table
 
 UNITS: str | None = "Å, eV"
 
 _HEADER = struct.Struct("<8s16sqqq")
 _FROM_FIRST_FRAME = ("numbers", "pbc", "masses", "constraints")
-# Beside the positions these two are what a calculation starts from. Its results have their names.
-_NAMES = {key: key for key in ("positions", "masses", "momenta", "tags", "constraints")}
-_NAMES |= {"magmoms": "initial_magmoms", "charges": "initial_charges"}
+# A frame's own moments and charges are what a calculation starts from, and not its results.
+_NAMES = {"magmoms": "initial_magmoms", "charges": "initial_charges", "numbers": "atomic_numbers"}
+_NAMES |= {key: key for key in ("positions", "cell", "pbc", "masses", "momenta", "tags")}
+_NAMES |= {"constraints": "constraints", "info": "info"}
 
 
 def recognises(path: str) -> bool:
@@ -39,7 +42,12 @@ def tables(path: str, name: str, threads: int) -> Iterator[Table]:
         with blaming(name, "frame 0"):
             first = frame(0) if count else {}
         shared = {key: first[key] for key in _FROM_FIRST_FRAME if key in first}
-        yield from gathered(name, "frame", range(count), count, lambda i: _record(frame(i), shared))
+
+        def read(number: int) -> tuple[dict[str, Any], int]:
+            before, values = file.bytes_read, frame(number)
+            return values if "numbers" in values else values | shared, file.bytes_read - before
+
+        yield from gathered(name, "frame", range(count), count, read, _table)
 
 
 def _header(file: Ranges, name: str) -> tuple[int, int]:
@@ -67,21 +75,26 @@ def _with_arrays(file: Ranges, values: dict[str, Any], order: str) -> dict[str, 
             whole[key] = value
         elif "ndarray" in value:
             shape, type_name, start = value["ndarray"]
-            dtype = np.dtype(type_name).newbyteorder(order)
-            stored = file.at(start, math.prod(shape) * dtype.itemsize)
-            whole[key[:-1]] = np.frombuffer(stored, dtype).reshape(shape)
+            dtype, itemsize = _element(type_name, order)
+            whole[key[:-1]] = dtype, tuple(shape), file.at(start, math.prod(shape) * itemsize)
         else:
             whole[key[:-1]] = _with_arrays(file, value, order)
     return whole
 
 
-def _record(frame: dict[str, Any], shared: dict[str, Any]) -> Record:
-    if "numbers" not in frame:
-        frame |= shared
-    values = frame.get("calculator", {})
-    values.pop("name", None)
-    values.pop("parameters", None)
-    values |= {new: frame[key] for key, new in _NAMES.items() if key in frame}
-    per_atom, others = split_results(frame["numbers"], values)
-    groups = {"calculator": others, "info": frame.get("info")}
-    return Record(per_atom, frame["cell"], frame["pbc"], groups)
+@lru_cache
+def _element(name: str, order: str) -> tuple[str, int]:
+    dtype = np.dtype(name).newbyteorder(order)
+    return dtype.str, dtype.itemsize
+
+
+def _table(frames: list[dict[str, Any]]) -> Table:
+    own = by_key(enumerate(frames))
+    found = by_key(own.get("calculator", {}).items())
+    for key in ("name", "parameters"):
+        found.pop(key, None)
+    found |= {new: own[key] for key, new in _NAMES.items() if key in own}
+    for key in ("cell", "pbc"):
+        if len(own[key]) < len(frames):
+            raise KeyError(key)
+    return table_of(len(frames), found, PER_ATOM)

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.base.dtypes import Array, Ints
+from framefeed.base.dtypes import Ints
 from framefeed.base.errors import DataError
 from framefeed.base.optional import require
 from framefeed.datasets.atoms.elements import SYMBOLS
 from framefeed.datasets.atoms.readers.lmdb_tree import Tree
 from framefeed.datasets.atoms.readers.ranges import Ranges
-from framefeed.datasets.atoms.readers.records import Record, blaming, gathered
+from framefeed.datasets.atoms.readers.record_values import by_key, packed, table_of, unpacked
+from framefeed.datasets.atoms.readers.records import blaming, gathered
 from framefeed.datasets.atoms.table import Table
 
 UNITS: str | None = "Å, eV"
@@ -22,9 +23,9 @@ _USUAL_NAMES = {"coords": "positions", "coord": "positions", "cells": "cell", "b
 _USUAL_NAMES |= {"energies": "energy", "force": "forces", "virials": "virial"}
 _USUAL_NAMES |= {"atype": "atom_types"}
 _BOOKKEEPING = ("atom_numbs", "atom_names", "orig")
-_VECTORS = ("positions", "forces", "spin", "force_mag")
-_SHAPES = {"energy": (), "virial": (3, 3)}
-_PBC = np.zeros(3, bool), np.ones(3, bool)
+_SPINS = ("spin", "force_mag")
+_SHAPES = {"energy": (), "cell": (3, 3), "virial": (3, 3), **dict.fromkeys(_SPINS, (-1, 3))}
+_PERIODIC = packed([True] * 3)
 
 
 def recognises(path: str) -> bool:
@@ -48,10 +49,11 @@ def tables(path: str, name: str, threads: int) -> Iterator[Table]:
         del metadata, stored  # They may list every frame.
         numbers = _atomic_numbers(names, name)
 
-        def read(frame: int) -> Record:
-            return _record(unpack(tree[format(frame, style).encode()]), numbers)
+        def read(frame: int) -> tuple[dict[str, Any], int]:
+            stored = tree[format(frame, style).encode()]
+            return _record(unpack(stored, object_hook=_restored), numbers), len(stored)
 
-        yield from gathered(name, "frame", frames, len(frames), read)
+        yield from gathered(name, "frame", frames, len(frames), read, _table)
 
 
 def _atomic_numbers(names: list[str], name: str) -> Ints:
@@ -63,34 +65,32 @@ def _atomic_numbers(names: list[str], name: str) -> Ints:
     return np.array([SYMBOLS.index(element.capitalize()) for element in names] + [0])
 
 
-def _decoded(value: Any) -> Any:
-    if isinstance(value, dict) and len(value) <= 5:
-        value = {key.decode() if isinstance(key, bytes) else key: v for key, v in value.items()}
-        if "data" in value and "type" in value:
-            return np.frombuffer(value["data"], value["type"]).reshape(value.get("shape", -1))
+def _restored(value: dict[Any, Any]) -> Any:
+    if b"data" in value:
+        value = {os.fsdecode(key): item for key, item in value.items()}
+    if "data" in value and "type" in value:
+        return value["type"], tuple(value.get("shape", [-1])), value["data"]
     return value
 
 
-def _record(frame: dict[str, Any], numbers: Ints) -> Record:
-    values = {
-        _USUAL_NAMES.get(key, key): _decoded(value)
-        for key, value in frame.items()
-        if key not in _BOOKKEEPING
-    }
+def _record(frame: dict[str, Any], numbers: Ints) -> dict[str, Any]:
+    values = {_USUAL_NAMES.get(k, k): value for k, value in frame.items() if k not in _BOOKKEEPING}
     for flag in [key for key in values if key.startswith("find_")]:
-        if not values.pop(flag):  # The label is a filler.
+        if not unpacked(values.pop(flag)):  # The label is a filler.
             label = flag.removeprefix("find_")
             values.pop(_USUAL_NAMES.get(label, label), None)
-    types = values.pop("atom_types").reshape(-1)
+    types = unpacked(values.pop("atom_types")).reshape(-1)
     if types.size and types.max() >= len(numbers) - 1:
         raise ValueError(f"an atom has type {types.max()}, of {len(numbers) - 1} in the type_map")
-    per_atom: dict[str, Array] = {"atomic_numbers": numbers[np.maximum(types, -1, dtype=np.int64)]}
-    for key in _VECTORS:
-        if key in values:
-            per_atom[key] = values.pop(key).reshape(-1, 3)
+    values["atomic_numbers"] = packed(numbers[np.maximum(types, -1, dtype=np.int64)])
     for key, shape in _SHAPES.items():
-        if key in values:
-            values[key] = np.asarray(values[key], np.float64).reshape(shape)
-    cell = values.pop("cell").reshape(3, 3) if values.get("cell") is not None else None
-    periodic = cell is not None and bool(cell.any())
-    return Record(per_atom, cell, _PBC[periodic], {"frame": values})
+        if (value := values.get(key)) is not None:
+            dtype, _, blob = value if type(value) is tuple else packed(value)
+            values[key] = dtype, shape, blob
+    if values.get("cell") and unpacked(values["cell"]).any():
+        values["pbc"] = _PERIODIC
+    return values
+
+
+def _table(records: list[dict[str, Any]]) -> Table:
+    return table_of(len(records), by_key(enumerate(records)), _SPINS)

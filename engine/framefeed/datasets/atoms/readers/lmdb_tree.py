@@ -31,12 +31,14 @@ class _Meta(NamedTuple):
     transaction: int
 
 
-class _Page(NamedTuple):
+class _Branch(NamedTuple):
     keys: list[bytes]
-    children: list[int] | None
-    """In a branch, the page that holds the keys from each key up to the next."""
-    values: list[bytes | tuple[int, int]]
-    """In a leaf, each key's value, or its start and length in the file."""
+    pages: list[int]
+    """The page that holds the keys from each key up to the next."""
+
+
+_Leaf = dict[bytes, bytes | tuple[int, int]]
+"""Each key's value, or its start and length in the file."""
 
 
 class Tree:
@@ -51,26 +53,26 @@ class Tree:
         self._meta = max(first, self._meta_at(first.page_bytes), key=lambda meta: meta.transaction)
         self.entries = self._meta.entries
         self._page = lru_cache(_PAGES_KEPT)(self._read_page)
+        self._leaf: _Leaf = {}
 
     def get(self, key: bytes) -> bytes | None:
-        if not self.entries:
-            return None
-        number = self._meta.root
-        for _ in range(_DEEPEST):
-            keys, children, values = self._page(number)
-            if children is None:
-                at = bisect_right(keys, key) - 1
-                if at < 0 or keys[at] != key:
-                    return None
-                value = values[at]
-                return value if isinstance(value, bytes) else self._file.at(*value)
-            number = children[bisect_right(keys, key, 1) - 1]  # A branch's first key is unused.
-        raise ValueError("its pages point to each other in a circle")
+        if key not in self._leaf and self.entries:
+            self._leaf = self._leaf_for(key)
+        value = self._leaf.get(key)
+        return self._file.at(*value) if isinstance(value, tuple) else value
 
     def __getitem__(self, key: bytes) -> bytes:
         if (value := self.get(key)) is None:
             raise ValueError(f"the key {key.decode()!r} is missing")
         return value
+
+    def _leaf_for(self, key: bytes) -> _Leaf:
+        number = self._meta.root
+        for _ in range(_DEEPEST):
+            if isinstance(page := self._page(number), dict):
+                return page
+            number = page.pages[bisect_right(page.keys, key, 1) - 1]  # The first key is unused.
+        raise ValueError("its pages point to each other in a circle")
 
     def _meta_at(self, start: int) -> _Meta:
         meta = _Meta._make(_META.unpack(self._file.at(start + self._header, _META.size)))
@@ -78,24 +80,28 @@ class Tree:
             raise ValueError(f"LMDB's versions 1 and 3 are known, and it gives {meta.version}")
         return meta
 
-    def _read_page(self, number: int) -> _Page:
+    def _read_page(self, number: int) -> _Branch | _Leaf:
         size, header, recent = self._meta.page_bytes, self._header, self._meta.version == 3
         page = self._file.at(number * size, size)
         flags, end = struct.unpack_from("<HH", page, header - 6)
         if int.from_bytes(page[:8], "little") != number or not flags & (_BRANCH | _LEAF):
             raise ValueError(f"page {number:,} is no page of keys")
         base = header if recent else 0  # What the positions in a page count from.
-        found = _Page([], [] if flags & _BRANCH else None, [])
+        branch = _Branch([], [])
+        leaf: _Leaf = {}
         for (node,) in struct.iter_unpack("<H", page[header : base + end]):
             length, kind, key_bytes = _NODE.unpack_from(page, base + node)
             start = base + node + _NODE.size
-            found.keys.append(page[start : start + key_bytes])
+            key = page[start : start + key_bytes]
             start += key_bytes + (key_bytes % 2 if recent else 0)
-            if found.children is not None:
-                found.children.append(length | kind << 32)
+            if flags & _BRANCH:
+                branch.keys.append(key)
+                branch.pages.append(length | kind << 32)
             elif kind & _ON_OWN_PAGES:
-                (first,) = struct.unpack_from("<Q", page, start)
-                found.values.append((first * size + header, length))
+                leaf[key] = (
+                    int.from_bytes(page[start : start + 8], "little") * size + header,
+                    length,
+                )
             else:
-                found.values.append(page[start : start + length])
-        return found
+                leaf[key] = page[start : start + length]
+        return branch if flags & _BRANCH else leaf

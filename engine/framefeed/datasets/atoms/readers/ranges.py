@@ -9,12 +9,14 @@ class Ranges(io.FileIO):
         super().__init__(path)
         self._descriptor = self.fileno()
         self._size = os.fstat(self._descriptor).st_size
+        self.bytes_read = 0
 
     def at(self, start: int, length: int) -> bytes:
         """Exactly these bytes, or a ValueError."""
         if 0 <= start <= start + length <= self._size:
             found = os.pread(self._descriptor, length, start)
             if len(found) == length:
+                self.bytes_read += length
                 return found
         raise ValueError(
             f"it needs {length:,} bytes from byte {start:,}, and the file has {self._size:,}"
