@@ -27,7 +27,9 @@ def inflate_rows(steps: Records, stored: Array, ends: Ints, text: Array, room: i
     Gives the size of the text, or -1 if a row is damaged or the room is too small. `text` has 8
     bytes more.
     """
-    step, source, target = steps[0], np.int64(stored.ctypes.data), np.int64(text.ctypes.data)
+    source: Any = np.int64(stored.ctypes.data)
+    target: Any = np.int64(text.ctypes.data)
+    step = steps[0]
     step.context = call(step.create, ())
     start, size = 0, 0
     for end in ends:

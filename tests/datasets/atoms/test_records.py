@@ -336,3 +336,31 @@ def test_damage_raises_nothing_but_an_error_that_names_the_file(name, real_data,
             assert name in str(error)
             refused += 1
     assert refused
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("suffix", [".db", ".traj", ".aselmdb"])
+def test_open_atoms_gives_ases_values_and_masks_the_absent(suffix, tmp_path):
+    from ase.stress import voigt_6_to_full_3x3_stress
+
+    path = written_by_ase(tmp_path / f"a{suffix}", structures(40))
+    atoms = ff.open_atoms(path, cache=tmp_path / "cache")
+    expected = read_by_ase(path)
+    assert list(atoms.metadata("origin")) == [frame.pop("origin") for frame in expected]
+    for ours, theirs in zip(atoms, expected, strict=True):
+        if "stress" in theirs:
+            theirs["stress"] = voigt_6_to_full_3x3_stress(theirs["stress"])
+        if np.isnan(theirs["gap"]):
+            del theirs["gap"]
+        for key, value in theirs.items():
+            np.testing.assert_array_equal(ours[key], value, err_msg=key)
+        for key in ("energy", "forces", "stress", "magmoms", "tags", "gap"):
+            assert ours[f"{key}_mask"] == (key in theirs)
+
+
+@pytest.mark.parametrize("name", [*ASE_FILES, "water_training.lmdb"])
+def test_open_atoms_opens_each_real_file(name, real_data, tmp_path):
+    path = real_data / "atoms" / name
+    for ours, read in zip(ff.open_atoms(path, cache=tmp_path), frames_of(path), strict=True):
+        for key in read.keys() - {"stress", "source", "alexandria_id"}:
+            np.testing.assert_array_equal(ours[key], read[key], err_msg=key)

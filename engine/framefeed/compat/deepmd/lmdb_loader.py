@@ -20,6 +20,8 @@ _LEAST_SHARE = 16  # The frames that are worth a thread of their own when storag
 
 
 class LmdbLoader(LmdbBatchDataLoader):  # type: ignore[misc]
+    _batch_iterator: Any
+
     def __init__(
         self, dataset: Any, sampler: Any, *, pin_memory: bool, num_workers: int | None = None
     ) -> None:

@@ -83,7 +83,7 @@ def _with_arrays(file: Ranges, values: dict[str, Any], order: str) -> dict[str, 
 
 
 @lru_cache
-def _element(name: str, order: str) -> tuple[str, int]:
+def _element(name: str, order: Any) -> tuple[str, int]:
     dtype = np.dtype(name).newbyteorder(order)
     return dtype.str, dtype.itemsize
 

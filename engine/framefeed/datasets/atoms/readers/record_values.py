@@ -131,9 +131,8 @@ def _structure(key: str, found: ByFrame, frames: int) -> Values:
 
 def _of_frames(key: str, found: ByFrame, texts: ByKey) -> Iterator[Values]:
     """The numbers among any values. The others go to `texts`."""
-    kinds = dict.fromkeys(map(type, found.values()))
-    for kind in kinds:
-        own = {f: v for f, v in found.items() if type(v) is kind} if len(kinds) > 1 else found
+    for kind in dict.fromkeys(map(type, found.values())):
+        own: ByFrame = {f: v for f, v in found.items() if type(v) is kind}
         if kind is str:
             texts[key] |= own
         elif kind is dict:
