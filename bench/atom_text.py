@@ -1,0 +1,136 @@
+"""The first pass over extended XYZ: about 25 atoms, shuffled, packed, batch 32.
+
+framefeed starts with no cache, so its time is that of opening, parsing and one epoch. Its parser
+is already compiled. A peer reads the whole file into memory, as training programs do, and joins the
+same batches with NumPy. ASE reads a tenth of the file. libAtoms' C parser, `extxyz`, runs with its
+quickest options. Peak memory is that of a new process which opens the file, imports included.
+"""
+
+import shutil
+import subprocess
+import sys
+from functools import partial
+
+import ase.io
+import extxyz
+import numpy as np
+import torch
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+from ase.data import atomic_numbers
+
+import framefeed as ff
+from bench.harness import Result, Rival, drained, main, race, same
+
+DISTINCT, FRAMES, BATCH = 2000, 20_000, 32
+PER_ATOM = "atomic_numbers", "positions", "forces"
+PER_FRAME = "cell", "pbc", "energy", "stress"
+PEAK_MEMORY = """
+import pathlib, sys
+import framefeed as ff
+ff.open_atoms(sys.argv[1], cache=sys.argv[2])
+print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+"""
+
+
+def crystals():
+    random = np.random.default_rng(0)
+    for number, size in enumerate(random.integers(10, 41, DISTINCT)):
+        cell = 7 * np.eye(3) + random.random((3, 3))
+        atoms = Atoms(random.integers(1, 84, size), random.random((size, 3)) @ cell, cell=cell)
+        atoms.pbc, atoms.info["config_type"] = True, f"set{number % 7}"
+        labels = {"energy": random.normal(), "stress": random.normal(size=6)}
+        atoms.calc = SinglePointCalculator(atoms, forces=random.normal(size=(size, 3)), **labels)
+        yield atoms
+
+
+def repeated(sample, frames):
+    path, text = sample.with_stem(str(frames)), sample.read_bytes()
+    with path.open("wb") as file:
+        file.writelines([text] * (frames // DISTINCT))
+    return path
+
+
+def read_by_ase(path):
+    """Each frame's values, in the order of `PER_ATOM` and `PER_FRAME`."""
+    for atoms in ase.io.iread(path):
+        forces, energy, stress = (atoms.calc.results[k] for k in ("forces", "energy", "stress"))
+        stress = stress[[0, 5, 4, 5, 1, 3, 4, 3, 2]].reshape(3, 3)
+        yield atoms.numbers, atoms.positions, forces, atoms.cell.array, atoms.pbc, energy, stress
+
+
+def in_c(path):
+    return extxyz.iread_dicts(path, use_regex=False, use_cleri=False)
+
+
+def read_in_c(path):
+    for frame in in_c(path):
+        arrays, info = frame.arrays, frame.info
+        numbers = [atomic_numbers[symbol] for symbol in arrays["species"].tolist()]
+        labels = info["energy"], info["stress"]
+        yield numbers, arrays["pos"], arrays["forces"], frame.cell.T, frame.pbc, *labels
+
+
+def with_peer(read, path, order):
+    frames = list(read(path))
+    for indices in order:
+        columns = zip(*(frames[index] for index in indices), strict=True)
+        yield {
+            key: torch.from_numpy((np.concatenate if key in PER_ATOM else np.array)(values))
+            for key, values in zip(PER_ATOM + PER_FRAME, columns, strict=True)
+        }
+
+
+def with_framefeed(path, cache):
+    atoms = ff.open_atoms(path, cache=cache)
+    with ff.Loader(atoms, BATCH, shuffle=True, collate="pack", device="cpu") as loader:
+        yield from loader
+
+
+def checked(read, path, cache):
+    """A contender that gives framefeed's batches by a peer's reader."""
+    batches = list(with_framefeed(path, cache))
+    order = [batch["frame_index"].tolist() for batch in batches]
+    for ours, theirs in zip(batches, with_peer(read, path, order), strict=True):
+        for key, values in theirs.items():
+            same(ours[key], values)
+    return drained(partial(with_peer, read, path, order), sum(map(len, order)))
+
+
+def compare(sample, path, cache):
+    contenders = {
+        "ours": drained(partial(with_framefeed, path, cache), FRAMES),
+        "ase": checked(read_by_ase, sample, cache),
+        "c": checked(read_in_c, path, cache),
+        "c alone": drained(partial(in_c, path), FRAMES),
+    }
+    times = race(contenders, 5, partial(shutil.rmtree, cache, ignore_errors=True))
+    label = f"extxyz, 25 atoms, batch {BATCH}: open, parse and one epoch"
+    yield Result(label, "ASE", times["ours"], times["ase"], 20, rival=Rival.PEER)
+    yield Result(label, "the extxyz C parser", times["ours"], times["c"], 1.5, rival=Rival.PEER)
+    yield Result(label, "the same, making no batches", times["ours"], times["c alone"])
+
+
+def growth(small, large, cache):
+    def opened(path):
+        return len(ff.open_atoms(path, cache=cache))
+
+    forget = partial(shutil.rmtree, cache, ignore_errors=True)
+    times = race({path: partial(opened, path) for path in (small, large)}, 5, forget)
+    label = f"Parsing {10 * FRAMES:,} frames of extxyz"
+    yield Result(label, f"{FRAMES:,} of them", times[large], times[small], 1 / 1.2)
+    forget()
+    kib = int(subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, large, cache]))
+    yield Result(f"{label}: peak memory", "the target", kib * 1024 / 1e6, 500, 1, unit="MB")
+
+
+def run(folder):
+    sample, cache = folder / "sample.extxyz", folder / "cache"
+    ase.io.write(sample, list(crystals()))
+    path = repeated(sample, FRAMES)
+    yield from compare(sample, path, cache)
+    yield from growth(path, repeated(sample, 10 * FRAMES), cache)
+
+
+if __name__ == "__main__":
+    main(run)
