@@ -3,19 +3,17 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
 from torch.utils.data import Subset
 
-from framefeed.base.dtypes import Element, carrier
 from framefeed.base.errors import DataError
-from framefeed.datasets.contents import ATOM, Contents, Numbering, is_atomistic
+from framefeed.datasets.absent import with_every_label
+from framefeed.datasets.contents import Contents, Numbering
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.fields import common_type
 from framefeed.datasets.texts import join_texts
 from framefeed.ops import Cast
-from framefeed.ops.stages import Rows
 from framefeed.order.membership import Membership
-from framefeed.plan.column import Column, Run, column_of, join_fields
+from framefeed.plan.column import Column, join_fields
 from framefeed.plan.spec import FRAME_INDEX
 
 
@@ -23,7 +21,8 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     """Join datasets with the same fields. Each becomes one part, and types are promoted as in
     NumPy.
 
-    DeePMD datasets may differ in their labels: what one lacks is zero there, and so is its flag.
+    Atomistic datasets may differ in their labels: what one lacks is zero there, and so is its
+    `find_<label>` or `<label>_mask`.
     """
     if isinstance(datasets, Dataset | Subset):
         raise TypeError("concat takes a list of datasets.")
@@ -39,6 +38,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
             f"{_label(members, i)} has the type map {list(first)}, but {_label(members, j)} has "
             f"{list(second)}. Open both with the same type_map."
         )
+    members = with_every_label(members)
     fields = dict.fromkeys(name for member in members for name in member.columns)
     pieces = {name: _pieces(members, name) for name in fields}
     numbers, total = _numbers(members)
@@ -95,10 +95,7 @@ def _pieces(members: Sequence[Contents], field: str) -> list[Column]:
     for number, member in enumerate(members):
         if not len(member) and number not in having:
             continue
-        column = (
-            member.columns[field] if number in having else _zeros(member, field, members[having[0]])
-        )
-        if column is None:
+        if (column := member.columns.get(field)) is None:
             raise DataError(
                 f"{_label(members, having[0])} has the field {field!r}, but "
                 f"{_label(members, number)} "
@@ -112,23 +109,3 @@ def _pieces(members: Sequence[Contents], field: str) -> list[Column]:
             )
         columns.append(column if column.dtype == dtype else column.transformed(Cast(dtype), field))
     return [replace(column, axis=model.axis, fill=model.fill) for column in columns]
-
-
-def _zeros(member: Contents, field: str, other: Contents) -> Column | None:
-    """Zeros for a DeePMD label that `member` lacks and `other` has, if their shape is clear."""
-    model = other.columns[field]
-    flagged = field == "box" or field.startswith("find_") or f"find_{field}" in other.columns
-    per_atom = model.axis == ATOM
-    tail = model.shape[1:] if per_atom else model.shape
-    sized_by_atoms = model.axis == "" or field == "hessian"
-    if not (flagged and is_atomistic(member.columns)) or sized_by_atoms or None in tail:
-        return None
-    atoms = member.columns["coord"]
-    recipe = (Rows(Element(model.dtype), model.dtype, 1, broadcast=True),)
-    zero, fixed = np.zeros(1, carrier(model.dtype)), tuple(side or 0 for side in tail)
-    counts = replace(atoms, index=None).rows(atoms.starts[:-1]).tolist()
-    runs = (
-        Run(frames, zero, (count, *fixed) if per_atom else fixed, recipe)
-        for frames, count in zip(np.diff(atoms.starts).tolist(), counts, strict=True)
-    )
-    return column_of(runs, index=atoms.index)
