@@ -1,22 +1,27 @@
 """A pytest plugin that makes a skip a failure, so that none goes unnoticed.
 
 A case that cannot run everywhere is marked, and deselected. Only these may skip: cases on real
-data, where there is none, and `gpu` cases, which may need more of a card than there is.
+data, where there is none; `gpu` cases, which may need more of a card than there is; and Ray's,
+where it cannot be kept from the network.
 """
 
 import pytest
 
+NO_NAMESPACE = "no network namespace with nothing but loopback can be made here"
+
 
 def _fail(report):
     report.outcome = "failed"
-    report.longrepr = f"Only cases on real data or a GPU may be skipped: {report.longrepr}"
+    report.longrepr = f"Only cases on real data, a GPU or Ray may be skipped: {report.longrepr}"
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
     if report.skipped and not item.get_closest_marker("gpu"):
-        if "FRAMEFEED_REAL_DATA" not in str(report.longrepr):
+        if not any(
+            cause in str(report.longrepr) for cause in ("FRAMEFEED_REAL_DATA", NO_NAMESPACE)
+        ):
             _fail(report)
     return report
 
