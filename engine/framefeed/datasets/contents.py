@@ -84,16 +84,7 @@ class Contents:
         if not isinstance(frames, range):
             frames = frames.astype(index_type(len(self)), copy=False)
         columns = select({**self.columns, FRAME_INDEX: numbering.column}, frames)
-        starts, ids = self.membership
-        if isinstance(frames, range):
-            starts, ids = sliced_starts(starts, frames), ids[:: 1 if frames.step > 0 else -1]
-            filled = np.flatnonzero(np.diff(starts))
-            firsts, ids = Membership.from_frames(ids[filled])
-            membership = Membership(np.append(starts[filled], len(frames))[firsts], ids)
-        elif len(ids) == 1 and len(frames):
-            membership = Membership(np.array([0, len(frames)]), ids)
-        else:
-            membership = Membership.from_frames(self.membership.of(frames))
+        membership = _membership_of(self.membership, frames)
         names = self.names and tuple(map(self.names.__getitem__, frames))
         numbering = numbering._replace(column=columns.pop(FRAME_INDEX))
         picked = replace(self, source=columns, membership=membership, numbering=numbering)
@@ -109,6 +100,20 @@ class Contents:
 
     def sizes(self, frames: Ints, field: str | None) -> Ints:
         return np.ones(len(frames), np.int64) if field is None else self.column(field).rows(frames)
+
+
+def _membership_of(membership: Membership, frames: range | Ints) -> Membership:
+    """Where the frames are in order, only the ends of the parts have to be found among them."""
+    starts, ids = membership
+    if isinstance(frames, range):
+        starts, ids = sliced_starts(starts, frames), ids[:: 1 if frames.step > 0 else -1]
+    elif len(frames) > len(ids) and (frames[1:] >= frames[:-1]).all():
+        starts = np.searchsorted(frames, starts.astype(frames.dtype))
+    else:
+        return Membership.from_frames(membership.of(frames))
+    filled = np.flatnonzero(np.diff(starts))
+    firsts, ids = Membership.from_frames(ids[filled])
+    return Membership(np.append(starts[filled], len(frames))[firsts], ids)
 
 
 def is_atomistic(columns: Mapping[str, Column]) -> bool:

@@ -1,7 +1,6 @@
 """Which frames go to which side of a random split."""
 
 import math
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -12,18 +11,22 @@ from framefeed.base.dtypes import Ints
 from framefeed.base.errors import whole_number
 from framefeed.base.indices import as_array
 from framefeed.order.shuffle import key_of, permute
-from framefeed.plan.column import pieces
+from framefeed.plan.column import index_type, pieces
 
 
-def split_frames(total: int, sizes: Any, seed: int) -> Iterator[Ints]:
+def split_frames(total: int, sizes: Any, seed: int) -> list[Ints]:
     """The ascending frames of each side. They depend on nothing but the arguments."""
     ends = np.cumsum([0, *_counts(total, sizes)])
     key, length = key_of("split", whole_number("seed", seed)), np.array([total])
-    require_memory(16 * total, f"Splitting {total:,} frames")
-    drawn = np.empty(total, np.min_scalar_type(total))
+    require_memory(8 * total, f"Splitting {total:,} frames")
+    sides, filled = np.split(np.empty(total, index_type(total)), ends[1:-1]), [0] * (len(ends) - 1)
     for frames in pieces(total):
-        drawn[frames] = permute(frames, length, key)
-    return (np.flatnonzero((drawn >= a) & (drawn < b)) for a, b in pairwise(ends.tolist()))
+        drawn = permute(frames, length, key)
+        for side, (start, stop) in enumerate(pairwise(ends.tolist())):
+            own = frames[(drawn >= start) & (drawn < stop)]
+            sides[side][filled[side] :][: len(own)] = own
+            filled[side] += len(own)
+    return sides
 
 
 def _counts(total: int, sizes: Any) -> list[int]:

@@ -15,6 +15,7 @@ from framefeed.jit.records import ALIGNMENT, CONSTANTS, RUN, Records
 from framefeed.ops import Op
 from framefeed.ops.fuse import MisfitError, cast, fuse
 from framefeed.ops.stages import Recipe, Rows
+from framefeed.plan.loops import find_runs
 from framefeed.read.sources import Source
 
 _Key = TypeVar("_Key")
@@ -88,8 +89,12 @@ class Column:
         return tuple(axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=True))
 
     def run_of(self, frames: Ints) -> Ints:
-        stored = frames if self.index is None else self.index[frames]
-        return np.searchsorted(self.starts, stored, side="right") - 1
+        if self.index is None:
+            return np.searchsorted(self.starts, frames, side="right") - 1
+        stored = np.asarray(self.index[frames], np.int64)  # NumPy is slow on these, in no order.
+        found = np.zeros(stored.shape, np.int64)
+        find_runs(self.starts, stored.ravel(), found.ravel())
+        return found
 
     def frames_by_run(self) -> Ints:
         """How many of the column's frames each run holds."""

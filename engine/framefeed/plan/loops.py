@@ -8,6 +8,20 @@ from framefeed.jit.records import ABSENT, ALIGNMENT, PACK, PAD, STACK, Records
 
 
 @compiled_brief
+def find_runs(starts: Ints, frames: Ints, found: Ints) -> None:
+    """Write the run of each stored frame over a zero in `found`.
+
+    Each pass halves every search once, so the processor can overlap them.
+    """
+    span = len(starts) - 1
+    while span > 1:
+        half = span >> 1
+        for i in range(len(frames)):
+            found[i] += half * (starts[found[i] + half] <= frames[i])
+        span -= half
+
+
+@compiled_brief
 def locate(
     fields: Records, starts: Ints, runs: Records, frames: Ints, found: Ints, extents: Records
 ) -> None:
