@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import framefeed as ff
+from tests.support import write_system
 
 LENGTHS = [3, 0, 5, 1, 5, 0, 2, 7, 3, 1, 0]
 OFFSETS = np.cumsum([0, *LENGTHS])
@@ -83,6 +84,15 @@ def test_values_may_be_stored_in_any_way(source, resident, tmp_path, executor):
     assert_packs(pickle.loads(pickle.dumps(dataset)), FRAMES, resident=resident, **executor)
 
 
+@pytest.mark.parametrize("source", ["npz", "blocks"])
+def test_values_and_offsets_may_be_in_a_bucket(source, server, executor):
+    local = SOURCES[source](server.folder)
+    keys = (name.removeprefix(f"{server.folder}/") for name in (local.values, local.offsets))
+    remote = {"pairs": ff.Ragged(*map(server.s3, keys))}
+    dataset = ff.synthetic(11, {"x": ()}).with_fields(remote, storage_options=server.options)
+    assert_packs(dataset, FRAMES, field="pairs", **executor)
+
+
 def test_lists_subsets_and_ops_compose(on_disk, tmp_path):
     packed = SOURCES["blocks"](tmp_path)
     dataset = ff.open_frames([on_disk, packed, ff.Ragged(VALUES.astype("f8")[:4], [0, 4])])
@@ -111,10 +121,7 @@ def test_there_may_be_no_frames_or_no_rows():
 @pytest.mark.parametrize("lengths", [LENGTHS, [2] * 11], ids=["varying", "equal"])
 @pytest.mark.parametrize("wrap", [lambda source: source, ff.open_frames], ids=["bare", "dataset"])
 def test_a_field_attached_to_atoms_has_its_own_pointer(lengths, wrap, tmp_path):
-    (tmp_path / "set.000").mkdir()
-    (tmp_path / "type.raw").write_text("0 0 0")
-    (tmp_path / "nopbc").touch()
-    np.save(tmp_path / "set.000/coord.npy", np.ones((11, 9)))
+    write_system(tmp_path / "system", [0] * 3, (11,))
     offsets = np.cumsum([0, *lengths])
     values = VALUES[: offsets[-1]]
     dataset = ff.open_deepmd(tmp_path).with_fields({"pairs": wrap(ff.Ragged(values, offsets))})

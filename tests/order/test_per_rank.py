@@ -75,6 +75,15 @@ def test_under_a_budget_ranks_share_only_the_windows_where_they_meet():
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
 
 
+def test_no_two_ranks_fetch_the_same_bytes(server):
+    values = np.zeros((1024, 64))
+    np.save(server.folder / "x.npy", values)
+    dataset = ff.open_frames(server.s3("x.npy"), storage_options=server.options)
+    server.requests()
+    by_rank(dataset, 8, 4)
+    assert values.nbytes <= sum(r.nbytes for r in server.requests()) < 1.1 * values.nbytes
+
+
 def loaders(ranks, state=None):
     for rank in range(ranks):
         options = {"rank": rank, "world_size": ranks, "even": False, "device": "cpu"}
