@@ -84,7 +84,7 @@ def test_values_may_be_stored_in_any_way(source, resident, tmp_path, executor):
     assert_packs(pickle.loads(pickle.dumps(dataset)), FRAMES, resident=resident, **executor)
 
 
-@pytest.mark.parametrize("source", ["npz", "blocks"])
+@pytest.mark.parametrize("source", ["npz", "deflated"])
 def test_values_and_offsets_may_be_in_a_bucket(source, server, executor):
     local = SOURCES[source](server.folder)
     keys = (name.removeprefix(f"{server.folder}/") for name in (local.values, local.offsets))

@@ -9,6 +9,7 @@ import numpy as np
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.threads import Workers
 from framefeed.formats.arrays import StoredArray
+from framefeed.read.remote import Remote
 from framefeed.read.sources import BlockLayout, BlockReader
 
 
@@ -62,14 +63,16 @@ class _Reader(NamedTuple):
     sources: Sequence[Windows]
     of_rows: BlockReader
 
-    def read(self, members: Ints, frames: Ints, targets: Ints, workers: Workers) -> dict[str, int]:
+    def read(
+        self, members: Ints, frames: Ints, targets: Ints, workers: Workers, remote: Remote
+    ) -> dict[str, int]:
         firsts, counts = np.empty_like(frames), np.empty_like(frames)
         for member in np.unique(members).tolist():
             own = members == member
             firsts[own], counts[own] = self.sources[member].spans(frames[own])
         targets = _counted_from(targets, counts, self.sources[0].rows.frame_bytes)
         rows = _counted_from(firsts, counts)
-        return self.of_rows.read(members.repeat(counts), rows, targets, workers)
+        return self.of_rows.read(members.repeat(counts), rows, targets, workers, remote)
 
 
 def _counted_from(firsts: Ints, counts: Ints, step: int = 1) -> Ints:
