@@ -63,7 +63,8 @@ class Server:
 
     def set(self, **settings):
         """`delay`: seconds added to each request. `etag`: "strong", "weak" or "none". `private`:
-        a text that a request must have in its headers or query. `extra_keys`: more to list."""
+        a text that a request must have in its headers or query. `extra_keys`: more to list.
+        `only`: the one prefix that is allowed, where a missing name is refused too, as by S3."""
         self._call("set", **settings)
 
     def fail(self, fault, times=1 << 30, key=""):

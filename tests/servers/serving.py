@@ -21,6 +21,7 @@ class Service:
     def __init__(self, folder, bucket):
         self.folder, self.bucket = folder, bucket
         self.delay, self.etag, self.private, self.extra_keys = 0, "strong", "", []
+        self.only = ""
         self.faults, self.log, self.in_flight, self.listed = [], [], 0, {}
         self.socket = socket.create_server(("127.0.0.1", 0), backlog=1024)
 
@@ -57,9 +58,12 @@ class Service:
         bucket, _, key = unquote(path)[1:].partition("/")
         query, fault = dict(parse_qsl(query)), self.fault_for(unquote(target))
         kind, start = "list" if "list-type" in query else method.lower(), 0
+        is_there = self.only and (kind == "list" or os.path.isfile(f"{self.folder}/{key}"))
         if isinstance(fault, int) or self.private not in head:
             # Like S3, it quotes the request.
             status, extra, body = error(fault if isinstance(fault, int) else 403, quoted=head)
+        elif self.only and not (query.get("prefix", key).startswith(self.only) and is_there):
+            status, extra, body = error(403)
         elif bucket != self.bucket:
             status, extra, body = error(404, "NoSuchBucket")
         elif kind == "list":
@@ -101,7 +105,8 @@ class Service:
         prefix, start = query.get("prefix", ""), int(query.get("continuation-token", 0))
         kind = prefix, "delimiter" in query
         if not start:
-            self.listed[kind] = sorted(self.entries(*kind))
+            after = query.get("start-after", "")
+            self.listed[kind] = sorted(row for row in self.entries(*kind) if row[0] > after)
             self.listed[kind] += [(key, os.stat(__file__)) for key in self.extra_keys]
         rows = [
             f"<Contents><Key>{escape(key)}</Key><Size>{status.st_size}</Size><ETag>{tag_of(status)}"

@@ -21,14 +21,19 @@ from framefeed.formats.headers import scan_headers
 from framefeed.jit.records import CONSTANTS
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, Run, column_of
+from framefeed.read import paths
 from framefeed.read.sources import Memory, Source
-from framefeed.read.stores import File, absolute
+from framefeed.read.stores import File, Opening, absolute, current_opening, resumed
 
 _NOTHING = np.empty(0)
 
 
 def open_folder(
-    root: str | os.PathLike[str], *, keys: Iterable[str] | None = None, stored_dtype: Any = None
+    root: str | os.PathLike[str],
+    *,
+    keys: Iterable[str] | None = None,
+    stored_dtype: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Open the directories in `root`, in code-point order, as samples; `dataset.names` lists them.
 
@@ -36,8 +41,12 @@ def open_folder(
     `stored_dtype` names the type of the files that were saved as void, or is a dict by key.
     The files' headers are read when fields or batches are first asked for.
     """
-    root = os.path.expanduser(os.fspath(root))
-    if os.path.isfile(root):
+    with paths.opening(storage_options):
+        return _open_folder(paths.name_of(root), keys, stored_dtype)
+
+
+def _open_folder(root: str, keys: Iterable[str] | None, stored_dtype: Any) -> Dataset:
+    if not paths.is_folder(root) and paths.is_file(root):
         raise DataError(
             f"{root} is a file, but a folder with a directory for each sample was expected."
         )
@@ -51,7 +60,8 @@ def open_folder(
         stored_dtype = {key: _type_name(dtype) for key, dtype in stored_dtype.items()}
     else:
         stored_dtype = _type_name(stored_dtype)
-    columns = partial(_columns, absolute(root), names, chosen, stored_dtype)
+    find = _columns if paths.is_local(root) else partial(_remote_columns, current_opening())
+    columns = partial(find, absolute(root), names, chosen, stored_dtype)
     return Dataset(Contents(columns, (root,), Membership.from_lengths([len(names)]), names=names))
 
 
@@ -70,20 +80,17 @@ def key_list(keys: Iterable[str]) -> list[str]:
 
 
 def sample_names(root: str) -> tuple[str, ...]:
-    with os.scandir(root) as entries:
-        visible = (
-            e for e in entries if e.name[0] != "." and e.name not in ("__MACOSX", "__pycache__")
-        )
-        return tuple(sorted(entry.name for entry in visible if entry.is_dir()))
+    entries = paths.scan(root)
+    visible = (e for e in entries if e.name[0] != "." and e.name not in ("__MACOSX", "__pycache__"))
+    return tuple(sorted(entry.name for entry in visible if entry.is_dir()))
 
 
 def keys_in(directory: str) -> list[str]:
-    with os.scandir(directory) as entries:
-        return [
-            name[:-4]
-            for entry in entries
-            if (name := entry.name).endswith(".npy") and name[0] != "." and not entry.is_dir()
-        ]
+    return [
+        name[:-4]
+        for entry in paths.scan(directory)
+        if (name := entry.name).endswith(".npy") and name[0] != "." and not entry.is_dir()
+    ]
 
 
 def require_keys(root: str, names: Sequence[str], keys: list[str] | None) -> None:
@@ -117,6 +124,12 @@ def _columns(
     return columns
 
 
+def _remote_columns(known: Opening, root: str, *choices: Any) -> dict[str, Column]:
+    with resumed(known):
+        sample_names(root)  # After pickling, the listing has to be made again.
+        return _columns(root, *choices)
+
+
 class Scan:
     """The headers of one value's files. Files that differ only in path are of one kind, which is
     worked out once."""
@@ -126,9 +139,9 @@ class Scan:
         """A missing file is an empty array with its name, for error messages."""
         self._models: list[tuple[StoredArray, Element] | None] = []
         """The first file of each kind; None for the samples that lack the value."""
-        paths, kinds = [f"{root}/{name}/{key}.npy" for name in names], []
+        files, kinds = [f"{root}/{name}/{key}.npy" for name in names], []
         ids: dict[int, int] = {}
-        for path, found in zip(paths, scan_headers(paths), strict=True):
+        for path, found in zip(files, scan_headers(files), strict=True):
             source, model = found or (_missing(path), None)
             if id(model) not in ids:
                 ids[id(model)] = len(self._models)
@@ -161,7 +174,7 @@ class Scan:
 
 def _missing(path: str) -> Memory:
     """A value that a sample lacks. A broken link, or a sample that is gone, is an error."""
-    if os.path.lexists(path) or not os.path.isdir(os.path.dirname(path)):
+    if os.path.lexists(path) or not paths.is_folder(os.path.dirname(path)):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
     return Memory(path, _NOTHING)
 

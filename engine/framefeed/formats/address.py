@@ -4,35 +4,33 @@ import errno
 import os
 import re
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise, product
+from operator import itemgetter
 from typing import Any
 
-from framefeed.base.errors import DataError
 from framefeed.base.warn import warn
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.memory import in_memory
 from framefeed.formats.raw import Raw, open_raw
 from framefeed.formats.registry import FORMATS, format_of, recognised
 from framefeed.read import paths
-from framefeed.read.stores import File, is_local
+from framefeed.read.stores import is_local
 
 
 def expand(address: str | os.PathLike[str]) -> list[tuple[str, str | None]]:
     """The existing paths that an address means, sorted, each with the member after its `#`.
 
-    A name that exists is taken as it is, whatever characters it has.
+    A local name that exists is taken as it is, whatever characters it has.
     """
     text = paths.name_of(address)
     splits: list[tuple[str, str | None]] = [(text, None)]
     splits += [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "#"]
-    if text.startswith(("http://", "https://")):
-        splits = splits[1:2] or splits  # There a # is never part of the name.
-    for path, member in splits:
-        if _exists(path, has_member=member is not None):
-            return [(path, member)]
-    for pattern, member in splits:
-        if found := paths.is_glob(pattern) and paths.matches(pattern):
-            return [(path, member) for path in sorted(found)]
+    ways = [_named, _matched]
+    if not is_local(text):  # Each guess is a request, so the likeliest come first.
+        splits, ways = [*splits[1:], splits[0]], ways[::-1]
+    for way, (path, member) in product(ways, splits):
+        if found := way(path, member is not None):
+            return [(name, member) for name in sorted(found)]
     if paths.is_glob(text):
         raise FileNotFoundError(errno.ENOENT, "No file matches", text)
     raise paths.missing(text)
@@ -51,31 +49,44 @@ def warn_of_order(pattern: object, matches: Sequence[tuple[str, str | None]]) ->
             return
 
 
-def _exists(path: str, has_member: bool) -> bool:
-    if not is_local(path):
-        return paths.is_file(path) or (
-            paths.is_folder(path) and not (has_member and recognised(path) is None)
-        )
-    try:
-        return bool(File.at(path))
-    except DataError:  # A directory, or a device.
-        return not has_member or (os.path.isdir(path) and recognised(path) is not None)
-    except (OSError, ValueError):
-        return False
+def _named(path: str, has_member: bool) -> list[str]:
+    if paths.is_folder(path):
+        return [path] * (not has_member or recognised(path) is not None)
+    # A device counts, so that its error says what it is.
+    return [path] * (paths.is_file(path) if has_member else paths.exists(path))
+
+
+def _matched(pattern: str, _: bool) -> list[str]:
+    return paths.matches(pattern) if paths.is_glob(pattern) else []
+
+
+def _name_in(source: Any) -> str:
+    path = source.path if isinstance(source, Raw) else source
+    return paths.name_of(path) if isinstance(path, str) else ""
+
+
+def _arrays_at(match: tuple[str, str | None]) -> list[StoredArray]:
+    return FORMATS[format_of(match[0])].arrays(*match)
 
 
 def stored_arrays(source: Any, label: str) -> list[StoredArray]:
     """The arrays that `source` stands for, in order. `label` names one that has no path."""
+    with paths.opening():
+        return _stored_arrays(source, label)
+
+
+def _stored_arrays(source: Any, label: str) -> list[StoredArray]:
     if isinstance(source, StoredArray):
         return [source]
     if isinstance(source, list | tuple):
         if not source:
             raise ValueError(f"The list of sources for {label} is empty.")
-        return [a for i, item in enumerate(source) for a in stored_arrays(item, f"{label}[{i}]")]
+        named = [(item, f"{label}[{i}]", _name_in(item)) for i, item in enumerate(source)]
+        return [*chain(*paths.each(lambda n: _stored_arrays(*n[:2]), named, itemgetter(2)))]
     if isinstance(source, str | os.PathLike):
         matches = expand(source)
         warn_of_order(source, matches)
-        return [a for path, part in matches for a in FORMATS[format_of(path)].arrays(path, part)]
+        return [*chain(*paths.each(_arrays_at, matches, itemgetter(0)))]
     if isinstance(source, Raw):
         return [open_raw(source)]
     return [in_memory(source, f"array {label}")]

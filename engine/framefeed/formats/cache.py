@@ -1,24 +1,18 @@
 """The one cache of decoded blocks, bounded for the whole process."""
 
-import os
-import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import cachetools
 
 from framefeed.base.dtypes import Array
+from framefeed.base.locks import fork_safe_lock
 
 CACHE_BYTES = 256 << 20
 BLOCK_BYTES = CACHE_BYTES // 4
 """Larger blocks are not given to the cache."""
 _ENTRY_BYTES = 512
 
-_lock = threading.Lock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
-
-
+_lock = fork_safe_lock()
 _blocks: cachetools.LRUCache[Hashable, Array] = cachetools.LRUCache(
     CACHE_BYTES, lambda block: block.nbytes + _ENTRY_BYTES
 )

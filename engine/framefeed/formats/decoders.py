@@ -69,7 +69,7 @@ def _byte_reader(holder: Any) -> Iterator[Callable[[Array, int], None]]:
 
             yield read_into
     finally:
-        file.confirm()
+        file.confirm_stream()
 
 
 class Streamed(_Frames):
@@ -92,7 +92,7 @@ class Interleaved(_Frames):
         total = math.prod(self.counts)
         if total * self.frame_bytes > cache.BLOCK_BYTES:
             return super().decode(frames)
-        _file_of(self.array.holder).confirm()
+        _file_of(self.array.holder).confirm_stream()
         whole = cache.kept(self._key, lambda: self.read(np.arange(total)))
         return whole, frames * self.frame_bytes
 

@@ -84,7 +84,7 @@ class Deflated:
         checksum = zlib.crc32(data, mark.checksum)
         if not problem and wanted == left and checksum != self._checksum:
             problem = "its checksum does not match"
-        self.file.confirm()
+        self.file.confirm_stream()
         if problem:
             raise DataError(f"{self._name} is damaged: {problem}.")
         return data, _Bookmark(mark.block + 1, stream.tell(), inflater, checksum)

@@ -14,6 +14,7 @@ from framefeed.base.warn import warn
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.images import count_in, plain_images, refuse_member
 from framefeed.formats.unknown import text_of
+from framefeed.read import paths
 from framefeed.read.stores import File
 
 FRAME = (128, 128)
@@ -79,7 +80,7 @@ def _raw_file(path: str, root: ElementTree.Element) -> File:
     entry = root.find("raw_file[@filename]")
     if entry is None:
         raise DataError(f"{path} is not an EMPAD's XML file: it has no <raw_file filename=...>.")
-    name = os.path.join(os.path.dirname(path), ntpath.basename(entry.attrib["filename"].strip()))
+    name = paths.beside(path, ntpath.basename(entry.attrib["filename"].strip()))
     try:
         return File.at(name)
     except OSError as error:

@@ -8,7 +8,8 @@ from framefeed.base.threads import temporary_workers
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.npy import LEAD_BYTES, described, header_length, open_npy, parse_header
 from framefeed.read.files import read_leads
-from framefeed.read.stores import File, absolute
+from framefeed.read.overlap import overlapped
+from framefeed.read.stores import File, absolute, is_local
 
 _FEW = 256  # Loading the compiled loop would take longer than opening these.
 _STEP = 1 << 14
@@ -58,7 +59,20 @@ def _kind(array: StoredArray) -> object:
     return array.shape, array.dtype, *array[4:]
 
 
+def _remote_lead(name: str) -> tuple[File, bytes] | None:
+    try:
+        file = File.at(name)
+    except FileNotFoundError:
+        return None
+    return file, file.read(0, LEAD_BYTES).ljust(LEAD_BYTES, b"\0")
+
+
 def _leads(paths: Sequence[str]) -> Iterator[tuple[File, bytes] | None]:
+    """The paths are all local, or none is."""
+    if paths and not is_local(paths[0]):
+        for first in range(0, len(paths), _STEP):
+            yield from overlapped(_remote_lead, paths[first : first + _STEP])
+        return
     if len(paths) <= _FEW:
         yield from [None] * len(paths)
         return

@@ -1,29 +1,20 @@
 """Users' own objects: arrays, tensors, and anything with array indexing."""
 
 import os
-import threading
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 
 from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Array, Shape, address_of, name_of, to_numpy
 from framefeed.base.errors import DataError
+from framefeed.base.locks import lock_for
 from framefeed.base.warn import warn
 from framefeed.formats.arrays import StoredArray, Strided, require_shape
 from framefeed.read.sources import Memory, immovable
 from framefeed.read.stores import File
-
-_locks: WeakValueDictionary[tuple[int, int], threading.RLock] = WeakValueDictionary()
-_finding_lock = threading.Lock()
-os.register_at_fork(
-    before=_finding_lock.acquire,
-    after_in_parent=_finding_lock.release,
-    after_in_child=_finding_lock.release,
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,14 +49,8 @@ def _concurrent(source: Any, name: str) -> _Concurrent | None:
 
 
 def lock_of(thing: object) -> AbstractContextManager[Any]:
-    """The lock to hold while indexing a user's object, whichever fields and datasets share it.
-
-    Each process has its own, since a fork may copy one that is taken.
-    """
-    if isinstance(thing, _Concurrent):
-        return nullcontext()
-    with _finding_lock:
-        return _locks.setdefault((os.getpid(), id(thing)), threading.RLock())
+    """The lock to hold while indexing a user's object, whichever fields and datasets share it."""
+    return nullcontext() if isinstance(thing, _Concurrent) else lock_for(thing)
 
 
 def in_memory(source: Any, name: str) -> StoredArray:

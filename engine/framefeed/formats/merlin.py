@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from framefeed.formats.arrays import StoredArray
 from framefeed.formats.images import count_in, plain_images, refuse_member
 from framefeed.formats.merlin_packed import QUAD, QUAD_STORED, STORED_BITS, Packed
 from framefeed.formats.unknown import text_of
+from framefeed.read import paths
 from framefeed.read.stores import File
 
 _MAGIC = b"MQ1,"
@@ -112,8 +112,8 @@ def _side_entries(path: str) -> dict[str, int]:
     """The counts in lines such as `Frames per Trigger (Number):  256`, by lower-case name."""
     for suffix in (".hdr", ".HDR"):
         side = os.path.splitext(path)[0] + suffix
-        with suppress(FileNotFoundError), File.at(side).open() as stream:
-            lines = text_of(stream.read(_MOST_HEADER_BYTES)).lower().splitlines()
+        if paths.is_readable(side):
+            lines = text_of(File.at(side).read(0, _MOST_HEADER_BYTES)).lower().splitlines()
             pairs = (line.partition(":") for line in lines)
             return {key.partition("(")[0].strip(): count_in(value) for key, _, value in pairs}
     return {}

@@ -4,7 +4,6 @@ import ast
 import itertools
 import math
 import re
-import warnings
 from collections.abc import Iterator
 from functools import lru_cache
 from io import BufferedIOBase
@@ -15,6 +14,7 @@ from numpy.lib.format import descr_to_dtype
 
 from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Shape, size_of
 from framefeed.base.errors import DataError
+from framefeed.base.locks import without_warnings
 from framefeed.base.warn import warn
 from framefeed.formats.arrays import ByteStore, StoredArray, require_shape
 from framefeed.formats.unknown import diagnosis
@@ -158,8 +158,7 @@ def _parse(raw: bytes) -> Header:
     text = text.strip(" \t\r\n\0")
     if len(text) > _MAX_TEXT_BYTES:
         raise ValueError(f"its text is over the limit of {_MAX_TEXT_BYTES:,} characters")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with without_warnings():
         try:
             entries = ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text))  # Python 2 wrote 2L.
         except MemoryError:  # How Python's parser reports very deep nesting.

@@ -13,6 +13,7 @@ from framefeed.base.errors import DataError, whole_number
 from framefeed.base.warn import warn
 from framefeed.formats import empad
 from framefeed.formats.arrays import StoredArray, require_shape
+from framefeed.read import paths
 from framefeed.read.stores import File
 
 _EMPAD = 'ff.Raw(path, "float32", (128, 128), gap=1024)'
@@ -29,6 +30,13 @@ class Raw:
     header: int = 0
     gap: int = 0
 
+    def __repr__(self) -> str:
+        path = paths.name_of(self.path) if isinstance(self.path, str) else self.path
+        return (
+            f"Raw(path={path!r}, dtype={self.dtype!r}, frame_shape={self.frame_shape}, "
+            f"header={self.header}, gap={self.gap})"
+        )
+
     def __post_init__(self) -> None:
         name_of(self.dtype, "Raw's dtype")
         sides = self.frame_shape if np.ndim(self.frame_shape) else [self.frame_shape]
@@ -39,7 +47,7 @@ class Raw:
 
 
 def open_raw(raw: Raw) -> StoredArray:
-    path, name = os.path.expanduser(raw.path), name_of(raw.dtype)
+    path, name = paths.name_of(raw.path), name_of(raw.dtype)
     file = File.at(path)
     require_shape(f"Each frame of {path}", (1, *raw.frame_shape))
     by_name = (
@@ -51,7 +59,7 @@ def open_raw(raw: Raw) -> StoredArray:
     frame_bytes = math.prod(raw.frame_shape) * dtype.itemsize
     frames, rest = divmod(file.size - raw.header, frame_bytes + raw.gap)
     if rest or frames < 1:
-        raise DataError(_misfit(raw, file.size, frame_bytes, dtype.itemsize))
+        raise DataError(_misfit(raw, path, file.size, frame_bytes, dtype.itemsize))
     like_empad = dtype.itemsize == 4 and frame_bytes == empad.FRAME_BYTES and not raw.gap
     if like_empad and (file.size - raw.header) % empad.STRIDE == 0:
         warn(
@@ -64,12 +72,12 @@ def open_raw(raw: Raw) -> StoredArray:
     return StoredArray(path, shape, dtype, file, raw.header, known_as=known_as, gap=raw.gap)
 
 
-def _misfit(raw: Raw, size: int, frame_bytes: int, itemsize: int) -> str:
+def _misfit(raw: Raw, path: str, size: int, frame_bytes: int, itemsize: int) -> str:
     stride, payload = frame_bytes + raw.gap, size - raw.header
     frames = max(payload // stride, 0)
     near = [f"{raw.header + n * stride:,} bytes ({n:,} frames)" for n in (frames, frames + 1) if n]
     message = (
-        f"{os.fspath(raw.path)} has {size:,} bytes, which is not a header of {raw.header:,} and "
+        f"{path} has {size:,} bytes, which is not a header of {raw.header:,} and "
         f"whole frames of {frame_bytes:,} ({raw.frame_shape} {name_of(raw.dtype)}), each with a "
         "gap of "
         f"{raw.gap:,}. Sizes that would fit: {' or '.join(near)}."

@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
@@ -21,14 +22,14 @@ from framefeed.base.errors import DataError
 from framefeed.base.locks import fork_safe_lock
 from framefeed.base.optional import require
 from framefeed.read import clients
-from framefeed.read.failures import BAD_NAME, explained
+from framefeed.read.failures import BAD_NAME, explained, is_cut_short
 from framefeed.read.overlap import interruptibly
 from framefeed.read.stores import File, short_read, split_address
 from framefeed.read.streams import PAGE_BYTES, keep_pages
 
 _Result = TypeVar("_Result")
-_BODY_TRIES = 3  # obstore retries the rest, but a cut body only if it has an ETag.
-_LISTED_AT_ONCE = 1000  # A page of S3's.
+_BODY_TRIES = 3  # obstore retries the rest, but a cut body only if it is an object's with an ETag.
+_PAGE_NAMES = 1000  # As in S3.
 _SIGNING = re.compile(
     r"(x-amz-|x-goog-|(awsaccesskeyid|expires|key-pair-id|policy|sig|signature|se|st)=)", re.I
 )
@@ -52,7 +53,7 @@ class Bucket:
     """A bucket or an HTTP server. `root` has any password and signed query, which names lack."""
 
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
-        self._root, self.options, self._scheme = root, options, root.partition(":")[0]
+        self._root, self._options, self._scheme = root, options, root.partition(":")[0]
         self._client: Any = None
         query = [pair for pair in root.partition("?")[2].split("&") if not _SIGNING.match(pair)]
         place = repr([query, clients.endpoint_of(self._scheme, options)])
@@ -91,16 +92,28 @@ class Bucket:
             reason = "Plain HTTP has no listing, so no folders or globs. Name each file"
             raise OSError(errno.ENOTSUP, reason, folder)
         root, prefix = split_address(folder)[0], self._key(folder) or None
+        files: Iterable[Any]
         if deep:
-            pages = self._ask(
-                folder, lambda client: client.list(prefix, chunk_size=_LISTED_AT_ONCE)
-            )
-            while page := self._ask(folder, lambda _: next(pages, None)):
-                yield from (self._described(f"{root}/{meta['path']}", meta) for meta in page)
+            files = chain.from_iterable(self._pages(folder, prefix))
         else:
             level = self._ask(folder, lambda client: client.list_with_delimiter(prefix))
             yield from (f"{root}/{inner}" for inner in level["common_prefixes"])
-            yield from (self._described(f"{root}/{m['path']}", m) for m in level["objects"])
+            files = level["objects"]
+        yield from (self._described(f"{root}/{meta['path']}", meta) for meta in files)
+
+    def _pages(self, folder: str, prefix: str | None) -> Iterator[list[Any]]:
+        pages, last = None, None
+
+        def next_page(client: Any) -> Any:
+            nonlocal pages
+            # A listing that has failed is over, so the next try starts one after the last name.
+            going, pages = pages or client.list(prefix, offset=last, chunk_size=_PAGE_NAMES), None
+            page, pages = next(going, None), going
+            return page
+
+        while page := self._ask(folder, next_page):
+            last = page[-1]["path"]
+            yield page
 
     def read(self, file: File, pieces: Iterable[tuple[int, memoryview]]) -> None:
         """One request for each piece, in turn. A piece is written only once it has all come."""
@@ -126,15 +139,8 @@ class Bucket:
         key = self._key(name)
 
         def get(client: Any) -> tuple[File, Any]:
-            tries = _BODY_TRIES
-            while True:
-                reply = client.get(key, options=options)
-                file = self._described(name, reply.meta)
-                try:
-                    return file, reply.bytes()
-                except Exception:
-                    if not (tries := tries - 1):
-                        raise
+            reply = client.get(key, options=options)
+            return self._described(name, reply.meta), reply.bytes()
 
         return self._ask(name, get)
 
@@ -153,10 +159,13 @@ class Bucket:
 
     def _ask(self, name: str, request: Callable[[Any], _Result]) -> _Result:
         client = self._connected(name)
-        try:
-            return interruptibly(partial(request, client))
-        except Exception as error:
-            failure = explained(error, name, clients.advice_on_access(self._scheme, client))
+        for _ in range(_BODY_TRIES):
+            try:
+                return interruptibly(partial(request, client))
+            except Exception as error:
+                failure = explained(error, name, clients.advice_on_access(self._scheme, client))
+                if not is_cut_short(error):
+                    break
         raise failure
 
     def _connected(self, name: str) -> Any:
@@ -167,9 +176,9 @@ class Bucket:
             if self._client is None:
                 require("obstore")
                 try:
-                    self._client = clients.client_of(self._root, self.options)
+                    self._client = clients.client_of(self._root, self._options)
                 except Exception as error:
-                    cause = clients.without_values(str(error), self._scheme, self.options)
+                    cause = clients.without_values(str(error), self._scheme, self._options)
             if self._client is None:
                 raise ValueError(f"The storage_options for {name} do not work: {cause}")
         return self._client

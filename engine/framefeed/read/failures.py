@@ -15,6 +15,11 @@ _TRANSPORT = {
 }
 
 
+def is_cut_short(error: Exception) -> bool:
+    """Whether a reply began well, and its body then ended or stalled."""
+    return bool(re.search(r"kind: (Body|Decode)\b", str(error)))
+
+
 def explained(error: Exception, name: str, advice: str) -> Exception:
     """Our error for one of obstore's. It takes no words from it but the status and S3's code."""
     kind, text = type(error).__name__, re.sub(r"\w+://\S+", "", str(error))

@@ -4,20 +4,24 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 _THREADS = 64
+_spare: ContextVar[threading.Semaphore | None] = ContextVar("spare threads", default=None)
 
 
 def overlapped(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
     """`work` on each item, in the caller's context. The first failure in order is raised.
 
     Unlike a pool's, the threads are daemons: a stalled request delays neither Ctrl-C nor the exit.
+    Calls from within `work` share them.
     """
     tasks = [(item, Future[_Result]()) for item in items]
-    waiting = deque(tasks)
+    waiting, outer = deque(tasks), _spare.get()
+    spare = outer or threading.Semaphore(_THREADS)
 
     def serve() -> None:
         while True:
@@ -31,9 +35,18 @@ def overlapped(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list
                 waiting.clear()
                 future.set_exception(error)
 
+    def assist() -> None:
+        _spare.set(spare)
+        serve()
+        spare.release()
+
     try:
-        for _ in tasks[:_THREADS]:
-            threading.Thread(target=copy_context().run, args=[serve], daemon=True).start()
+        for _ in range(len(tasks) - bool(outer)):
+            if not waiting or not spare.acquire(blocking=False):
+                break
+            threading.Thread(target=copy_context().run, args=[assist], daemon=True).start()
+        if outer:
+            serve()
         return [future.result() for _, future in tasks]
     finally:
         waiting.clear()

@@ -9,9 +9,12 @@ import fnmatch
 import glob
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
+from framefeed.base.errors import DataError
 from framefeed.read.listings import Folder
 from framefeed.read.overlap import overlapped
 from framefeed.read.stores import File, current_opening, split_address
@@ -19,7 +22,8 @@ from framefeed.read.stores import absolute as absolute
 from framefeed.read.stores import is_local as is_local
 from framefeed.read.stores import opening as opening
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class Entry(NamedTuple):
@@ -29,7 +33,7 @@ class Entry(NamedTuple):
     path: str
     file: File | None
 
-    def is_dir(self) -> bool:
+    def is_dir(self, follow_symlinks: bool = True) -> bool:
         return self.file is None
 
     def is_symlink(self) -> bool:
@@ -39,7 +43,10 @@ class Entry(NamedTuple):
 def name_of(address: str | os.PathLike[str]) -> str:
     """What the user passed, as the name to use and to show: it has no `~`, and no secret."""
     text = os.fsdecode(address)
-    return os.path.expanduser(text) if is_local(text) else current_opening().name_of(text)
+    if is_local(text):
+        return os.path.expanduser(text)
+    name = current_opening().name_of(text)
+    return name if is_glob(name) else re.sub(r"(?<![:/])/+$", "", name)
 
 
 def _is_http(name: str) -> bool:
@@ -56,18 +63,27 @@ def is_file(name: str) -> bool:
         return False
 
 
+def is_readable(name: str) -> bool:
+    """As `is_file`, but false where access is refused, as it may be for a name that is missing."""
+    try:
+        return is_file(name)
+    except PermissionError:
+        return False
+
+
 def is_folder(name: str) -> bool:
     """A remote folder is there if some file's name starts with it. Plain HTTP has none."""
     if is_local(name):
         return os.path.isdir(name)
-    if _is_http(name) or is_file(name):
+    # Azure may keep an empty file for a folder.
+    if _is_http(name) or (is_readable(name) and File.at(name).size):
         return False
     known = current_opening()
     return known.listings.is_folder(name.rstrip("/"), known.store_of(name))
 
 
 def exists(name: str) -> bool:
-    return os.path.exists(name) if is_local(name) else is_file(name) or is_folder(name)
+    return os.path.exists(name) if is_local(name) else is_folder(name) or is_file(name)
 
 
 def missing(name: str) -> FileNotFoundError:
@@ -85,14 +101,15 @@ def _listed(folder: str, deep: bool) -> Folder:
     return known.listings.entries(folder, known.store_of(folder), deep)
 
 
-def scan(folder: str, deep: bool = True) -> Sequence[os.DirEntry[str] | Entry]:
+def scan(folder: str, deep: bool = True) -> Iterator[os.DirEntry[str] | Entry]:
     """As `os.scandir`. Pass `deep=False` where the folders in it may be large and of no use."""
     if is_local(folder):
         with os.scandir(folder) as entries:
-            return list(entries)
-    if not (listed := _listed(folder := folder.rstrip("/"), deep)):
+            yield from entries
+    elif listed := _listed(folder := folder.rstrip("/"), deep):
+        yield from (Entry(name, f"{folder}/{name}", file) for name, file in listed.items())
+    else:
         raise missing(folder)
-    return [Entry(name, f"{folder}/{name}", file) for name, file in listed.items()]
 
 
 def names_in(folder: str) -> list[str]:
@@ -150,6 +167,16 @@ def beside(name: str, relative: str) -> str:
         return os.path.join(os.path.dirname(name), relative)
     root, key = split_address(name)
     return root + posixpath.normpath(f"/{posixpath.dirname(key)}/{relative}".replace("//", "/"))
+
+
+def look_ahead(names: Sequence[str]) -> None:
+    """Fetch the starts of remote files all at once. A failure is left for their readers to meet."""
+
+    def look(name: str) -> None:
+        with suppress(OSError, DataError), File.at(name).open() as stream:
+            stream.read(1)
+
+    overlapped(look, {name for name in names if not is_local(name)})
 
 
 def each(

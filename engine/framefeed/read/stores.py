@@ -6,9 +6,9 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol, cast
 
 from framefeed.base.errors import DataError
 from framefeed.read.listings import Listings
@@ -157,6 +157,14 @@ class Opening:
         self._files: dict[str, File | None] = {}
         self._signed: dict[str, str] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "listings": Listings(), "_files": {}}
+
+    def adopt(self, file: File) -> None:
+        store = cast(RemoteStore, file.store)
+        self._files[file.name], self.stores[file.name] = file, store
+        self.stores.setdefault(split_address(file.name)[0], store)
+
     def name_of(self, address: str) -> str:
         """An address without its password and query, which only its store gets to know.
 
@@ -193,16 +201,27 @@ class Opening:
     def file(self, name: str) -> File:
         name = self.name_of(name)
         if self.listings.cover(name):
-            self._files[name] = self.listings.file(name)
-        elif name not in self._files:
-            try:
-                self._files[name] = self.store_of(name).file(name)
-            except FileNotFoundError:
-                self._files[name] = None
-                raise
-        if (file := self._files[name]) is None:
+            file = self.listings.file(name)
+        elif name in self._files:
+            file = self._files[name]
+        else:
+            file = self._files[name] = self._look_for(name, self.store_of(name))
+        if file is None:
             raise FileNotFoundError(errno.ENOENT, "No such object", name)
         return file
+
+    def _look_for(self, name: str, store: RemoteStore) -> File | None:
+        try:
+            return store.file(name)
+        except FileNotFoundError:
+            return None
+        except PermissionError:
+            # To one who may list only some folders, S3 refuses a missing name in this way.
+            folder, _, last = name.rpartition("/")
+            with suppress(OSError):
+                if self.listings.entries(folder, store, deep=False).get(last) is None:
+                    return None
+            raise
 
 
 _opening: ContextVar[Opening | None] = ContextVar("opening", default=None)
@@ -212,8 +231,7 @@ def current_opening() -> Opening:
     return _opening.get() or Opening({})
 
 
-@contextmanager
-def opening(storage_options: Mapping[str, Any] | None = None) -> Iterator[None]:
+def opening(storage_options: Mapping[str, Any] | None = None) -> AbstractContextManager[None]:
     """Within this, `File.at` and `paths` use these options, and remember what they find.
 
     One that is inside another, with the same options or none, is part of it.
@@ -221,18 +239,25 @@ def opening(storage_options: Mapping[str, Any] | None = None) -> Iterator[None]:
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
     outer = _opening.get()
-    joins = outer is not None and storage_options in (None, outer.options)
-    token = _opening.set(outer if joins else Opening(dict(storage_options or {})))
+    if outer is not None and storage_options in (None, outer.options):
+        return resumed(outer)
+    return resumed(Opening(dict(storage_options or {})))
+
+
+@contextmanager
+def resumed(known: Opening) -> Iterator[None]:
+    """For the work that an opener leaves until it is needed."""
+    token = _opening.set(known)
     try:
         yield
     finally:
         _opening.reset(token)
 
 
-@contextmanager
-def reopening(name: str, store: Store) -> Iterator[None]:
-    """For work that is left for later: names near `name` are found in the store that it had."""
-    with opening(getattr(store, "options", None)):
-        if not is_local(name):
-            current_opening().stores.setdefault(split_address(name)[0], store)  # type: ignore[arg-type]
-        yield
+def reopening(*files: File) -> AbstractContextManager[None]:
+    """Within this, the names of these files stand for the stores and versions that they have."""
+    known = Opening({})
+    for file in files:
+        if not is_local(file.name):
+            known.adopt(file)
+    return resumed(known)

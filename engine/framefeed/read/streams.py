@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 PAGE_BYTES = 1 << 14
 _MOST_AHEAD = 256  # Pages in one request, beyond those that were asked for.
 _NEAR = 16  # A miss within this many pages of the last request continues it.
+_LEAST_LEAP_BYTES, _LEAPS_AHEAD = 3 * PAGE_BYTES, 64
 
 _pages: cachetools.LRUCache[tuple["File", int], bytes] = cachetools.LRUCache(4096)
 _lock = fork_safe_lock()
@@ -38,23 +39,28 @@ def _fetch(file: "File", first: int, count: int) -> bytes:
     return content[:PAGE_BYTES]
 
 
-def prefetch(places: Iterable[tuple["File", int]], nbytes: int) -> None:
-    """Fetch the bytes at these offsets all at once, for streams that are about to read them."""
+def prefetch(file: "File", offsets: Iterable[int], nbytes: int) -> None:
+    """Fetch the bytes at these offsets all at once, for a stream that is about to read them."""
     pages = {
-        (file, number): None
-        for file, offset in places
+        number
+        for offset in offsets
         for number in range(offset // PAGE_BYTES, -(-min(offset + nbytes, file.size) // PAGE_BYTES))
     }
-    overlapped(lambda page: _fetch(*page, 1), [page for page in pages if not _kept(*page)])
+    overlapped(lambda number: _kept(file, number) or _fetch(file, number, 1), pages)
 
 
 class Stream(io.RawIOBase):
-    """Reads by pages. While the reader moves forward, each request is twice as long as the last."""
+    """Reads by pages, and guesses which come next.
+
+    After two equal leaps, as between a TIFF's pages, the next ones are fetched all at once. While
+    the reader moves forward in smaller steps, each request is twice as long as the last.
+    """
 
     def __init__(self, file: "File") -> None:
         self.file, self._position = file, 0
         self._last = range(0)
         """The pages of the last request."""
+        self._missed_at, self._leap = 0, 0
 
     def readable(self) -> bool:
         return True
@@ -80,12 +86,22 @@ class Stream(io.RawIOBase):
 
     def _copy_pages(self, memory: memoryview) -> None:
         done, end = 0, -(-(self._position + len(memory)) // PAGE_BYTES)
+        if len(memory) and not _kept(self.file, end - 1):
+            self._follow_leaps(len(memory))
         while done < len(memory):
             number, skip = divmod(self._position + done, PAGE_BYTES)
             page = _kept(self.file, number) or self._missed(number, end - number)
             part = page[skip : skip + len(memory) - done]
             memory[done : done + len(part)] = part
             done += len(part)
+
+    def _follow_leaps(self, nbytes: int) -> None:
+        leap, self._missed_at = self._position - self._missed_at, self._position
+        if leap == self._leap and leap > nbytes + _LEAST_LEAP_BYTES:
+            places = range(self._position, self.file.size, leap)[:_LEAPS_AHEAD]
+            prefetch(self.file, places, nbytes)
+            self._missed_at = places[-1]
+        self._leap = leap
 
     def _missed(self, number: int, needed: int) -> bytes:
         continues = 0 <= number - self._last.stop <= _NEAR

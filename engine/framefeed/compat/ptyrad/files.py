@@ -1,8 +1,8 @@
 """The stored arrays that PtyRAD's `meas_params` name."""
 
-import errno
 import importlib
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,6 +13,7 @@ from framefeed.loading.internal import (
     Shape,
     inspection,
     installed,
+    paths,
     recognised,
     stored_arrays,
 )
@@ -27,9 +28,9 @@ class NotStreamableError(Exception):
 
 def file_arrays(meas_params: Mapping[str, Any], expected: Shape) -> list[Any]:
     """What PtyRAD would load; or, of a file that it cannot, what framefeed does."""
-    path, key = os.fspath(meas_params["path"]), meas_params.get("key")
-    if not os.path.exists(path):
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    path, key = _name_of(meas_params["path"]), meas_params.get("key")
+    if not paths.exists(path):
+        raise paths.missing(path)
     suffix = os.path.splitext(path)[1].lower()
     if suffix == ".npy":
         return _arrays(f"{path}#0")  # As np.load, which ignores arrays that were appended.
@@ -59,13 +60,25 @@ def file_arrays(meas_params: Mapping[str, Any], expected: Shape) -> list[Any]:
     return [array._replace(frames_last=False) for array in arrays] if as_stored else arrays
 
 
+def _name_of(path: str | os.PathLike[str]) -> str:
+    """PtyRAD's checks make a `Path` of an address, which drops one of its slashes."""
+    address = re.sub(r"^(\w+:/)(?!/)", r"\1/", os.fspath(path))
+    return os.fspath(path) if paths.is_local(address) else paths.name_of(address)
+
+
 def _zarr_arrays(path: str, key: str, options: Mapping[str, Any]) -> list[Any]:
     """zarr itself serves for its own options, and for codecs that only it has."""
+
+    def own() -> list[Any]:
+        return [a._replace(frames_last=False) for a in _arrays(f"{path}#{key}" if key else path)]
+
+    if not paths.is_local(path):  # zarr would look for credentials in its own way.
+        if options:
+            raise ValueError(f"zarr_kwargs work only on local files, and {path} is none.")
+        return own()
     if not options and installed("imagecodecs"):
         with suppress(DataError):
-            return [
-                a._replace(frames_last=False) for a in _arrays(f"{path}#{key}" if key else path)
-            ]
+            return own()
     zarr = importlib.import_module("zarr")
     return _arrays(zarr.open(path, mode="r", path=key.lstrip("/") or None, **options))
 

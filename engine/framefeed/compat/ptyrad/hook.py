@@ -1,20 +1,23 @@
 """PtyRAD has no place for another loader, so two of its names are rebound."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from framefeed.compat.ptyrad.files import NotStreamableError
 from framefeed.compat.ptyrad.loader import MeasDataLoader
 from framefeed.compat.ptyrad.preparation import prepare
+from framefeed.loading.internal import paths
 
 _originals: dict[tuple[Any, str], Any] = {}
 
 
-def install(*, resident: bool = False) -> None:
+def install(*, resident: bool = False, storage_options: Mapping[str, Any] | None = None) -> None:
     """Make PtyRAD's solver stream the scan that its parameters name, until `uninstall`.
 
     `resident` keeps the scan on the device, in its stored type. With options that cannot be
-    streamed, PtyRAD loads the scan itself, after a warning.
+    streamed, PtyRAD loads the scan itself, after a warning. `storage_options` are for a scan in
+    a bucket.
     """
     import ptyrad
     from ptyrad.core.models import ptycho
@@ -31,7 +34,8 @@ def install(*, resident: bool = False) -> None:
 
     def init_measurements(initializer: Any) -> None:
         try:
-            return prepare(initializer, resident)
+            with paths.opening(storage_options):
+                return prepare(initializer, resident)
         except NotStreamableError as reason:
             warnings.warn(
                 f"framefeed cannot stream {reason}, so PtyRAD loads the whole scan.", stacklevel=2

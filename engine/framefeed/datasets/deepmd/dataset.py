@@ -1,6 +1,6 @@
 """A dataset of DeePMD systems."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -18,6 +18,7 @@ from framefeed.datasets.deepmd.systems import MIXED_TYPES, Address, System, find
 from framefeed.datasets.runs import conversion, warn_if_slow
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, Run, column_of
+from framefeed.read.stores import opening
 
 TYPE_COUNTS = "real_natoms_vec"
 _STRUCTURE = ("coord", "box", "atype", "pbc", MIXED_TYPES)
@@ -30,6 +31,7 @@ def open_deepmd(
     fields: Iterable[str | Label] | None = None,
     sort_atoms: bool = True,
     dtype: Any = torch.float64,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Open the DeePMD systems at or below a path, in sorted path order.
 
@@ -43,10 +45,9 @@ def open_deepmd(
     for request in requests or ():
         if not isinstance(request, str | Label):
             raise TypeError(f"fields holds names and ff.Label objects, not {request!r}.")
-    if requests is None:
-        found = find_systems(systems, lambda _: True)
-    else:
-        found = find_systems(systems, wanted_keys(requests).__contains__)
+    wanted = (lambda _: True) if requests is None else wanted_keys(requests).__contains__
+    with opening(storage_options):
+        found = find_systems(systems, wanted)
     return dataset_of(found, type_map, requests, sort_atoms, dtype)
 
 

@@ -4,27 +4,34 @@ import errno
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
+from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from framefeed.base.dtypes import Array
 from framefeed.base.errors import DataError
-from framefeed.datasets.deepmd.text import MAX_TEXT_BYTES, text_array, type_names, type_numbers
+from framefeed.datasets.deepmd.text import (
+    MAX_TEXT_BYTES,
+    read_text,
+    text_array,
+    type_names,
+    type_numbers,
+)
 from framefeed.formats import hdf5
 from framefeed.formats.address import expand, warn_of_order
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.hdf5.files import node_at
 from framefeed.formats.headers import open_many
 from framefeed.formats.registry import format_of
+from framefeed.read import paths
 from framefeed.read.stores import File
 
 Address: TypeAlias = str | os.PathLike[str]
 Wanted: TypeAlias = Callable[[str], bool]
 
 MIXED_TYPES = "real_atom_types"
-_USUAL_TEXT_BYTES = 1 << 14
 _WITHOUT_FRAMES = {"type.raw", "type_map.raw", "bonds.raw", "formal_charges.raw"}
 
 
@@ -50,6 +57,14 @@ class System(NamedTuple):
     """Those that have frames; if none has, the first."""
 
 
+class _Directory(NamedTuple):
+    """A system that has not been opened yet."""
+
+    name: str
+    entries: set[str]
+    sets: list[str]
+
+
 def key_of(name: str) -> str:
     return "atom_" + name[7:] if name.startswith("atomic_") else name
 
@@ -61,30 +76,38 @@ def find_systems(
     listed = [addresses] if isinstance(addresses, str | os.PathLike) else list(addresses)
     if not listed:
         raise ValueError("The list of systems is empty.")
-    systems: list[System] = []
-    for address in listed:
-        found: dict[str, System] = {}  # A pattern may match both a system and its parent.
-        matches = expand(address)
-        warn_of_order(address, matches)
-        for path, member in matches:
-            if os.path.isdir(path):
-                entries = sorted(_directories(path.rstrip("/") or "/", nested))
-                new = [entry for entry in entries if entry[0] not in found]
-                found |= {s.name: s for s in _directory_systems(new, wanted)}
-            elif format_of(path) == "hdf5":
-                found |= {s.name: s for s in _hdf5_systems(path, member, wanted, nested)}
-        if not found:
-            hint = " It is an LMDB database, which dpdata can write as deepmd/npy/mixed."
-            raise DataError(
-                f"{os.fspath(address)} holds no DeePMD system: a directory or HDF5 group with "
-                f"type.raw and set.* in it.{hint * os.path.exists(f'{address}/data.mdb')}"
-            )
-        systems += found.values()
-    return systems
+    with paths.opening():
+        names = list(map(paths.name_of, listed))
+        return [*chain(*paths.each(lambda name: _systems_at(name, wanted, nested), names))]
+
+
+def _systems_at(address: str, wanted: Wanted, nested: bool) -> list[System]:
+    matches = expand(address)
+    warn_of_order(address, matches)
+    places = paths.each(lambda match: _places(*match, wanted, nested), matches, itemgetter(0))
+    found = {place.name: place for place in chain(*places)}  # A glob may match one and its parent.
+    if not found:
+        hint = " It is an LMDB database, which dpdata can write as deepmd/npy/mixed."
+        raise DataError(
+            f"{address} holds no DeePMD system: a directory or HDF5 group with type.raw and set.* "
+            f"in it.{hint * paths.is_readable(os.path.join(address, 'data.mdb'))}"
+        )
+    directories = [place for place in found.values() if isinstance(place, _Directory)]
+    opened = iter(_directory_systems(directories, wanted))
+    return [place if isinstance(place, System) else next(opened) for place in found.values()]
+
+
+def _places(
+    path: str, member: str | None, wanted: Wanted, nested: bool
+) -> Sequence[System | _Directory]:
+    """Directories are opened later, all together."""
+    if paths.is_folder(path):
+        return sorted(_directories(path.rstrip("/") or "/", nested))
+    return _hdf5_systems(path, member, wanted, nested) if format_of(path) == "hdf5" else []
 
 
 def has_systems(path: str, member: str | None) -> bool:
-    if os.path.isdir(path):
+    if paths.is_folder(path):
         return any(True for _ in _directories(path, nested=True))
     if format_of(path) != "hdf5":
         return False
@@ -94,13 +117,12 @@ def has_systems(path: str, member: str | None) -> bool:
     return False
 
 
-def _directories(root: str, nested: bool) -> Iterator[tuple[str, set[str], list[str]]]:
-    """Each system's path, the names in it, and its sets. A link counts if it leads to a system."""
+def _directories(root: str, nested: bool) -> Iterator[_Directory]:
+    """The systems at and below `root`. A link counts if it leads to a system."""
     pending = [(root, nested)]
     while pending:
         path, enter = pending.pop()
-        with os.scandir(path) as scan:
-            entries = list(scan)
+        entries = list(paths.scan(path))
         names = {entry.name for entry in entries}
         sets, is_system = [], "type.raw" in names
         for entry in entries:
@@ -109,39 +131,27 @@ def _directories(root: str, nested: bool) -> Iterator[tuple[str, set[str], list[
                     sets.append(entry.path)
                 elif enter:
                     pending.append((entry.path, not entry.is_symlink()))
-            elif is_system and entry.name.startswith("set.") and not os.path.exists(entry.path):
+            elif is_system and entry.name.startswith("set.") and not paths.exists(entry.path):
                 sets.append(entry.path)  # A broken link, whose error should be seen.
         if is_system:
-            yield path, names, sorted(sets)
+            yield _Directory(path, names, sorted(sets))
 
 
-def _read_text(path: str) -> bytes:
-    """With bare descriptors, as file objects make opening thousands of systems a tenth slower."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        if len(content := os.read(descriptor, _USUAL_TEXT_BYTES)) < _USUAL_TEXT_BYTES:
-            return content
-        if (size := File.at(path).size) > MAX_TEXT_BYTES:
-            raise DataError(f"{path} has {size:,} bytes; the limit is {MAX_TEXT_BYTES:,}.")
-        return Path(path).read_bytes()
-    except IsADirectoryError:
-        raise DataError(f"{path} is a directory, but a text file was expected.") from None
-    finally:
-        os.close(descriptor)
-
-
-def _directory_systems(
-    found: list[tuple[str, set[str], list[str]]], wanted: Wanted
-) -> Iterator[System]:
-    files = {name: _keys(os.listdir(name), wanted) for *_, sets in found for name in sets}
+def _directory_systems(found: list[_Directory], wanted: Wanted) -> list[System]:
+    files = {name: _keys(paths.names_in(name), wanted) for *_, sets in found for name in sets}
     arrays = open_many([f"{name}/{file}" for name, keys in files.items() for file in keys.values()])
-    for path, names, sets in found:
-        listed = [(name, {key: next(arrays) for key in files[name]}) for name in sets]
+    opened = {name: {key: next(arrays) for key in keys} for name, keys in files.items()}
+
+    def system_of(directory: _Directory) -> System:
+        path, names, sets = directory
+        listed = [(name, opened[name]) for name in sets]
         if not sets and "coord.raw" in names:
             texts = _keys(names - _WITHOUT_FRAMES, wanted, ".raw")
             listed = [(path, {key: text_array(f"{path}/{file}") for key, file in texts.items()})]
-        type_map = _read_text(f"{path}/type_map.raw") if "type_map.raw" in names else None
-        yield _system(path, _read_text(f"{path}/type.raw"), type_map, "nopbc" not in names, listed)
+        type_map = read_text(f"{path}/type_map.raw") if "type_map.raw" in names else None
+        return _system(path, read_text(f"{path}/type.raw"), type_map, "nopbc" not in names, listed)
+
+    return paths.each(system_of, found, itemgetter(0))
 
 
 def _keys(files: Iterable[str], wanted: Wanted, suffix: str = ".npy") -> dict[str, str]:

@@ -2,20 +2,23 @@
 
 import io
 import json
+import os
 import re
-import warnings
 from functools import lru_cache
 
 import numpy as np
 
 from framefeed.base.dtypes import Array
 from framefeed.base.errors import DataError
+from framefeed.base.locks import without_warnings
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.memory import in_memory
+from framefeed.read import paths
 from framefeed.read.stores import File
 
 MAX_TEXT_BYTES = 64 << 20
 """Room for ten million atoms and more."""
+_USUAL_TEXT_BYTES = 1 << 14
 _MAX_TYPE = 1 << 20
 _COMMENT = re.compile(r"#[^\r\n]*")
 _SEPARATORS = str.maketrans(
@@ -24,6 +27,25 @@ _SEPARATORS = str.maketrans(
 _WINDOWS_1252 = dict(enumerate(bytes(range(128, 256)).decode("cp1252", "replace"), 0xDC80))
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
 _DECIMAL_COMMA = re.compile(r"(\s*\d+,0+\s*[\r\n]){2,}\s*(\d+,0+\s*)?")
+
+
+def read_text(path: str) -> bytes:
+    if paths.is_local(path) and len(content := _start_of(path)) < _USUAL_TEXT_BYTES:
+        return content
+    if (file := File.at(path)).size > MAX_TEXT_BYTES:
+        raise DataError(f"{path} has {file.size:,} bytes; the limit is {MAX_TEXT_BYTES:,}.")
+    return file.read(0, file.size)
+
+
+def _start_of(path: str) -> bytes:
+    """With bare descriptors, as file objects make opening thousands of systems a tenth slower."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.read(descriptor, _USUAL_TEXT_BYTES)
+    except IsADirectoryError:
+        raise DataError(f"{path} is a directory, but a text file was expected.") from None
+    finally:
+        os.close(descriptor)
 
 
 def _text(content: bytes) -> str:
@@ -109,8 +131,9 @@ def _type_number(word: str) -> int:
 
 def text_array(path: str) -> StoredArray:
     """A file such as `coord.raw`, parsed into memory: float64, with a row for each line."""
-    with File.at(path).open() as stream, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # NumPy warns of an empty file.
+    file = File.at(path)
+    stream = file.open() if paths.is_local(path) else io.BytesIO(file.read(0, file.size))
+    with stream, without_warnings():  # NumPy warns of an empty file.
         encoding = json.detect_encoding(stream.read(4))
         stream.seek(0)
         try:

@@ -1,8 +1,6 @@
 """How a format says that an array is stored in blocks: each is an extent, plus codecs."""
 
 import math
-import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from framefeed.base.dtypes import Array, Shape
 from framefeed.base.errors import DataError
+from framefeed.base.locks import lock_for
 from framefeed.formats.codecs import Codec
 from framefeed.read.stores import File
 
@@ -117,7 +116,7 @@ class BlockArray:
     def table(self) -> Table:
         """Where the blocks are. The first call lists them."""
         if (table := _tables.get(self)) is None:
-            with _listing.setdefault(os.getpid(), threading.RLock()):
+            with lock_for(self):
                 if (table := _tables.get(self)) is None:
                     table = _tables[self] = _table_of(self.list_blocks())
         return table
@@ -125,8 +124,6 @@ class BlockArray:
 
 # Kept apart from the arrays, so that a pickled dataset stays small.
 _tables: WeakKeyDictionary[BlockArray, Table] = WeakKeyDictionary()
-# Each process has its own lock, since a fork may copy one that is taken.
-_listing: dict[int, threading.RLock] = {}
 
 
 def _table_of(listing: Listing) -> Table:

@@ -17,7 +17,7 @@ from framefeed.formats.arrays import StoredArray
 from framefeed.formats.blocks import BlockArray
 from framefeed.formats.hdf5.files import reading, require_filters
 from framefeed.formats.hdf5.parts import Parts
-from framefeed.read.stores import File
+from framefeed.read.stores import File, is_local, reopening
 
 _LEAST_SPARE_DESCRIPTORS = 16  # Other threads may have closed this many since HDF5 ran out.
 
@@ -54,7 +54,8 @@ class Hdf5Array:
         """A function that reads a slice, or a tuple of slices."""
         require_filters(self.parts.filters, f"{self.file.name}#{self.address}")
         try:
-            if self.parts.sources and len(self.parts.files) > _spare_descriptors() // 2:
+            has_sources = self.parts.sources and is_local(self.file.name)
+            if has_sources and len(self.parts.files) > _spare_descriptors() // 2:
                 yield self._read_by_frames
             else:
                 with self._dataset() as dataset:
@@ -64,7 +65,7 @@ class Hdf5Array:
 
     def confirm(self) -> None:
         for file in self.parts.files:
-            file.confirm()
+            file.confirm_stream()
 
     def __getitem__(self, key: Any) -> Any:
         with self.opened() as read:
@@ -74,7 +75,10 @@ class Hdf5Array:
     def _dataset(self) -> Iterator[Any]:
         import h5py
 
-        with reading(self.file.name) as handle:
+        with reopening(*self.parts.files), reading(self.file.name) as handle:
+            if not is_local(self.file.name):
+                yield handle[self.address]
+                return
             opened = h5py.h5d.open(handle.id, os.fsencode(self.address), self.parts.access())
             yield h5py.Dataset(opened, readonly=True)
 

@@ -10,11 +10,12 @@ import numpy as np
 from framefeed.base.dtypes import Shape, address_of
 from framefeed.formats.blocks import MAX_BLOCK_BYTES, BlockArray, Listing
 from framefeed.formats.codecs import Codec, Name, steps_of
-from framefeed.formats.hdf5.files import reading
+from framefeed.formats.hdf5.files import library, reading
+from framefeed.formats.hdf5.remote_index import Index, index_of, nodes_of
 from framefeed.jit.compiling import compile_kernel
 from framefeed.jit.intrinsics import view
 from framefeed.jit.records import filled, int64_record
-from framefeed.read.stores import File
+from framefeed.read.stores import File, is_local, reopening
 
 _SHUFFLE, _BITSHUFFLE = 2, 32008
 _EXTENSIBLE_ARRAY = 4
@@ -48,7 +49,8 @@ def blocks_of(
         return None
     if math.prod(block) * dtype.itemsize > MAX_BLOCK_BYTES:
         return None
-    listing = partial(_list_blocks, file, dataset.name)
+    index = None if is_local(file.name) else index_of(dataset, file)
+    listing = partial(_list_blocks, file, dataset.name, index)
     return BlockArray(name, shape, dtype, block, codecs, listing, fill=fill)
 
 
@@ -96,21 +98,14 @@ def _hdf5(function: str, identifier: Any, *arguments: Any) -> None:
     import h5py
 
     with h5py._objects.phil:
-        if _library()[function](ctypes.c_int64(identifier.id), *arguments) < 0:
+        if library()[function](ctypes.c_int64(identifier.id), *arguments) < 0:
             raise OSError(f"{function} failed")
 
 
-@cache
-def _library() -> Any:
-    import h5py
-
-    return ctypes.CDLL(h5py.defs.__file__)
-
-
-def _list_blocks(file: File, address: str) -> Listing:
+def _list_blocks(file: File, address: str, index: Index | None = None) -> Listing:
     """h5py's `chunk_iter` would run Python for each block, which takes ten times as long."""
     try:
-        with reading(file.name) as handle:
+        with reopening(file), reading(file.name, nodes_of(index, file) if index else {}) as handle:
             dataset = handle[address]
             axes = np.array([dataset.shape, dataset.chunks], np.int64)
             rows = np.empty((dataset.id.get_num_chunks(), 4), np.int64)
@@ -119,7 +114,7 @@ def _list_blocks(file: File, address: str) -> Listing:
             pointers = map(ctypes.c_void_p, (_compiled_note().address, address_of(notes)))
             _hdf5("H5Dchunk_iter", dataset.id, ctypes.c_int64(0), *pointers)
     finally:
-        file.confirm()
+        file.confirm_stream()
     numbers, offsets, sizes, skipped = rows[: notes["count"][0]].T
     return Listing([file], numbers, offsets, sizes, skipped=skipped)
 

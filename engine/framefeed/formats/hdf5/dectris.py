@@ -9,6 +9,7 @@ from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
 from framefeed.base.warn import warn
 from framefeed.formats.hdf5.files import reading
+from framefeed.read import paths
 
 _DATA = "/entry/data"
 _LINK = re.compile(r"data_\d{6}")
@@ -43,8 +44,9 @@ def warn_if_short(handle: Any, path: str, frames: int) -> None:
 
 def scan_shape(path: str) -> Shape | None:
     """From `name.h5` beside `name_master.h5`, which some microscopes write."""
-    if path.endswith("_master.h5"):
-        with suppress(OSError, DataError), reading(path.removesuffix("_master.h5") + ".h5") as side:
+    name = path.removesuffix("_master.h5") + ".h5"
+    if path.endswith("_master.h5") and paths.is_readable(name):
+        with suppress(OSError, DataError), reading(name) as side:
             scan = side["STEM Metadata"].attrs
             return int(scan["NumPixelsY"]), int(scan["NumPixelsX"])
     return None

@@ -1,25 +1,33 @@
 """HDF5's files, links, filters and selections, with errors that name the file."""
 
+import ctypes
 import errno
 import math
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
 from framefeed.formats.arrays import blames_content
+from framefeed.read import paths
 
 
 @contextmanager
-def reading(path: str) -> Iterator[Any]:
-    """An open h5py file. HDF5's complaints about its content become DataErrors."""
+def reading(path: str, fetched: Mapping[int, bytes] = {}) -> Iterator[Any]:
+    """A file's root, as h5py has it. HDF5's complaints about its content become DataErrors.
+
+    `fetched` has parts of a remote file that are at hand, by their offsets.
+    """
     import h5py  # Not at the top: it is slow to import, and most runs need none of it.
 
+    from framefeed.formats.hdf5.remote import root_of
+
     try:
-        with h5py.File(path, "r") as handle:
+        with h5py.File(path, "r") if paths.is_local(path) else root_of(path, fetched) as handle:
             yield handle
     except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
         if blames_content(error):
@@ -31,6 +39,21 @@ def reading(path: str) -> Iterator[Any]:
         locked = "This HDF5 file, or a part of it, is locked by its writer. Wait until that ends"
         reason = locked if error.errno == errno.EAGAIN else error.strerror
         raise OSError(error.errno, reason, path) from None
+
+
+@cache
+def library() -> Any:
+    """The HDF5 library that h5py uses. Call it under h5py's lock."""
+    import h5py
+
+    return ctypes.CDLL(h5py.defs.__file__)
+
+
+def linked_name(path: str, given: str) -> str:
+    """The file that a remote one means. A full path is that of its writer's machine."""
+    if given == ".":
+        return path
+    return paths.beside(path, posixpath.basename(given) if given.startswith("/") else given)
 
 
 def node_at(group: Any, address: str) -> Any:

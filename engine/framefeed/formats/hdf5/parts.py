@@ -14,12 +14,13 @@ from typing import Any
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
-from framefeed.formats.hdf5.files import filters_of, node_at, reading, selected
+from framefeed.formats.hdf5.files import filters_of, linked_name, node_at, reading, selected
+from framefeed.read import paths
 from framefeed.read.stores import File, absolute
 
 _ORIGIN = "${ORIGIN}"  # To HDF5, the folder of the file that holds the dataset.
 _MOST_NESTING = 16
-_NUMBERS_PAST_THE_END = 100
+NUMBERS_PAST_THE_END = 100
 
 
 @dataclass
@@ -75,7 +76,7 @@ class Parts:
         starts, strides, counts, blocks = mapping.vspace.get_regular_hyperslab()
         axis = counts.index(max(counts))
         length = max(-((starts[axis] - dataset.shape[axis]) // strides[axis]), 1)
-        later = range(length, length + _NUMBERS_PAST_THE_END)
+        later = range(length, length + NUMBERS_PAST_THE_END)
         last = max((n for n in later if _exists(dataset, mapping, n)), default=length - 1)
         wanted = math.prod(counts[:axis] + counts[axis + 1 :] + blocks)
         for number in range(last + 1):
@@ -124,7 +125,7 @@ def external_storage(dataset: Any, name: str) -> Iterator[tuple[File, int, str]]
             return
         prefix = os.environ.get("HDF5_EXTFILE_PREFIX")
         for folder in [prefix] if prefix else [_ORIGIN, os.getcwd()]:
-            if os.path.exists(path := _under(folder, dataset, given)):
+            if paths.exists(path := _under(folder, dataset, given)):
                 break
         else:
             raise FileNotFoundError(errno.ENOENT, f"{name} has its values in a missing file", given)
@@ -140,7 +141,8 @@ def external_storage(dataset: Any, name: str) -> Iterator[tuple[File, int, str]]
 
 def _needs_origin(dataset: Any) -> bool:
     """Whether HDF5, left alone, would look for raw files elsewhere than beside the dataset."""
-    beside = _under(_ORIGIN, dataset, ".")
+    if not paths.is_local(beside := _under(_ORIGIN, dataset, ".")):
+        return False
     return "HDF5_EXTFILE_PREFIX" not in os.environ and not os.path.samefile(beside, ".")
 
 
@@ -165,6 +167,8 @@ def find_source(dataset: Any, given: str) -> str | None:
     own = absolute(dataset.file.filename)
     if given == ".":
         return own
+    if not paths.is_local(own):
+        return path if paths.is_file(path := linked_name(own, given)) else None
     if os.path.isabs(given):
         if os.path.exists(given):
             return given
@@ -175,5 +179,7 @@ def find_source(dataset: Any, given: str) -> str | None:
 
 
 def _under(folder: str, dataset: Any, name: str) -> str:
-    origin = os.path.dirname(absolute(dataset.file.filename))
+    if not paths.is_local(own := dataset.file.filename):
+        return linked_name(own, name)
+    origin = os.path.dirname(absolute(own))
     return absolute(os.path.join(folder.replace(_ORIGIN, origin), name))

@@ -1,13 +1,13 @@
 """Zarr arrays of versions 2 and 3, and HyperSpy's zspy, in a folder or in a zip archive."""
 
 import json
-import os
 import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from framefeed.base.dtypes import Shape
@@ -17,7 +17,8 @@ from framefeed.formats.arrays import StoredArray, choose_member
 from framefeed.formats.blocks import BlockArray
 from framefeed.formats.zarr.blocks import list_blocks
 from framefeed.formats.zarr.metadata import numeric_shape, parse
-from framefeed.formats.zarr.trees import METADATA_NAMES, Archive, Content, Folder, Tree
+from framefeed.formats.zarr.trees import METADATA_NAMES, Archive, Content, Folder, Tree, each_in
+from framefeed.read import paths
 from framefeed.read.stores import File, absolute
 
 _MOST_JSON_BYTES = 1 << 24
@@ -35,7 +36,7 @@ def recognises(path: str, lead: bytes) -> bool:
 
 
 def recognises_folder(path: str) -> bool:
-    return any(os.path.isfile(os.path.join(path, name)) for name in METADATA_NAMES)
+    return any(paths.is_file(posixpath.join(path, name)) for name in METADATA_NAMES)
 
 
 def arrays(path: str, member: str | None) -> list[StoredArray]:
@@ -58,7 +59,7 @@ def members(path: str) -> dict[str, Shape]:
 
 
 def _tree(path: str) -> Tree:
-    return Folder(absolute(path)) if os.path.isdir(path) else Archive(File.at(path))
+    return Folder(absolute(path)) if paths.is_folder(path) else Archive(File.at(path))
 
 
 def _arrays_below(tree: Tree, key: str) -> Iterator[tuple[str, Shape]]:
@@ -67,8 +68,8 @@ def _arrays_below(tree: Tree, key: str) -> Iterator[tuple[str, Shape]]:
         if shape := numeric_shape(found[1]):
             yield key, shape
     elif key.count("/") < _MOST_DEPTH:
-        for name in tree.groups_in(key):
-            yield from _arrays_below(tree, posixpath.join(key, name))
+        inner = [posixpath.join(key, name) for name in tree.groups_in(key)]
+        yield from chain(*each_in(tree, lambda group: list(_arrays_below(tree, group)), inner))
 
 
 def _array_at(tree: Tree, key: str) -> tuple[Content, dict[str, Any]] | None:
@@ -104,8 +105,8 @@ def _described(tree: Tree, key: str, name: str) -> StoredArray:
 
 def _with_axes(array: StoredArray, tree: Tree, key: str) -> StoredArray:
     """HyperSpy marks the axes that count frames with `navigate`."""
-    groups = (f"{posixpath.dirname(key)}/axis-{axis}" for axis in range(len(array.shape)))
-    counting = [_attributes(tree, group).get("navigate") for group in groups]
+    groups = [f"{posixpath.dirname(key)}/axis-{axis}" for axis in range(len(array.shape))]
+    counting = each_in(tree, lambda group: _attributes(tree, group).get("navigate"), groups)
     if not all(isinstance(flag, bool) for flag in counting):
         return array
     frame = [False] * counting.count(False)

@@ -3,7 +3,6 @@
 import math
 import posixpath
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -14,8 +13,8 @@ from framefeed.base.errors import DataError
 from framefeed.formats.blocks import WHOLE_FILE, Listing, OwnFiles
 from framefeed.formats.codecs import crc32c
 from framefeed.formats.zarr.metadata import Metadata, Shards
-from framefeed.formats.zarr.trees import Content, Folder, Tree
-from framefeed.read.stores import File
+from framefeed.formats.zarr.trees import Content, Folder, Tree, each_in
+from framefeed.read.stores import File, is_local, reopening
 
 # Fewer files are quick to list. A larger grid is likely to be sparse, and its table would be large.
 _UNLISTED_BLOCKS = range(20_000, 1 << 23)
@@ -26,23 +25,27 @@ _UNWRITTEN = np.uint64(2**64 - 1)
 def list_blocks(tree: Tree, key: str, metadata: Metadata, source: File) -> Listing:
     """The blocks of the array at `key`, unless `source`, which held its metadata, has changed."""
     source.confirm()
-    tree = replace(tree)  # An archive's directory is not kept beyond this call.
-    grid, shards = _grid(metadata.shape, metadata.block), metadata.shards
-    if isinstance(tree, Folder) and not shards and (count := math.prod(grid)) in _UNLISTED_BLOCKS:
-        find, every = partial(_own_file, tree, key, metadata, grid, source), np.arange(count)
-        return Listing(OwnFiles(count, find), every, 0, WHOLE_FILE, every)
-    files: dict[File, int] = {}
-    rows = [np.empty((4, 0), np.int64)]
-    whole = []
-    for place, content in _contents(tree, key, metadata):
-        file_id = files.setdefault(content.file, len(files))
-        if shards is None:
-            whole.append((_number(place, grid), content.offset, content.size, file_id))
-        else:
-            numbers, offsets, sizes = _in_shard(content, place, shards, grid)
-            rows.append(np.stack([numbers, offsets, sizes, np.full(len(numbers), file_id)]))
-    rows.append(np.array(whole, np.int64).reshape(-1, 4).T)
-    return Listing(list(files), *np.concatenate(rows, axis=1))
+    grid = _grid(metadata.shape, metadata.block)
+    # In a bucket, looking for one file takes as long as listing a thousand.
+    if isinstance(tree, Folder) and is_local(tree.path) and not metadata.shards:
+        if (count := math.prod(grid)) in _UNLISTED_BLOCKS:
+            find, every = partial(_own_file, tree, key, metadata, grid, source), np.arange(count)
+            return Listing(OwnFiles(count, find), every, 0, WHOLE_FILE, every)
+    with reopening(source):
+        # An archive's directory is not kept beyond this call.
+        contents = _contents(replace(tree), key, metadata)
+    files = list(dict.fromkeys(content.file for _, content in contents))
+    ids = {file: number for number, file in enumerate(files)}
+    if (shards := metadata.shards) is None:
+        whole = [(_number(place, grid), c.offset, c.size, ids[c.file]) for place, c in contents]
+        return Listing(files, *np.array(whole, np.int64).reshape(-1, 4).T)
+
+    def rows_of(shard: tuple[Shape, Content]) -> Array:
+        numbers, offsets, sizes = _in_shard(shard[1], shard[0], shards, grid)
+        return np.stack([numbers, offsets, sizes, np.full(len(numbers), ids[shard[1].file])])
+
+    rows = [np.empty((4, 0), np.int64), *each_in(tree, rows_of, contents)]
+    return Listing(files, *np.concatenate(rows, axis=1))
 
 
 def _own_file(
@@ -66,16 +69,18 @@ def _number(place: Shape, grid: Shape) -> int:
     return number
 
 
-def _contents(tree: Tree, key: str, metadata: Metadata) -> Iterator[tuple[Shape, Content]]:
+def _contents(tree: Tree, key: str, metadata: Metadata) -> list[tuple[Shape, Content]]:
     """Each file that is there, with its place. An array that was shrunk may leave others behind."""
     grid = _grid(metadata.shape, metadata.block)
     grid = _grid(grid, metadata.shards.blocks) if metadata.shards else grid
+    places = {}
     for name in tree.keys_below(key, metadata.key(grid).count("/")):
         place = tuple(map(int, re.findall("[0-9]{1,18}", name)))[: len(grid)]
         inside = len(place) == len(grid) and all(map(int.__lt__, place, grid))
         if inside and metadata.key(place) == name:
-            if content := tree.content(posixpath.join(key, name)):
-                yield place, content
+            places[posixpath.join(key, name)] = place
+    found = zip(places.values(), each_in(tree, tree.content, list(places)), strict=True)
+    return [(place, content) for place, content in found if content]
 
 
 def _in_shard(content: Content, place: Shape, shards: Shards, grid: Shape) -> tuple[Array, ...]:

@@ -3,18 +3,22 @@
 import os
 import posixpath
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from framefeed.base.errors import DataError
 from framefeed.formats import zips
 from framefeed.formats.deflated import MOST_EXPANSION, Deflated
+from framefeed.read import paths
 from framefeed.read.stores import File
+from framefeed.read.streams import PAGE_BYTES
 
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 METADATA_NAMES = ("zarr.json", ".zarray", ".zgroup")
 
 
@@ -26,9 +30,11 @@ class Content(NamedTuple):
     size: int
 
     def read(self, start: int, nbytes: int) -> bytes:
-        memory = bytearray(nbytes)
-        self.file.store.read(self.file, [(self.offset + start, memoryview(memory))])
-        return bytes(memory)
+        if self.size > PAGE_BYTES or paths.is_local(self.file.name):
+            return self.file.read(self.offset + start, nbytes)
+        with self.file.open() as stream:  # Its page has been fetched already.
+            stream.seek(self.offset + start)
+            return stream.read(nbytes)
 
 
 @dataclass(frozen=True)
@@ -47,16 +53,13 @@ class Folder:
 
     def groups_in(self, key: str) -> list[str]:
         """Links are left out, as they may lead back up. What they lead to opens by its key."""
-        if not os.path.isdir(path := os.path.join(self.path, key)):
+        if not paths.is_folder(path := os.path.join(self.path, key)):
             return []
-        with os.scandir(path) as entries:
-            return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+        return [e.name for e in paths.scan(path, deep=False) if e.is_dir(follow_symlinks=False)]
 
     def keys_below(self, key: str, depth: int) -> Iterator[str]:
         """Relative to `key`, and with at most `depth` slashes."""
-        with os.scandir(os.path.join(self.path, key)) as scan:
-            entries = list(scan)
-        for entry in entries:
+        for entry in list(paths.scan(os.path.join(self.path, key))):
             if not entry.is_dir():
                 yield entry.name
             elif depth:
@@ -67,6 +70,10 @@ class Folder:
 @dataclass(frozen=True)
 class Archive:
     file: File
+
+    @property
+    def path(self) -> str:
+        return self.file.name
 
     @cached_property
     def entries(self) -> dict[str, zipfile.ZipInfo]:
@@ -117,17 +124,19 @@ class _Member:
     checksum: int
 
     def file(self, name: str) -> File:
-        self.archive.confirm()
+        self.archive.confirm_stream()
         return File(name, self.size, self.checksum, self)
-
-    def listing(self, pattern: str) -> list[str]:
-        return []
 
     def read(self, file: File, pieces: Iterable[tuple[int, memoryview]]) -> None:
         stream = Deflated(self.archive, file.name, self.start, self.size, self.checksum)
         for offset, memory in pieces:
             stream.read_into(np.frombuffer(memory, np.uint8), offset)
-        self.archive.confirm()
+        self.archive.confirm_stream()
 
 
 Tree: TypeAlias = Folder | Archive
+
+
+def each_in(tree: Tree, work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """`work` on each item, all at once where the tree is remote."""
+    return paths.each(work, items, lambda _: tree.path)

@@ -1,0 +1,252 @@
+"""A bucket's faults end in the right frames, or in an error that names the address and cause."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import h5py
+import numpy as np
+import pytest
+
+import framefeed as ff
+from framefeed.read import paths
+from framefeed.read.stores import File, opening
+from tests.formats.test_zarr import version_2
+from tests.servers.faulty import Server
+from tests.support import assert_same, load, noise, run_python, saved, write_system
+
+VALUES = noise((40, 1000))
+IMPATIENT = {"max_retries": 3, "init_backoff": 0.001, "max_backoff": 0.01, "read_timeout": "500ms"}
+PASSING = [429, 500, 503, "reset", "short", "stall", "stall in body"]
+
+
+@pytest.fixture
+def bucket(server):
+    saved(server.folder / "a.npy", VALUES)
+    server.options |= IMPATIENT
+    return server
+
+
+def opened(server, name="a.npy", **options):
+    return ff.open_frames(server.s3(name), storage_options=server.options | options)
+
+
+@pytest.mark.parametrize("etag", ["strong", "weak", "none"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda path: saved(path, VALUES + 1), "was replaced"),
+        (lambda path: saved(path, VALUES[:2]), "went from 160,128 to 8,128 bytes"),
+        (lambda path: saved(path, np.tile(VALUES, (2, 1))), "went from 160,128 to 320,128 bytes"),
+        (lambda path: path.unlink(), "was deleted or moved"),
+    ],
+)
+def test_an_object_that_changes_is_refused(bucket, etag, change, message):
+    os.utime(bucket.folder / "a.npy", (1e9, 1e9))  # With no ETag, only its time tells.
+    bucket.set(etag=etag)
+    dataset = opened(bucket)
+    assert_same(load(dataset, [30])["frames"], VALUES[[30]])
+    change(bucket.folder / "a.npy")
+    with pytest.raises(ff.DataError, match=f"s3://bucket/a.npy {message} after the dataset was"):
+        load(dataset, [30])
+
+
+def test_an_object_that_is_replaced_within_a_reply_is_not_mixed(bucket):
+    with opening(bucket.options | {"read_timeout": "2s"}):
+        file = File.at(bucket.s3("a.npy"))
+    bucket.requests()
+    bucket.fail("stall in body", times=1)
+
+    def replace_once_asked():
+        while not bucket.requests():
+            time.sleep(0.01)
+        saved(bucket.folder / "b.npy", VALUES + 1).replace(bucket.folder / "a.npy")
+
+    (writer := threading.Thread(target=replace_once_asked)).start()
+    with pytest.raises(ff.DataError, match="a.npy was replaced"):
+        file.read(0, file.size)
+    writer.join()
+
+
+@pytest.mark.parametrize("etag", ["strong", "none"])
+@pytest.mark.parametrize("fault", PASSING)
+def test_a_passing_fault_is_retried(bucket, fault, etag):
+    bucket.set(etag=etag)
+    bucket.fail(fault, times=2)
+    dataset = opened(bucket)
+    bucket.fail(fault, times=2)
+    assert_same(load(dataset)["frames"], VALUES)
+
+
+@pytest.mark.parametrize("fault", PASSING)
+def test_a_passing_fault_in_a_listing_is_retried(bucket, fault):
+    saved(bucket.folder / "d/e/a.npy", VALUES)
+    for pattern in ("d/e/*.npy", "d/*/a.npy"):
+        bucket.fail(fault, times=1, key="list-type")
+        with opening(bucket.options):
+            assert paths.matches(bucket.s3(pattern)) == [bucket.s3("d/e/a.npy")]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (429, "answered HTTP 429.*also when asked again"),
+        (503, "answered HTTP 503, SlowDown, also when asked again"),
+        (400, "answered HTTP 400, InternalError:"),
+        ("reset", "broke off"),
+        ("short", "broke off"),
+        ("stall", "stalled"),
+        ("stall in body", "stalled"),
+        ("ignore range", "ignores ranges"),
+        (403, "Access was refused .HTTP 403.*credentials are current"),
+        (401, "Access was refused .HTTP 401"),
+    ],
+)
+def test_a_lasting_fault_names_the_address_and_the_cause(bucket, fault, cause):
+    dataset = opened(bucket, max_retries=1, read_timeout="300ms")
+    bucket.requests()
+    bucket.fail(fault)
+    with pytest.raises(OSError, match=f"{cause}.*s3://bucket/a.npy"):
+        opened(bucket, max_retries=1, read_timeout="300ms")
+    assert len(bucket.requests()) <= 6
+    with pytest.raises(OSError, match=f"{cause}.*s3://bucket/a.npy"):
+        load(dataset, [30])
+
+
+def test_a_server_that_is_gone_is_named(tmp_path):
+    with Server(tmp_path) as server:
+        pass
+    with pytest.raises(ConnectionRefusedError, match="refused.*127.0.0.1.*a.npy"):
+        ff.open(server.http("a.npy"), storage_options=IMPATIENT)
+
+
+@pytest.mark.parametrize("opener", [ff.open, ff.open_frames, ff.open_deepmd, ff.open_folder])
+def test_what_is_not_there_is_named(bucket, opener):
+    for address, cause in [
+        (bucket.s3("none"), "No such object, and the listing of it as a folder is empty"),
+        ("s3://other/a.npy", "No such bucket"),
+        (bucket.http("none"), "Plain HTTP has no listing"),
+        (bucket.http("") + "*.npy", "Plain HTTP has no listing"),
+    ]:
+        with pytest.raises(OSError, match=f"{cause}.*{re.escape(address)}"):
+            opener(address, storage_options=bucket.options)
+
+
+def test_rights_to_one_folder_are_enough(bucket):
+    version_2(bucket.folder / "mine/a.zarr", np.zeros((1100, 1, 1), "<u2"))
+    write_system(bucket.folder / "mine/system", [0, 1])
+    saved(bucket.folder / "mine/a.npy", VALUES)
+    bucket.set(only="mine/")
+    for name, frames in {"mine": 3, "mine/*.npy": 40, "mine/a.zarr": 1100}.items():
+        opener = ff.open_deepmd if name == "mine" else ff.open
+        assert len(opener(bucket.s3(name), storage_options=bucket.options)) == frames
+    with pytest.raises(PermissionError, match="s3://bucket/a.npy"):
+        opened(bucket)
+
+
+def test_a_listing_goes_on_after_a_page_that_is_cut(bucket):
+    (bucket.folder / "d").mkdir()
+    for name in (names := [f"{number:04}" for number in range(1100)]):
+        (bucket.folder / "d" / name).touch()
+    bucket.fail("short", key="continuation-token")
+    with opening(bucket.options):
+        assert paths.names_in(bucket.s3("d")) == names
+
+
+def test_a_glob_without_matches_is_named(bucket):
+    with pytest.raises(FileNotFoundError, match=r"No file matches: 's3://bucket/\*.h5'"):
+        opened(bucket, "*.h5")
+
+
+def test_an_empty_object_is_called_empty(bucket):
+    (bucket.folder / "empty.npy").touch()
+    with pytest.raises(ff.DataError, match="s3://bucket/empty.npy is empty"):
+        opened(bucket, "empty.npy")
+
+
+def test_names_that_lead_upwards_are_refused(bucket):
+    saved(bucket.folder.parent / "outside.npy", VALUES)
+    for address in (bucket.s3("../outside.npy"), bucket.http("") + "%2e%2e/outside.npy"):
+        with pytest.raises(ff.DataError, match='cannot be read.*"\\.\\."'):
+            ff.open(address, storage_options=bucket.options)
+    assert bucket.requests() == []
+    bucket.set(extra_keys=["../outside.npy"])
+    with pytest.raises(ff.DataError, match='s3://bucket cannot be listed.*"\\.\\."'):
+        opened(bucket, "**/*.npy")
+
+
+def test_a_forked_child_is_refused_before_any_request(bucket):
+    code = """
+        import os, sys
+        from framefeed.read.stores import File
+        file = File.at(sys.argv[1])
+        if os.fork() == 0:
+            for request in (lambda: file.read(0, 9), lambda: File.at(sys.argv[1])):
+                try:
+                    request()
+                except OSError as error:
+                    print(error, flush=True)
+            os._exit(0)
+        os.wait()
+        print(file.read(1, 5))
+    """
+    *refusals, parents = run_python(code, bucket.http("a.npy"), timeout=60).stdout.splitlines()
+    assert [bool(re.search('was forked.*"spawn".*a.npy', line)) for line in refusals] == [True] * 2
+    assert parents == "b'NUMPY'"
+    assert len(bucket.requests()) == 2
+
+
+def test_a_child_that_was_forked_before_any_request_may_read(bucket):
+    code = """
+        import os, sys
+        from framefeed.read.stores import File
+        if os.fork() == 0:
+            print(File.at(sys.argv[1]).size, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_python(code, bucket.http("a.npy"), timeout=60).stdout == "160128\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a.npy", "many/*.npy", "one.h5", "many/*.h5"])
+def test_ctrl_c_ends_an_opener_that_waits(bucket, name):
+    """The replies never come, and the client would wait for an hour."""
+    (bucket.folder / "many").mkdir()
+    for stem in ("one", "many/a", "many/b"):
+        saved(bucket.folder / f"{stem}.npy", VALUES)
+        with h5py.File(bucket.folder / f"{stem}.h5", "w") as file:
+            file["x"] = h5py.ExternalLink("a.npy", "x")
+    bucket.fail("stall", key="a.npy")
+    options = bucket.options | {"read_timeout": "1h", "timeout": "1h"}
+    code = f"import framefeed as ff; ff.open_frames({bucket.s3(name)!r}, storage_options={options})"
+    with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE, text=True) as child:
+        try:
+            while not any("a.npy" in request.key for request in bucket.requests()):
+                assert child.poll() is None
+                time.sleep(0.05)
+            child.send_signal(signal.SIGINT)
+            assert child.communicate(timeout=30)[1].endswith("KeyboardInterrupt\n")
+            assert child.returncode == -signal.SIGINT
+        finally:
+            child.kill()
+
+
+@pytest.mark.extras
+def test_minio_reports_a_replaced_object_wrong_keys_and_a_missing_bucket(minio, tmp_path):
+    address = minio.upload(saved(tmp_path / "a.npy", VALUES), "faults/a.npy")
+    dataset = ff.open(minio.s3("faults/*.npy"), storage_options=minio.options)
+    assert_same(load(dataset)["frames"], VALUES)
+    minio.upload(saved(tmp_path / "a.npy", VALUES + 1), "faults/a.npy")
+    with pytest.raises(ff.DataError, match="faults/a.npy was replaced"):
+        load(dataset)
+    with pytest.raises(PermissionError, match="SignatureDoesNotMatch.*faults/a.npy"):
+        ff.open(address, storage_options=minio.options | {"secret_access_key": "wrong"})
+    with pytest.raises(PermissionError, match="anonymous.*AWS_ACCESS_KEY_ID"):
+        ff.open(address, storage_options={"endpoint": minio.endpoint, "skip_signature": True})
+    with pytest.raises(FileNotFoundError, match="No such bucket"):
+        ff.open("s3://other/a.npy", storage_options=minio.options)

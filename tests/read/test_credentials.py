@@ -1,0 +1,207 @@
+"""Where keys come from, and that no secret is ever shown.
+
+A client that could ask for a role is only made and looked at. It sends no request.
+"""
+
+import pickle
+import traceback
+from datetime import timedelta
+from functools import partial
+
+import pytest
+
+import framefeed as ff
+from framefeed.read.clients import client_of
+from framefeed.read.stores import File, opening
+from tests.servers import KEY, SECRET
+from tests.servers.faulty import Server
+from tests.support import assert_same, load, noise, saved
+
+VALUES = noise((40, 1000))
+NOWHERE = "http://127.0.0.1:1"
+PLACES = {
+    "s3": {"endpoint": NOWHERE},
+    "gs": {"base_url": NOWHERE},
+    "az": {"endpoint": NOWHERE, "account_name": "dummy"},
+}
+IMPATIENT = {"max_retries": 1, "init_backoff": 0.001, "max_backoff": 0.01, "read_timeout": "300ms"}
+HUSH = "hush0hush"
+
+
+def config_of(scheme, **options):
+    return client_of(f"{scheme}://bucket", PLACES[scheme] | options).config
+
+
+@pytest.mark.parametrize("scheme", PLACES)
+def test_a_role_is_left_to_be_asked_for_only_on_request(scheme):
+    for options in ({}, {"skip_signature": False}, {"instance_role": "false"}):
+        assert config_of(scheme, **options)["skip_signature"] == "true"
+    assert "skip_signature" not in config_of(scheme, instance_role=True)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "variables", "signs"),
+    [
+        ("s3", {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}, True),
+        ("s3", {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, False),
+        ("s3", {"AWS_ROLE_ARN": "dummy"}, False),
+        ("s3", {"AWS_CONTAINER_CREDENTIALS_RELATIVE_URI": "/dummy"}, False),
+        ("s3", {"AWS_PROFILE": "dummy"}, False),
+        ("gs", {"GOOGLE_BEARER_TOKEN": "dummy"}, True),
+        ("gs", {"GOOGLE_CLOUD_PROJECT": "dummy"}, False),
+        ("az", {"AZURE_STORAGE_ACCESS_KEY": "ZHVtbXk="}, True),
+        ("az", {"AZURE_STORAGE_SAS_TOKEN": "sig=dummy"}, True),
+        ("az", {"AZURE_CLIENT_ID": "dummy", "AZURE_TENANT_ID": "dummy"}, False),
+        ("az", {"AZURE_USE_AZURE_CLI": "false"}, False),
+    ],
+)
+def test_only_a_full_set_of_variables_counts_as_credentials(monkeypatch, scheme, variables, signs):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert ("skip_signature" not in config_of(scheme)) == signs
+
+
+def test_keys_come_from_options_or_variables_or_a_provider(server, monkeypatch):
+    saved(server.folder / "a.npy", VALUES)
+    server.set(private=f"Credential={KEY}/")
+    keys = {"access_key_id": KEY, "secret_access_key": SECRET}
+    provided = {**keys, "token": None, "expires_at": None}
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", NOWHERE)  # An option wins over it.
+    for options in (
+        {f"AWS_{key}": value for key, value in server.options.items()},
+        {"endpoint_url": server.endpoint, "credential_provider": lambda: provided},
+    ):
+        assert len(ff.open(server.s3("a.npy"), storage_options=options)) == 40
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", server.endpoint)
+    for key, value in keys.items():
+        monkeypatch.setenv(f"AWS_{key.upper()}", value)
+    dataset = ff.open(server.s3("a.npy"))
+    assert_same(load(dataset)["frames"], VALUES)
+    assert SECRET.encode() not in pickle.dumps(dataset)
+
+
+def test_an_anonymous_request_that_is_refused_says_how_to_sign(server):
+    saved(server.folder / "a.npy", VALUES)
+    options = {"endpoint": server.endpoint, "skip_signature": True}
+    assert len(ff.open(server.s3("a.npy"), storage_options=options)) == 40
+    assert not any(request.signed for request in server.requests())
+    server.set(private="Credential=")
+    with pytest.raises(
+        PermissionError, match="access_key_id.*AWS_SECRET_ACCESS_KEY.*instance_role"
+    ):
+        ff.open(server.s3("a.npy"), storage_options=options)
+
+
+def test_the_other_clouds_clients_read_from_a_local_endpoint(server):
+    saved(server.folder / "a.npy", VALUES)
+    for scheme, options in {
+        "gs": {"base_url": server.endpoint, "bearer_token": "dummy"},
+        "az": {"endpoint": server.endpoint, "account_name": "dummy", "account_key": "ZHVtbXk="},
+    }.items():
+        dataset = ff.open(f"{scheme}://bucket/a.npy", storage_options=options)
+        assert_same(load(dataset)["frames"], VALUES)
+
+
+def all_that_is_said(error):
+    """Also by the errors behind it, which a traceback may hide but a crash reporter sends."""
+    if error is None:
+        return ""
+    behind = all_that_is_said(error.__cause__) + all_that_is_said(error.__context__)
+    return "".join(traceback.format_exception(error)) + repr(error) + behind
+
+
+def secret_addresses(server, name):
+    keys = {"access_key_id": HUSH, "secret_access_key": HUSH, "session_token": HUSH}
+    azure = {"endpoint": server.endpoint, "account_name": "dummy", "sas_key": f"sig={HUSH}"}
+    return [
+        (server.s3(name), server.options | keys | IMPATIENT),
+        (f"az://bucket/{name}", azure | IMPATIENT),
+        (f"{server.http(name)}?X-Amz-Signature={HUSH}", IMPATIENT),
+        (server.http(name).replace("//", f"//user:{HUSH}@"), IMPATIENT),
+    ]
+
+
+@pytest.mark.parametrize("fault", [400, 403, 404, 503, "reset", "short", "stall", "ignore range"])
+def test_no_secret_is_in_the_error_for_a_fault(server, fault):
+    saved(server.folder / "a.npy", VALUES)
+    for address, options in secret_addresses(server, "a.npy"):
+        server.heal()
+        dataset = ff.open(address, storage_options=options)
+        server.fail(fault)
+        for step in (partial(ff.open, address, storage_options=options), partial(load, dataset)):
+            with pytest.raises((OSError, ff.DataError), match="bucket/a.npy") as caught:
+                step()
+            assert HUSH not in all_that_is_said(caught.value)
+
+
+@pytest.mark.parametrize("name", ["text.txt", "none.npy"])
+def test_no_secret_is_in_an_openers_error(server, name):
+    (server.folder / "text.txt").write_text("some words")
+    address, _ = secret_addresses(server, name)[2]
+    for opener in (
+        *(ff.open, ff.open_frames, ff.open_deepmd, ff.open_folder, ff.open_atoms),
+        lambda address: ff.open(address, no_such_option=1),
+        lambda address: ff.open_frames(ff.Raw(address, "u1", 7)),
+        lambda address: ff.open_frames(ff.Ragged(address, address)),
+    ):
+        with pytest.raises((OSError, ValueError, TypeError), match=name) as caught:
+            opener(address)
+        assert HUSH not in all_that_is_said(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options", "cause"),
+    [
+        ("s3", {"secret": HUSH}, "'secret' is not valid"),
+        ("s3", {"secret_access_key": HUSH}, "AccessKeyId"),
+        ("s3", {"timeout": HUSH}, "Duration"),
+        ("gs", {"service_account_key": f'{{"private_key": ["{HUSH}"]}}'}, "service account"),
+        ("az", {"account_key": HUSH + "!"}, "Access Key"),
+    ],
+)
+def test_a_bad_option_is_named_without_its_value(scheme, options, cause):
+    options = PLACES[scheme] | {"skip_signature": True} | options
+    with pytest.raises(
+        ValueError, match=f"storage_options for {scheme}://b/a.npy.*{cause}"
+    ) as caught:
+        ff.open(f"{scheme}://b/a.npy", storage_options=options)
+    assert HUSH not in all_that_is_said(caught.value)
+
+
+def test_no_secret_is_in_a_repr_a_state_or_a_cache(server, tmp_path):
+    saved(server.folder / "a.npy", VALUES)
+    for address, options in secret_addresses(server, "a.npy"):
+        dataset = ff.open(address, storage_options=options)
+        with ff.Loader(dataset, 20, device="cpu", cache=tmp_path / "cache") as loader:
+            list(loader)
+            shown = [dataset, dataset.parts, dataset.fields, loader, loader.state_dict()]
+        with opening(options):
+            shown += [File.at(address), ff.Raw(address, "u1", 1)]
+        assert HUSH not in repr(shown)
+    kept = [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+    assert kept
+    assert not any(HUSH in str(path) or HUSH.encode() in path.read_bytes() for path in kept)
+
+
+def test_a_version_outlasts_a_signature_but_not_another_query_or_server(server, tmp_path):
+    """Caches are keyed by it."""
+    saved(server.folder / "a.npy", VALUES)
+    queries = ["?X-Amz-Date=1&X-Amz-Signature=a", "?X-Amz-Date=2&X-Amz-Signature=b", "?id=2"]
+    first, signed_anew, other = (File.at(server.http("a.npy") + q).version for q in queries)
+    assert first == signed_anew != other
+    versions = set()
+    with Server(server.folder) as second:
+        for host in (server, server, second):
+            with opening(host.options):
+                versions.add(File.at(host.s3("a.npy")).version)
+    assert len(versions) == 2
+
+
+@pytest.mark.extras
+def test_minio_takes_a_presigned_address(minio, tmp_path):
+    import obstore
+
+    minio.upload(saved(tmp_path / "a b.npy", VALUES), "signed/a b.npy")
+    dataset = ff.open(obstore.sign(minio.client, "GET", "signed/a b.npy", timedelta(minutes=9)))
+    assert_same(load(dataset)["frames"], VALUES)
+    assert dataset.parts[0].name == f"{minio.endpoint}/bucket/signed/a%20b.npy"
