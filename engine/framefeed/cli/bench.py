@@ -13,7 +13,14 @@ from typing import Any, NamedTuple
 from framefeed import DataError, Dataset, Feed, Loader
 from framefeed.cli.opening import open_path, packing_all
 from framefeed.cli.output import amount, say, say_json, table
-from framefeed.loading.internal import choose_device, engine_of, files_of, installed, progress_bar
+from framefeed.loading.internal import (
+    choose_device,
+    engine_of,
+    files_of,
+    installed,
+    paths,
+    progress_bar,
+)
 
 _ROUNDS = 3
 _WORTH_SETTING = 1.15  # A smaller gain over the defaults is within the noise.
@@ -46,14 +53,10 @@ def bench(
     if cold and not hasattr(os, "posix_fadvise"):
         raise ValueError("--cold needs posix_fadvise, which this system lacks.")
     files, chosen = files_of(dataset), choose_device(device)
-    settings: list[dict[str, str]] = [{}, {"io": "pread"}]
-    with suppress(ValueError):  # There are more files than can be mapped.
-        Feed(dataset, device="cpu", io="mmap").close()
-        settings.append({"io": "mmap"})
-    if chosen.type == "cuda":
-        settings += [{"io": "direct"}] * installed("kvikio") + [{"backend": "native"}] * installed(
-            "nvidia.dali"
-        )
+    is_remote = bool(files) and not any(paths.is_local(file.name) for file in files)
+    settings = [{}] if is_remote else _local_routes(dataset, chosen.type == "cuda")
+    if chosen.type == "cuda" and installed("nvidia.dali"):
+        settings.append({"backend": "native"})
     prepare = partial(_evict, files) if cold else None
     common = {"batch_size": batch_size, "device": chosen, "collate": packing_all(dataset)}
     trials: list[Callable[[int], _Rates]] = [
@@ -88,6 +91,14 @@ def bench(
     return 0
 
 
+def _local_routes(dataset: Dataset, on_gpu: bool) -> list[dict[str, str]]:
+    settings: list[dict[str, str]] = [{}, {"io": "pread"}]
+    with suppress(ValueError):  # There are more files than can be mapped.
+        Feed(dataset, device="cpu", io="mmap").close()
+        settings.append({"io": "mmap"})
+    return settings + [{"io": "direct"}] * (on_gpu and installed("kvikio"))
+
+
 def advised(rates: Sequence[Sequence[float]]) -> int:
     """Which setting to advise, given the rates of each in every round. The first is the default.
 
@@ -102,7 +113,7 @@ def advised(rates: Sequence[Sequence[float]]) -> int:
 
 
 def _evict(files: Sequence[Any]) -> None:
-    for file in files:
+    for file in (file for file in files if paths.is_local(file.name)):
         with open(file.name, "rb", buffering=0) as stream:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -145,7 +156,7 @@ def _read_plainly(files: Sequence[Any], seconds: float, prepare: Any) -> _Rates:
         prepare()
     buffer, nbytes, began = bytearray(4 << 20), 0, time.perf_counter()
     for file in files if prepare else itertools.cycle(files):
-        with open(file.name, "rb", buffering=0) as stream:
+        with file.open() as stream:
             while (count := stream.readinto(buffer)) and time.perf_counter() - began < seconds:
                 nbytes += count
         if time.perf_counter() - began >= seconds:

@@ -10,7 +10,7 @@ import torch
 from framefeed import DataError, Dataset, Feed
 from framefeed.cli.opening import open_path, packing_all
 from framefeed.cli.output import say, say_json
-from framefeed.loading.internal import columns_of, engine_of, inspection, progress_bar
+from framefeed.loading.internal import columns_of, engine_of, inspection, is_atomistic, progress_bar
 
 _BATCH_BYTES = 16 << 20
 
@@ -113,7 +113,13 @@ def _note_damage(dataset: Dataset, frame: int, findings: _Findings) -> None:
 def _note_values(
     dataset: Dataset, field: str, frame: int, tensor: torch.Tensor, findings: _Findings
 ) -> None:
-    source, frame = inspection.place_of(columns_of(dataset)[field], frame)
+    columns = columns_of(dataset)
+    source: str | None
+    if is_atomistic(columns) and "atomic_numbers" in columns:  # Its arrays may be the cache's.
+        part = next(part for part in dataset.parts if frame < part.stop)
+        source, frame = part.name, frame - part.start
+    else:
+        source, frame = inspection.place_of(columns[field], frame)
     counts = {"nan": int(tensor.isnan().sum()), "infinite": int(tensor.isinf().sum())}
     findings.not_finite[source, frame, field] = {
         "source": source,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from framefeed import DataError, Dataset
+from framefeed.cli.inspect_atoms import atom_lines
 from framefeed.cli.opening import open_path
 from framefeed.cli.output import amount, say, say_json, table
 from framefeed.loading.internal import NoDefaultError, columns_of, inspection, layout_of
@@ -26,6 +27,8 @@ def inspect(path: str, frame_ndim: int | None, plot: Path | None, as_json: bool)
         report["no_default"] = str(error)
     else:
         report |= _contents(dataset)
+        if report["layout"] == "atoms":
+            report |= inspection.summary(path, dataset)
         if plot is not None:
             from framefeed.cli.plot import draw
 
@@ -67,23 +70,17 @@ def _members(path: str) -> list[dict[str, Any]]:
 
 
 def _lines(report: dict[str, Any]) -> list[str]:
-    title = f"{report['path']}: {_LAYOUTS[report['layout']]}"
+    is_atoms = report["layout"] == "atoms"
+    kind = f"atoms in {', '.join(report['formats'])}" if is_atoms else _LAYOUTS[report["layout"]]
+    title = f"{report['path']}: {kind}"
     # The data is nearly always among the largest members.
     members = sorted(report["members"], key=lambda member: -math.prod(member["shape"]))
     rows = [(member["selector"], str(tuple(member["shape"]))) for member in members]
     listed = _several(("member", "shape"), rows, _MEMBERS_SHOWN)
     if "no_default" in report:
         return [title, *listed, "", report["no_default"]]
-    scan = " x ".join(map(str, report["scan_shape"]))
     parts = [(part["name"], f"{part['frames']:,}") for part in report["parts"]]
-    lines = [
-        title,
-        f"{report['frames']:,} frames{f', a scan of {scan}' * (len(report['scan_shape']) > 1)}; "
-        f"{amount(report['file_bytes'])} in {report['files']:,} file(s)",
-        *([f"Atom types: {' '.join(report['type_map'])}"] if report["type_map"] else []),
-        "",
-        *table([_FIELD_HEADINGS, *(_field_row(*item) for item in report["fields"].items())]),
-    ]
+    lines = [title, *(atom_lines(report) if is_atoms else _field_lines(report))]
     if report["blocks"]:
         lines += ["", *table([_BLOCK_HEADINGS, *map(_block_row, report["blocks"])])]
     lines += [*_several(("part", "frames"), parts, _PARTS_SHOWN), *listed]
@@ -96,6 +93,17 @@ def _lines(report: dict[str, Any]) -> list[str]:
     if "plot" in report:
         lines += ["", f"Drew {report['plot']}"]
     return lines
+
+
+def _field_lines(report: dict[str, Any]) -> list[str]:
+    scan = " x ".join(map(str, report["scan_shape"]))
+    return [
+        f"{report['frames']:,} frames{f', a scan of {scan}' * (len(report['scan_shape']) > 1)}; "
+        f"{amount(report['file_bytes'])} in {report['files']:,} file(s)",
+        *([f"Atom types: {' '.join(report['type_map'])}"] if report["type_map"] else []),
+        "",
+        *table([_FIELD_HEADINGS, *(_field_row(*item) for item in report["fields"].items())]),
+    ]
 
 
 def _field_row(name: str, field: dict[str, Any]) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ import typer
 
 import framefeed
 from framefeed.cli.output import say, say_json
+from framefeed.loading.internal import paths
 
 app = typer.Typer(
     help="Stream .npy frames into torch batches.",
@@ -24,7 +25,9 @@ app = typer.Typer(
 
 _Data = Annotated[
     str,
-    typer.Argument(metavar="PATH", help="A file, file#member, a glob in quotes, or a directory."),
+    typer.Argument(
+        metavar="PATH", help="A file, file#member, a glob in quotes, a directory, or an address."
+    ),
 ]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
@@ -34,12 +37,18 @@ _FrameNdim = Annotated[
 ]
 
 
+_Cache = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Left out: FRAMEFEED_CACHE, or the user's cache directory."),
+]
+
+
 def _finish(command: Callable[..., int], *arguments: Any, as_json: bool) -> NoReturn:
     """Run a command, giving warnings and bad input one line each."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), paths.opening():
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}", error=True)
         try:
-            code = command(*arguments, as_json)
+            code = command(*map(_without_secrets, arguments), as_json)
             sys.stdout.flush()
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -52,6 +61,14 @@ def _finish(command: Callable[..., int], *arguments: Any, as_json: bool) -> NoRe
             say(f"error: {message}", error=True)
             code = 2
     raise typer.Exit(code)
+
+
+def _without_secrets(argument: Any) -> Any:
+    """Reports show the address, and a signed one has a key in it."""
+    if isinstance(argument, list):
+        return list(map(_without_secrets, argument))
+    is_address = isinstance(argument, str) and not paths.is_local(argument)
+    return paths.name_of(argument) if is_address else argument
 
 
 def _show_version(asked: bool) -> None:
@@ -137,6 +154,56 @@ def doctor(
     from framefeed.cli.doctor import doctor
 
     _finish(doctor, path, as_json=as_json)
+
+
+cache_app = typer.Typer(rich_markup_mode=None)
+app.add_typer(cache_app, name="cache")
+
+
+@cache_app.callback(invoke_without_command=True)
+def _cache(context: typer.Context, cache: _Cache = None, as_json: _Json = False) -> None:
+    """List, clear or build the cache of parsed atomistic files."""
+    if context.invoked_subcommand is None:
+        cache_list(cache, as_json)
+    elif cache is not None or as_json:
+        raise typer.BadParameter(f"options come after {context.invoked_subcommand}.")
+
+
+@cache_app.command("list")
+def cache_list(cache: _Cache = None, as_json: _Json = False) -> None:
+    """Show each entry's source, size and state."""
+    from framefeed.cli.cache import list_entries
+
+    _finish(list_entries, cache, as_json=as_json)
+
+
+@cache_app.command("clear")
+def cache_clear(
+    sources: Annotated[
+        list[str] | None, typer.Argument(help="Only the entries of these files or directories.")
+    ] = None,
+    stale: Annotated[
+        bool, typer.Option("--stale", help="Only those that will not be used again.")
+    ] = False,
+    cache: _Cache = None,
+    as_json: _Json = False,
+) -> None:
+    """Delete entries. A job that is reading one stops with an error."""
+    from framefeed.cli.cache import clear
+
+    _finish(clear, sources or [], stale, cache, as_json=as_json)
+
+
+@cache_app.command("build")
+def cache_build(
+    sources: Annotated[list[str], typer.Argument(help="Files, globs, directories or addresses.")],
+    cache: _Cache = None,
+    as_json: _Json = False,
+) -> None:
+    """Parse files ahead of a job."""
+    from framefeed.cli.cache import build
+
+    _finish(build, sources, cache, as_json=as_json)
 
 
 @app.command(

@@ -1,6 +1,8 @@
 """The picture that `framefeed inspect --plot` draws."""
 
 import math
+from collections import Counter
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,21 @@ import numpy as np
 from framefeed import DataError, Dataset
 from framefeed.cli.output import printable
 from framefeed.cli.plot_images import Panel, image_panels, real, spread
-from framefeed.loading.internal import Array, columns_of, from_columns, is_atomistic
+from framefeed.loading.internal import Array, columns_of, from_columns, inspection, is_atomistic
 
 _MOST_FRAMES = 2000
 _MOST_VALUES = 20_000_000
 _MOST_PANELS = 12
+_STRUCTURE = (
+    "coord",
+    "box",
+    "atype",
+    "real_natoms_vec",
+    "positions",
+    "atomic_numbers",
+    "cell",
+    "pbc",
+)
 
 
 def draw(dataset: Dataset, path: Path) -> None:
@@ -45,29 +57,36 @@ def _distributions(dataset: Dataset) -> tuple[list[Panel], str]:
     largest = sum(max(math.prod(shape or ()) for shape in c.shapes) for c in columns.values())
     picks = spread(len(dataset), min(_MOST_FRAMES, _MOST_VALUES // max(largest, 1)))
     atomistic = is_atomistic(columns)
-    hidden = ("coord", "pbc", "box", "atype", "real_natoms_vec") if atomistic else ()
+    flags = {name: _flag_of(name, columns) for name in columns} if atomistic else {}
+    hidden = {*_STRUCTURE, *flags.values()} if atomistic else set()
     panels: list[Panel] = []
     if atomistic:
-        types = _values(dataset, "atype", picks).astype(np.int64)
-        panels.append(partial(_elements, types[types >= 0], dataset.type_map))
+        panels.append(partial(_elements, _element_counts(dataset, picks)))
     if varying := [name for name, column in columns.items() if column.shape[:1] == (None,)]:
         label = "Atoms in a frame" if atomistic else f"Length of {varying[0]}"
         panels.append(partial(_histogram, dataset.sizes(picks), label))
     for name in columns:
-        if (
-            name not in hidden
-            and not (atomistic and name.startswith("find_"))
-            and len(panels) < _MOST_PANELS
-        ):
-            flag = f"find_{name}"
-            having = (
-                np.array(picks)[_values(dataset, flag, picks) > 0]
-                if atomistic and flag in columns
-                else picks
-            )
+        if name not in hidden and len(panels) < _MOST_PANELS:
+            flag = flags.get(name)
+            having = np.array(picks)[_values(dataset, flag, picks) > 0] if flag else picks
             panels.append(partial(_histogram, _values(dataset, name, having), name))
     sampled = f", of which {len(picks):,} are drawn" if len(picks) < len(dataset) else ""
     return panels, f"{len(dataset):,} frames{sampled}"
+
+
+def _flag_of(label: str, fields: Collection[str]) -> str | None:
+    """The field that says which frames have a label."""
+    return next((flag for flag in (f"find_{label}", f"{label}_mask") if flag in fields), None)
+
+
+def _element_counts(dataset: Dataset, picks: Any) -> dict[str, int]:
+    is_deepmd, names = "atomic_numbers" not in dataset.fields, dataset.type_map
+    types = _values(dataset, "atype" if is_deepmd else "atomic_numbers", picks).astype(np.int64)
+    name = (names.__getitem__ if names else "type {}".format) if is_deepmd else inspection.symbol_of
+    counts = Counter[str]()
+    for kind, count in zip(*np.unique(types[types >= 0], return_counts=True), strict=True):
+        counts[printable(name(int(kind)))] += int(count)
+    return counts
 
 
 def _values(dataset: Dataset, field: str, picks: Any) -> Array:
@@ -78,10 +97,9 @@ def _values(dataset: Dataset, field: str, picks: Any) -> Array:
     return np.concatenate([np.empty(0), *(real(frame[field]).reshape(-1) for frame in frames)])
 
 
-def _elements(types: Array, names: list[str] | None, axes: Any) -> None:
-    present, counts = np.unique(types, return_counts=True)
-    labels = [printable(names[t]) if names else f"type {t}" for t in present.tolist()]
-    axes.bar(range(len(labels)), counts, tick_label=labels)
+def _elements(counts: dict[str, int], axes: Any) -> None:
+    labels = list(counts)
+    axes.bar(range(len(labels)), list(counts.values()), tick_label=labels)
     axes.tick_params(
         axis="x", labelsize=10 if len(labels) < 15 else 5, rotation=90 * (len(labels) > 25)
     )

@@ -14,6 +14,10 @@ import torch
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
+from framefeed.datasets.atoms.dataset import open_atoms
+from framefeed.datasets.atoms.registry import atom_paths as atom_paths
+from framefeed.datasets.atoms.summary import summary as summary
+from framefeed.datasets.atoms.summary import symbol_of as symbol_of
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.deepmd.dataset import dataset_of
 from framefeed.datasets.deepmd.systems import MIXED_TYPES, find_systems
@@ -30,6 +34,7 @@ from framefeed.formats.registry import members_of
 from framefeed.jit.records import CONSTANTS
 from framefeed.ops.stages import Random
 from framefeed.plan.column import Column
+from framefeed.read import paths
 from framefeed.read.stores import File
 
 _Opener: TypeAlias = Callable[[], Dataset]
@@ -130,6 +135,8 @@ def salvage(path: str, frame_ndim: int | None, whole: _Opener, errors: _Errors) 
     layout = layout_of(path)
     if datasets := _opened(whole, errors):
         return datasets
+    if layout == "atoms":
+        return [d for own in atom_paths(path) for d in _opened(partial(open_atoms, own), errors)]
     for root, member in expand(path):
         address = root if member is None else f"{root}#{member}"
         if layout == "frames":
@@ -137,7 +144,9 @@ def salvage(path: str, frame_ndim: int | None, whole: _Opener, errors: _Errors) 
         elif layout == "folder":
             datasets += _lone_files(root, "", errors)
         else:
-            systems = sorted(folder for folder, _, files in os.walk(address) if "type.raw" in files)
+            systems = sorted(
+                folder for folder, _, files in paths.walk(address) if "type.raw" in files
+            )
             datasets += [d for system in systems or [address] for d in _deepmd(system, errors)]
     return datasets
 
@@ -158,14 +167,14 @@ def _lone_files(root: str, prefix: str, errors: _Errors) -> Iterator[Dataset]:
         axes = max(len(open_npy(path).shape) - bool(prefix), 0)
         return open_frames({os.path.basename(path)[:-4]: path}, frame_ndim=axes)
 
-    for path in sorted(glob.glob(f"{glob.escape(root)}/{prefix}*/*.npy")):
+    for path in sorted(paths.matches(f"{glob.escape(root)}/{prefix}*/*.npy")):
         yield from _opened(partial(lone, path), errors)
 
 
 def _deepmd(root: str, errors: _Errors) -> Iterator[Dataset]:
     """Each system, or else each label of each of its sets, or else each file."""
     try:
-        systems = find_systems(root, lambda _: True, nested=not os.path.isdir(root))
+        systems = find_systems(root, lambda _: True, nested=not paths.is_folder(root))
     except (DataError, OSError) as error:
         errors[str(error)] = None
         yield from _lone_files(root, "set.", errors)

@@ -77,6 +77,7 @@ FORMATS = {
 class Found(NamedTuple):
     path: str
     format: str
+    """Empty for a container that is too damaged to tell. Opening it gives the reason."""
 
 
 def format_of(path: str) -> str | None:
@@ -90,7 +91,11 @@ def found_in(path: str, enter: bool = True) -> Iterator[Found]:
 
     A link to a directory is followed if that is one of these.
     """
-    if known := format_of(path):
+    try:
+        known = format_of(path)
+    except DataError:
+        known = ""
+    if known is not None:
         yield Found(path, known)
     elif enter and paths.is_folder(path):
         for name in sorted(paths.names_in(path)):
@@ -103,7 +108,7 @@ def find(addresses: Address | Sequence[Address]) -> list[Found]:
     listed = [addresses] if isinstance(addresses, str | os.PathLike) else list(addresses)
     if not listed:
         raise ValueError("The list of paths is empty.")
-    found = []
+    found: list[Found] = []
     for address in listed:
         if not isinstance(address, str | os.PathLike):
             raise TypeError(f"open_atoms takes paths, not {address!r:.80}.")
@@ -112,6 +117,11 @@ def find(addresses: Address | Sequence[Address]) -> list[Found]:
         warn_of_order(paths.name_of(address), [(file.path, None) for file in own])
         found += dict.fromkeys(own)  # A pattern may match both a file and its directory.
     return found
+
+
+def atom_paths(address: Address) -> list[str]:
+    """Each file or system that an address stands for."""
+    return [found.path for found in find(address)]
 
 
 def _found_at(path: str, member: str | None, matches: int) -> list[Found]:
@@ -143,6 +153,7 @@ def open_all(addresses: Address | Sequence[Address], cache: Folder) -> list[Open
 
 
 def _open(found: Found, cache: Folder) -> Opened:
-    known, origin = FORMATS[found.format], Origin.at(*found)
+    name = found.format or format_of(found.path) or ""
+    known, origin = FORMATS[name], Origin.at(found.path, name)
     opened = known.opened(found.path, partial(cached, origin, known.tables, cache))
     return replace(opened, units=opened.units or known.units, aliases=known.aliases)
