@@ -229,7 +229,7 @@ def test_frames_past_the_headers_shape_are_not_dropped_in_silence(tmp_path):
 def test_text_is_never_told_to_use_raw(tmp_path, name, kind, encoding):
     path = written(tmp_path / name, "1\r\nin Å\r\nO 0.0 0.0 0.0\r\n".encode(encoding))
     with pytest.raises(ff.DataError, match=f"{name} is not an .npy file: it is {kind}") as caught:
-        ff.open(path)
+        ff.open_frames(path)
     assert "ff.Raw" not in str(caught.value)
 
 

@@ -50,10 +50,10 @@ def open_atoms(
     ):
         raise TypeError(f'rename must be like {{"REF_energy": "energy"}}, not {rename!r:.200}.')
     with opening(storage_options):
-        return dataset_of(open_all(paths, cache), asked, rename, precision)
+        return _dataset_of(open_all(paths, cache), asked, rename, precision)
 
 
-def dataset_of(
+def _dataset_of(
     files: Sequence[Opened], asked: Sequence[str] | None, rename: Mapping[str, str], precision: str
 ) -> Dataset:
     filled = [opened for opened in files if opened.frames]
@@ -109,7 +109,9 @@ def _columns(
     precision: str,
 ) -> dict[str, list[Column]]:
     """Each field's column in each file."""
-    found: dict[str, list[Stored]] = {field: [] for field in STRUCTURE}
+    # A usual label that no file has can still be asked for by its mask.
+    wanted = [field for field in KNOWN if field in STRUCTURE or f"{field}_mask" in (asked or ())]
+    found: dict[str, list[Stored]] = {field: [] for field in wanted}
     for own in supplied:
         for field, keys in own.items():
             if keys:
@@ -121,6 +123,11 @@ def _columns(
         columns[field] = [column_in(opened, field, keys, targets[field]) for opened, keys in pairs]
         lacked = sum(stored.having for stored in found[field]) < frames
         has_mask = lacked and field not in STRUCTURE and targets[field].axis != ""
+        if has_mask and f"{field}_mask" in targets:
+            raise DataError(
+                f"Some frames lack {field!r}, but its mask would hide the key {field}_mask of "
+                f"{_label(files)}. Give that another name with rename."
+            )
         if has_mask or f"{field}_mask" in {*(asked or ())} - targets.keys():
             columns[f"{field}_mask"] = [mask_in(*pair) for pair in pairs]
     return columns

@@ -53,10 +53,11 @@ def open_entry(folder: Path, name: str) -> Opened:
             column = rows_as_frames(array(line["values"]))
         else:
             column = per_atom[line["values"]]
-        partial_key = line["having"] < manifest["frames"]
-        mask = rows_as_frames(array(line["mask"])) if partial_key else None
-        described = (line[item] for item in ("layout", "follows", "having"))
-        keys.append(Stored(line["key"], column, *described, mask))
+        is_lacked = line["having"] < manifest["frames"]
+        mask = rows_as_frames(array(line["mask"])) if is_lacked else None
+        keys.append(
+            Stored(line["key"], column, line["layout"], line["follows"], line["having"], mask)
+        )
     texts = {
         key: partial(_text, array(files["values"]), array(files["lengths"]))
         for key, files in manifest["texts"].items()

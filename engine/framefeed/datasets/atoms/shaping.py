@@ -57,8 +57,7 @@ def target_of(field: str, found: Sequence[Stored], precision: str) -> Target:
 def column_in(opened: Opened, field: str, found: Sequence[Stored], target: Target) -> Column:
     """Zeros, but in the frames that have one of the keys `found`."""
     columns = [_converted(opened, field, stored, target) for stored in found]
-    # Where a key was stored with a fixed shape, so were the zeros of frames of other sizes.
-    if not found or (target.axis and found[0].layout != "atom" and found[0].mask is not None):
+    if not found or not _has_right_zeros(found[0], target):
         zeros = opened.zeros_for_atoms if target.axis else opened.zeros
         column = zeros(target.shape, target.dtype)
     else:
@@ -66,6 +65,12 @@ def column_in(opened: Opened, field: str, found: Sequence[Stored], target: Targe
     for stored, other in zip(found, columns, strict=True):
         column = _where(stored.present(), other, column)
     return replace(column, axis=target.axis, ragged=target.axis == "")
+
+
+def _has_right_zeros(stored: Stored, target: Target) -> bool:
+    """Whether the frames that lack a key are stored in the shape that the target gives them."""
+    layouts = {ATOM: "atom", "": "other", None: stored.layout}
+    return stored.mask is None or stored.layout == layouts[target.axis]
 
 
 def mask_in(opened: Opened, found: Sequence[Stored]) -> Column:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,8 @@ class Stored(NamedTuple):
     key: str
     column: Column
     """Frames that lack the key hold zeros: none at all, in the layout `other`."""
-    layout: Literal["atom", "frame", "other"]
-    """A row for each atom, a fixed shape, or neither."""
+    layout: str
+    """`atom` with a row for each atom, `frame` with a fixed shape, or `other`."""
     follows: bool
     """Whether every value has a row for each atom. With a fixed shape, that may be chance."""
     having: int

@@ -11,14 +11,13 @@ from framefeed.base.dtypes import Array
 from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.readers.conformers import frames_of, merged, require_structure
 from framefeed.datasets.atoms.table import Table
-from framefeed.formats.hdf5 import reading
+from framefeed.formats.hdf5.files import node_at, reading
 from framefeed.formats.registry import recognised
 from framefeed.read import paths
 
 _SPECIES = ("atomic_numbers", "species")
 _MACE_GROUP = re.compile(r"config_(batch_)?\d+")
-_MOST_DEPTH = 8
-_GROUPS_TO_TRY = 8
+_GROUPS_TO_TRY, _DEPTH_TO_TRY = 8, 3
 _SIDE_FRAMES = ("coordinatesHE", "energiesHE")  # ANI-1 keeps these out of its training set.
 
 _Contents = tuple[dict[str, Any], dict[str, str]]
@@ -36,10 +35,11 @@ class Layout(NamedTuple):
         if not paths.is_file(path) or recognised(path) != "hdf5":
             return False
         with reading(path) as handle:
-            group, _ = next(self._groups(handle, _GROUPS_TO_TRY), ({}, None))
-            shape = getattr(group.get(self.positions), "shape", None) or ()
-            fits = group != handle if self.is_frames else len(shape) == 3 or shape == (0,)
-            return fits and any(key in group for key in _SPECIES)
+            for group, _ in self._groups(handle, sampled=True):
+                shape = getattr(group.get(self.positions), "shape", None) or ()
+                fits = group != handle if self.is_frames else len(shape) == 3 or shape == (0,)
+                return fits and any(key in group for key in _SPECIES)
+        return False
 
     def tables(self, path: str, name: str, threads: int) -> Iterator[Table]:
         return merged(self._tables(path, name))
@@ -57,21 +57,21 @@ class Layout(NamedTuple):
     def _groups(
         self,
         group: Any,
-        most: int | None = None,
+        sampled: bool = False,
         shares: tuple[float, float] = (0, 1),
-        depth: int = 0,
+        above: tuple[Any, ...] = (),
     ) -> Iterator[tuple[Any, tuple[float, float]]]:
         """Those that hold atoms, each with the shares of the file before and after it."""
-        if self.positions in group or (most is None and any(key in group for key in _SPECIES)):
+        if self.positions in group or (not sampled and any(key in group for key in _SPECIES)):
             yield group, shares
-        elif depth < _MOST_DEPTH:
-            keys = list(islice(group, most))
+        elif group not in above and not (sampled and len(above) == _DEPTH_TO_TRY):
+            keys = list(islice(group, _GROUPS_TO_TRY if sampled else None))
             if self.is_frames:
                 keys = sorted(filter(_MACE_GROUP.fullmatch, keys), key=lambda k: (len(k), k))
             bounds = np.linspace(*shares, len(keys) + 1).tolist()
             for key, *own in zip(keys, bounds, bounds[1:], strict=False):
-                if hasattr(child := group.get(key), "keys"):
-                    yield from self._groups(child, most, tuple(own), depth + 1)
+                if hasattr(child := node_at(group, key), "keys"):
+                    yield from self._groups(child, sampled, tuple(own), (*above, group))
 
 
 def _rows(array: Any, start: int, stop: int) -> Array:
@@ -131,7 +131,7 @@ def _frame(group: Any, positions_key: str, name: str) -> _Contents:
             arrays[key] = value[None]
         elif (text := _text(value)) != "None":
             texts[key] = text
-    shapes = (np.shape(arrays.get(key)) for key in (positions_key, _SPECIES[0]))
+    shapes = (np.shape(arrays.get(key, 0)) for key in (positions_key, _SPECIES[0]))
     require_structure(name, *shapes)
     return arrays, texts
 

@@ -1,0 +1,301 @@
+"""MD17, SPICE, ANI, MACE, nvalchemi and DeePMD, against NumPy, h5py and their owners' readers."""
+
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+import framefeed as ff
+from tests.support import assert_same, load, noise, saved, write_system
+
+
+def packed(paths, **options):
+    return load(ff.open_atoms(paths, **options), collate="pack")
+
+
+def rows(*arrays):
+    """Arrays of shape (frames, atoms, ...) as a packed float64 field."""
+    return np.concatenate([np.reshape(a, (-1, *np.shape(a)[2:])) for a in arrays], dtype="f8")
+
+
+def md17(frames=4):
+    arrays = {"R": noise((frames, 3, 3), "f8"), "F": noise((frames, 3, 3), ">f4", 1)}
+    return arrays | {"E": noise((frames, 1), "f8", 2), "z": np.uint8([8, 1, 1]), "name": "water"}
+
+
+def hdf5(path, groups):
+    with h5py.File(path, "w") as file:
+        for name, arrays in groups.items():
+            for key, values in arrays.items():
+                file[f"{name}/{key}"] = values
+    return path
+
+
+def spice():
+    groups = {}
+    for name, frames, atoms in (("a", 2, 3), ("b", 0, 2), ("c", 3, 2)):
+        groups[name] = {
+            "atomic_numbers": np.arange(1, atoms + 1, dtype="i2"),
+            "conformations": noise((frames, atoms, 3)) if frames else np.zeros(0),
+            "dft_total_energy": noise(frames, "f8"),
+            "formation_energy": noise(frames, "f8", 1),
+            "dft_total_gradient": noise((frames, atoms, 3), seed=1),
+            "mayer_indices": noise((frames, atoms, atoms)),
+            "smiles": [f"[{name}]"],
+        }
+    groups["c"]["mbis_charges"] = noise((3, 2, 1))
+    return groups
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_md17_is_read_in_place_unless_it_is_compressed(tmp_path, save):
+    save(tmp_path / "a.npz", **(arrays := md17()))
+    batch = load(ff.open(tmp_path / "a.npz", cache=tmp_path / "cache"), collate="pack")
+    assert_same(batch["positions"], rows(arrays["R"]))
+    assert_same(batch["forces"], rows(arrays["F"]))
+    assert_same(batch["energy"], arrays["E"][:, 0])
+    assert_same(batch["atomic_numbers"], np.tile([8, 1, 1], 4))
+    assert (tmp_path / "cache").exists() == (save is np.savez_compressed)
+    assert list(ff.open(f"{tmp_path}/a.npz#R").fields) == ["frames"]
+
+
+def test_rmd17_keeps_its_old_values_and_masks_nan(tmp_path):
+    old, arrays = noise((4, 3, 3), "f8", 5), md17()
+    arrays["F"][1] = np.nan
+    keys = {"R": "coords", "F": "forces", "E": "energies", "z": "nuclear_charges"}
+    stored = {new: arrays[key] for key, new in keys.items()}
+    np.savez(tmp_path / "a.npz", **stored, old_forces=np.asfortranarray(old), old_indices=range(4))
+    batch = packed(tmp_path / "a.npz")
+    assert_same(batch["forces"], rows(np.nan_to_num(arrays["F"])))
+    assert_same(batch["old_forces"], rows(old))
+    assert_same(batch["energy"], arrays["E"][:, 0])
+    assert batch["forces_mask"].tolist() == [True, False, True, True]
+    assert batch["old_indices"].tolist() == [0, 1, 2, 3]
+
+
+def test_md17_never_unpickles_and_keeps_a_cell(tmp_path):
+    objects = np.array([{}] * 4, object)
+    np.savez(tmp_path / "a.npz", **md17(), notes=objects, lattice=np.diag([1.0, 2, 3]))
+    batch = packed(tmp_path / "a.npz")
+    assert "notes" not in batch and batch["pbc"].all()
+    assert_same(batch["cell"][3], np.diag([1.0, 2, 3]))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"z": [8, 1]}, r"positions of shape \(4, 3, 3\) and species of shape \(2,\)"),
+        ({"z": [8, 1, 200]}, "kind 200, which is not an element"),
+        ({"E": np.zeros(3)}, r"#E has shape \(3,\), but R has 4 frames"),
+        ({"lattice": np.tri(3)}, "could be rows or columns"),
+    ],
+)
+def test_an_md17_file_that_does_not_add_up_is_refused(tmp_path, change, message):
+    np.savez(tmp_path / "a.npz", **md17() | change)
+    with pytest.raises(ff.DataError, match=f"a.npz.*{message}"):
+        ff.open_atoms(tmp_path / "a.npz")
+
+
+def test_spice_gives_the_negated_gradient_as_forces(tmp_path):
+    a, _, c = (groups := spice()).values()
+    dataset = ff.open(hdf5(tmp_path / "spice.hdf5", groups))
+    batch = load(dataset, collate="pack")
+    assert_same(batch["positions"], rows(a["conformations"], c["conformations"]))
+    assert_same(batch["forces"], -rows(a["dft_total_gradient"], c["dft_total_gradient"]))
+    assert_same(batch["energy"], np.append(a["dft_total_energy"], c["dft_total_energy"]))
+    assert batch["mbis_charges_mask"].tolist() == [False] * 2 + [True] * 3
+    assert dataset.metadata("smiles").tolist() == ["[a]"] * 2 + ["[c]"] * 3
+    assert "mayer_indices" not in batch
+
+
+def test_spice_gives_another_energy_and_bond_indices_on_request(tmp_path):
+    path = hdf5(tmp_path / "spice.hdf5", groups := spice())
+    options = {"fields": ["energy", "mayer_indices"], "rename": {"formation_energy": "energy"}}
+    frame = ff.open_atoms(path, **options)[3]
+    assert_same(frame["mayer_indices"], groups["c"]["mayer_indices"][1].astype("f8"))
+    assert frame["energy"] == groups["c"]["formation_energy"][1]
+
+
+def test_ani1_has_nested_groups_and_symbols(tmp_path):
+    molecule = {"coordinates": noise((2, 2, 3)), "energies": [1.0, 2.0], "species": [b"Cl", b"H"]}
+    molecule |= {"smiles": np.array(list("[H]Cl"), "S1"), "coordinatesHE": noise((5, 2, 3))}
+    dataset = ff.open(hdf5(tmp_path / "ani.h5", {"s01/m0": molecule, "s01/m1": molecule}))
+    batch = load(dataset, collate="pack")
+    assert (batch["atomic_numbers"].tolist(), batch["energy"].tolist()) == ([17, 1] * 4, [1, 2] * 2)
+    assert dataset.metadata("group").tolist() == ["s01/m0"] * 2 + ["s01/m1"] * 2
+    assert dataset.metadata("smiles")[0] == "[H]Cl"
+
+
+def test_ani2x_has_species_for_each_frame(tmp_path):
+    group = {
+        "coordinates": noise((2, 2, 3)),
+        "species": [[1, 6], [7, 8]],
+        "forces": noise((2, 2, 3)),
+    }
+    batch = packed(hdf5(tmp_path / "ani.h5", {"002": group}))
+    assert batch["atomic_numbers"].tolist() == [1, 6, 7, 8]
+    assert_same(batch["forces"], rows(group["forces"]))
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "message"),
+    [
+        ("formation_energy", np.zeros(7), "c/formation_energy has 7 rows, but the group has 3"),
+        ("conformations", None, "c needs both conformations and atomic_numbers"),
+        (
+            "atomic_numbers",
+            [1],
+            r"c has positions of shape \(3, 2, 3\) and species of shape \(1,\)",
+        ),
+    ],
+)
+def test_a_group_that_does_not_add_up_is_refused(tmp_path, key, values, message):
+    groups = spice()
+    groups["c"] = {k: v for k, v in (groups["c"] | {key: values}).items() if v is not None}
+    with pytest.raises(ff.DataError, match=f"spice.hdf5#/{message}"):
+        ff.open_atoms(hdf5(tmp_path / "spice.hdf5", groups))
+
+
+def test_a_link_back_adds_no_frames_and_a_broken_link_is_an_error(tmp_path):
+    with h5py.File(path := hdf5(tmp_path / "spice.hdf5", spice()), "a") as file:
+        file["d/back"] = file
+    assert len(ff.open_atoms(path)) == 5
+    with h5py.File(path, "a") as file:
+        file["e"] = h5py.ExternalLink("absent.h5", "/")
+    with pytest.raises(FileNotFoundError, match="absent.h5"):
+        ff.open_atoms(path)
+
+
+def test_a_damaged_container_in_a_directory_is_not_passed_over(tmp_path):
+    np.savez(tmp_path / "a.npz", **md17())
+    (tmp_path / "b.h5").write_bytes(hdf5(tmp_path / "b.h5", spice()).read_bytes()[:3000])
+    with pytest.raises(ff.DataError, match="b.h5 is a truncated"):
+        ff.open_atoms(tmp_path)
+
+
+def test_files_whose_units_are_known_to_differ_are_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", **md17())
+    np.savez(tmp_path / "ev.npz", **md17(), r_unit="Ang", e_unit="eV")
+    write_system(tmp_path / "system", [0], type_map=["H"])
+    assert len(ff.open_atoms([tmp_path / "ev.npz", tmp_path / "system"])) == 7
+    with pytest.raises(
+        ff.DataError, match="a.npz is in Å, kcal/mol, but .*b.h5 is in bohr, hartree"
+    ):
+        ff.open_atoms([tmp_path / "a.npz", hdf5(tmp_path / "b.h5", spice())])
+
+
+def test_mace_frames_come_in_the_order_of_their_numbers(tmp_path):
+    groups = {
+        f"config_batch_0/config_{number}": {
+            "atomic_numbers": [1] * (1 + number % 2),
+            "positions": np.full((1 + number % 2, 3), float(number)),
+            "cell": "None",
+            "config_type": f"t{number}",
+            "properties/energy": float(number),
+            "properties/virials": np.eye(3) if number else "None",
+            "property_weights/energy": 0.5,
+        }
+        for number in range(12)
+    }
+    dataset = ff.open(hdf5(tmp_path / "train.h5", groups))
+    batch = load(dataset, collate="pack")
+    assert batch["energy"].tolist() == list(range(12)) and not batch["cell"].any()
+    assert batch["virial_mask"].tolist() == [False] + [True] * 11
+    assert batch["energy_weight"].tolist() == [0.5] * 12
+    assert dataset.metadata("config_type")[10] == "t10"
+
+
+@pytest.mark.extras
+@pytest.mark.slow
+def test_mace_files_are_read_as_mace_wrote_them(tmp_path):
+    from mace.data.utils import Configuration, save_configurations_as_HDF5
+
+    frames = [
+        Configuration(
+            np.arange(1, n + 1),
+            noise((n, 3), "f8"),
+            {"energy": 1.0 * n, "forces": noise((n, 3), "f8", 1), "stress": None, "head": "a"},
+            {"energy": 1.0},
+            cell=noise((3, 3), "f8"),
+            pbc=(True, False, True),
+        )
+        for n in (3, 2)
+    ]
+    with h5py.File(tmp_path / "train.h5", "w") as file:
+        save_configurations_as_HDF5(frames, 0, file)
+    dataset = ff.open(tmp_path / "train.h5")
+    for ours, theirs in zip(dataset, frames, strict=True):
+        for key in ("atomic_numbers", "positions", "cell", "pbc"):
+            assert_same(ours[key], np.array(getattr(theirs, key)))
+        assert_same(ours["forces"], theirs.properties["forces"])
+    assert "stress" not in dataset.fields and dataset.metadata("head").tolist() == ["a", "a"]
+
+
+@pytest.mark.extras
+@pytest.mark.slow
+def test_nvalchemi_stores_are_read_as_by_nvalchemi_also_after_a_deletion(tmp_path):
+    from nvalchemi.data import AtomicData
+    from nvalchemi.data.datapipes.backends.zarr import AtomicDataZarrReader, AtomicDataZarrWriter
+
+    def graph(n):
+        shapes = {"positions": (n, 3), "forces": (n, 3), "energy": (1, 1), "cell": (1, 3, 3)}
+        values = {key: torch.from_numpy(noise(s, seed=n)) for key, s in shapes.items()}
+        edges = torch.arange(2 * n + 2).reshape(-1, 2) % n
+        pbc = torch.tensor([[True, n > 2, False]])
+        return AtomicData(
+            atomic_numbers=torch.arange(n) + 1, neighbor_list=edges, pbc=pbc, **values
+        )
+
+    writer = AtomicDataZarrWriter(path := tmp_path / "store.zarr")
+    writer.write([graph(n) for n in (2, 5, 3, 4)])
+    assert len(ff.open(path)) == 4
+    writer.delete([1])
+    dataset = ff.open(path, fields=["energy", "forces", "neighbor_list"])
+    reader = AtomicDataZarrReader(path)
+    assert len(dataset) == len(reader) == 3
+    for number, ours in enumerate(dataset):
+        theirs, _ = reader[number]
+        for key in ours.keys() - {"frame_index"}:
+            assert_same(ours[key], theirs[key].to(ours[key].dtype).reshape(ours[key].shape))
+
+
+def test_deepmd_systems_keep_their_order_of_atoms_and_are_read_in_place(tmp_path, target):
+    a = write_system(tmp_path / "d/a", [1, 0, 1], (2, 1), ["O", "H"], energy=1, force=9, virial=9)
+    b = write_system(tmp_path / "d/b", [0, 0], (2,), ["Si"], periodic=False, energy=1)
+    dataset = ff.open_atoms(tmp_path / "d", cache=tmp_path / "cache")
+    batch = load(dataset, collate="pack", **target)
+    assert batch["atomic_numbers"].tolist() == [1, 8, 1] * 3 + [14] * 4
+    assert_same(batch["positions"], np.append(a["coord"], b["coord"]).reshape(-1, 3).astype("f8"))
+    assert_same(batch["forces"], np.append(a["force"], np.zeros(12)).reshape(-1, 3))
+    assert_same(batch["energy"], np.append(a["energy"], b["energy"]).astype("f8"))
+    for ours, theirs in (("cell", "box"), ("virial", "virial")):
+        assert_same(batch[ours], np.append(a[theirs], np.zeros(18)).reshape(5, 3, 3))
+    assert batch["pbc"].T.tolist() == [batch["forces_mask"].tolist()] * 3 == [[1, 1, 1, 0, 0]] * 3
+    assert [part.stop for part in dataset.parts] == [3, 5] and not (tmp_path / "cache").exists()
+    assert "coord" in ff.open(tmp_path / "d").fields
+
+
+def test_deepmd_systems_of_text_and_of_mixed_type(tmp_path, executor):
+    write_system(tmp_path / "mixed", [0, 0], (2,), ["O", "H"])
+    saved(tmp_path / "mixed/set.000/real_atom_types.npy", [[1, 0], [0, -1]])
+    write_system(tmp_path / "text", [0], (1,), ["C"], periodic=False)
+    shutil.rmtree(tmp_path / "text/set.000")
+    (tmp_path / "text/coord.raw").write_text("1 2 3\n")
+    batch = load(ff.open_atoms(tmp_path), collate="pack", **executor)
+    assert batch["atomic_numbers"].tolist() == [1, 8, 8, 0, 6]
+    assert batch["positions"][-1].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("names", "message"), [(None, "no type_map.raw"), (["OW"], "type 'OW'")])
+def test_deepmd_types_must_be_elements(tmp_path, names, message):
+    write_system(tmp_path / "a", [0], type_map=names)
+    with pytest.raises(ff.DataError, match=f"{message}.*use ff.open_deepmd"):
+        ff.open_atoms(tmp_path / "a")
+
+
+@pytest.mark.parametrize("name", ["a.xyz", "a.db", "a.traj"])
+def test_an_array_file_stays_one_whatever_its_name(tmp_path, name):
+    path = saved(tmp_path / "a.npy", noise((2, 3))).rename(tmp_path / name)
+    assert_same(load(ff.open(path))["frames"], noise((2, 3)))
