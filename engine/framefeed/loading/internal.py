@@ -10,6 +10,7 @@ from framefeed.base.progress import progress_bar
 from framefeed.datasets import folder as folders
 from framefeed.datasets import inspection
 from framefeed.datasets.atoms import cache as atom_cache
+from framefeed.datasets.atoms import registry as atom_files
 from framefeed.datasets.columns import columns_of, decoded_column, from_columns, ragged_columns
 from framefeed.datasets.contents import ATOM, is_atomistic
 from framefeed.datasets.deepmd.dataset import dataset_of, wanted_keys
@@ -41,7 +42,8 @@ __all__ = [  # noqa: RUF022
     "ATOM", "Column", "columns_of", "decoded_column", "from_columns", "is_atomistic",
     "ragged_columns",
     # Files as a peer's options name them.
-    "dataset_of", "folders", "is_plain", "key_of", "recognised", "stored_arrays", "systems_at",
+    "File", "atom_files", "dataset_of", "folders", "is_plain", "key_of", "recognised",
+    "stored_arrays", "systems_at",
     # Loading.
     "GatheringFeed", "Moments", "choose_device", "engine_of", "host_batches",
     # What the commands show.

@@ -22,10 +22,16 @@ from nvalchemi.data.level_storage import (
 from tensordict import TensorDict
 
 ATOMS, EDGES, SYSTEM = "atoms", "edges", "system"
+LEVELS = {"atom": ATOMS, "edge": EDGES, "system": SYSTEM}
 NEIGHBOURS = "neighbor_list"
 _KNOWN_RELEASES = ("0.4.",)
 
 Tensors = Mapping[str, torch.Tensor]
+
+
+def offsets_of(level: str) -> str:
+    """The key under which a Feed gives the first rows of a level. No field has a space."""
+    return f"{level} _ptr"
 
 
 class Level(NamedTuple):
@@ -45,11 +51,15 @@ class Form:
     schema: Any
     data_class: type | None = None
     """The subclass of `AtomicData` that single graphs have, if there is one."""
+    cutoff: float | None = None
+    """Of the neighbour list, if it is known. nvalchemi's models shorten a list by it."""
 
     def batch(self, tensors: Tensors) -> Any:
         batch = (_bypassed if self._bypasses else _constructed)(self, tensors)
         if self.data_class is not None and hasattr(batch, "_data_class"):
             batch._data_class = self.data_class
+        if self.cutoff is not None:
+            batch._neighbor_list_cutoff = self.cutoff
         return batch
 
     @cached_property

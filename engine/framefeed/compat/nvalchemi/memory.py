@@ -28,8 +28,8 @@ _STEP_GRAPHS = 1024
 class InMemoryDataset(Graphs):
     """Takes the arguments of nvalchemi's `InMemoryDataset`, and gives equal batches.
 
-    The batch's tensors are copied, unless they are in shared memory. Other
-    `options` are `ff.Feed`'s: `resident=True` keeps the graphs on the GPU.
+    The batch's tensors are copied, unless they are in shared memory. `neighbors` fills in the
+    neighbour list. Other `options` are `ff.Feed`'s: `resident=True` keeps the graphs on the GPU.
     """
 
     _feed_class = GatheringFeed
@@ -43,6 +43,7 @@ class InMemoryDataset(Graphs):
         device: str | torch.device | None = None,
         skip_validation: bool = False,
         batch_transforms: Sequence[Callable[[Any], Any]] | None = None,
+        neighbors: ff.Neighbors | None = None,
         **options: Any,
     ) -> None:
         # nvalchemi reads, validates and transforms, once, so that all three mean what they do
@@ -61,7 +62,8 @@ class InMemoryDataset(Graphs):
         options.setdefault("resident", batch.device.type == "cuda" and str(device) != "cpu")
         schema, data_class = batch.get_level_schema(), getattr(batch, "_data_class", AtomicData)
         subclass = None if data_class is AtomicData else data_class
-        super().__init__(_levels(batch, schema), schema, subclass, device=device, **options)
+        levels = _levels(batch, schema)
+        super().__init__(levels, schema, subclass, neighbors=neighbors, device=device, **options)
         self._group_sizes = np.bincount(to_numpy(batch[_GROUPS])) if _GROUPS in batch else None
 
     @property

@@ -4,8 +4,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from framefeed import Feed
-from framefeed.compat.nvalchemi.batches import ATOMS, EDGES, NEIGHBOURS, Form, Level
+from framefeed import Feed, Neighbors
+from framefeed.compat.nvalchemi.batches import (
+    ATOMS,
+    EDGES,
+    NEIGHBOURS,
+    SYSTEM,
+    Form,
+    Level,
+    offsets_of,
+)
+from framefeed.compat.nvalchemi.edges import found_edges
 from framefeed.loading.internal import Batch, Column, Stats, engine_of, from_columns, selection
 
 
@@ -19,22 +28,35 @@ class Graphs:
         levels: Mapping[str, Mapping[str, Column]],
         schema: Any,
         data_class: type | None = None,
+        hidden: Mapping[str, Column] = {},
+        neighbors: Neighbors | None = None,
         **options: Any,
     ) -> None:
-        """`levels` holds each level's fields. One with no name only gives its level's lengths."""
-        columns: dict[str, Column] = {}
-        collate, form, self._sized = {}, [], {}
-        for level in (name for name in schema.level_names if levels.get(name)):
-            packed = schema.is_segmented_group(level)
-            for name, column in levels[level].items():
-                shift_by = "positions" if (level, name) == (EDGES, NEIGHBOURS) else None
-                key = name or f"{level} rows"
-                columns[key] = replace(column, axis=f"{level} ", shift_by=shift_by)
-                collate[key] = "pack" if packed else "stack"
-                self._sized[level] = columns[key]
-            fields = list(filter(None, levels[level]))
-            form.append(Level(level, fields, f"{level} _ptr" if packed else None))
-        self._form = Form(form, schema, data_class)
+        """`levels` holds each level's fields. One with no name only gives its level's lengths.
+
+        `hidden` columns have a value for each graph, and reach `_batch` but are no fields.
+        """
+        columns = {key: replace(column, axis=None) for key, column in hidden.items()}
+        collate, form, self._sized = dict.fromkeys(hidden, "stack"), [], {}
+        for level in schema.level_names:
+            if level == EDGES and neighbors is not None:
+                found, transforms = found_edges(neighbors, "pbc" in levels.get(SYSTEM, ()))
+                options["batch_transforms"] = [
+                    *(options.get("batch_transforms") or ()),
+                    *transforms,
+                ]
+                form.append(found)
+            elif levels.get(level):
+                packed = schema.is_segmented_group(level)
+                for name, column in levels[level].items():
+                    shift_by = "positions" if (level, name) == (EDGES, NEIGHBOURS) else None
+                    key = name or f"{level} rows"
+                    columns[key] = replace(column, axis=f"{level} ", shift_by=shift_by)
+                    collate[key] = "pack" if packed else "stack"
+                    self._sized[level] = columns[key]
+                fields = list(filter(None, levels[level]))
+                form.append(Level(level, fields, offsets_of(level) if packed else None))
+        self._form = Form(form, schema, data_class, neighbors.cutoff if neighbors else None)
         self._feed = self._feed_class(from_columns(columns, "graphs"), collate=collate, **options)
         self.target_device = engine_of(self._feed).settings.device
         self._field_names = [field for level in form for field in level.fields]
@@ -64,7 +86,7 @@ class Graphs:
         return self._feed.stats
 
     def get_metadata(self, index: int) -> tuple[int, int]:
-        """A graph's numbers of atoms and edges. Nothing is read."""
+        """A graph's numbers of atoms and stored edges. Nothing is read."""
         graph = selection([index], len(self))
         atoms, edges = (
             int(self._sized[level].rows(graph)[0]) if level in self._sized else 0
