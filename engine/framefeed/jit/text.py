@@ -104,7 +104,7 @@ def _trailing_zeros(_: Any, bits: Any) -> Any:
 @compiled_inner
 def eight_bytes(text: Array, at: int) -> Any:
     """As an int64. The compiler makes one load of these."""
-    word = 0
+    word = np.int64(0)
     for n in range(8):
         word |= np.int64(text[np.uint64(at + n)]) << 8 * n
     return word
@@ -136,7 +136,7 @@ def next_line(text: Array, at: int, size: int) -> Any:
 @compiled_inner
 def read_truth(text: Array, at: int) -> Any:
     """1 or 0, or -1 for another word; and where its letters end."""
-    word, end = 0, at
+    word, end = np.int64(0), at
     while text[end] > NINE and end - at < 6:
         word |= np.int64(text[end]) << 8 * (end - at)
         end += 1

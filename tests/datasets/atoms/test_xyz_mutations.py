@@ -45,7 +45,17 @@ def outcome(folder, text, piece_bytes):
         return None
 
 
+def dense_comments(rng):
+    """Lines with as many pairs, numbers and words as their bytes can hold."""
+    letters = [chr(code) for code in range(48, 123)]
+    fullest = [" ".join(letters), "=" + ",".join("1" * 99), "=", "", "=a =b =c", "a=b c=d e=f"]
+    for comment in *fullest, *("".join(rng.choices("ab1= \"'[]\\,", k=12)) for _ in range(40)):
+        yield f"0\n{comment}\n".encode() * rng.choice([1, 30])
+
+
 def try_mutations(folder, seeds):
+    for text in dense_comments(random.Random(0)):
+        assert outcome(folder, text, len(text) + 1) == outcome(folder, text, len(text) // 2), text
     refused = 0
     for seed in seeds:
         rng = random.Random(seed)

@@ -12,7 +12,7 @@ from framefeed.datasets.atoms.table import Table
 
 UNITS = None
 
-_MOST_THREADS = 16  # One thread cuts the pieces, and cannot feed more. Each costs memory.
+_MOST_THREADS = 8  # One thread cuts the pieces, and cannot feed more. Each costs memory.
 
 
 def recognises(path: str) -> bool:

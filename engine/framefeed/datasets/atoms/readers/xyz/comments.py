@@ -58,7 +58,8 @@ def _with_key(pairs: Pairs, among: Array, pattern: str | re.Pattern[str]) -> Arr
     matches[keys[among]] = True
     distinct = map(pairs.words.__getitem__, np.flatnonzero(matches).tolist())
     matches[matches] = list(map(bool, map(re.compile(pattern).fullmatch, distinct)))
-    return matches[keys] & among
+    chosen: Array = among & matches[keys]
+    return chosen
 
 
 def _not_prose(pairs: Pairs) -> Array:

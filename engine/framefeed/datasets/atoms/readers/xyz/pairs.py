@@ -54,11 +54,11 @@ class Pairs(NamedTuple):
 
 def split_comments(piece: Piece) -> Pairs:
     starts = piece.frames["comment"].copy()
-    # No line has more pairs, numbers or words than bytes. Memory that is not reached costs nothing.
-    most = int((piece.frames["atoms"] - starts).sum()) + 1
+    # A pair, a number or a new word takes two bytes at least, with what ends it.
+    most = int((piece.frames["atoms"] - starts).sum()) // 2 + 2
     records, integers, floats = np.empty(most, PAIR), np.empty(most, np.int64), np.empty(most)
     letters = np.empty(2 * most + PADDING, np.uint8)
-    bounds, latest = np.empty(most + 1, np.int32), np.empty(most, np.int32)
+    bounds, latest = np.empty(most + 1, np.int64), np.empty(most, np.int32)
     slots = np.zeros(1 << most.bit_length(), np.int32)
     count, used, unclosed = _split(
         piece.text, starts, records, integers, floats, letters, bounds, slots, latest
@@ -97,7 +97,7 @@ def _copy_quoted(text: Array, at: int, letters: Array, to: int) -> Any:
 
 
 @compiled_inner
-def _copy_word(text: Array, at: int, letters: Array, to: int, is_key: bool) -> Any:
+def _copy_word(text: Array, at: int, letters: Array, to: int, is_key: bool | np.bool_) -> Any:
     """Copy a word without its quotes and escapes, and end it with a newline. Give both ends."""
     end, stop = _copy_quoted(text, at, letters, to)
     if end < 0:
@@ -207,22 +207,23 @@ def _split(
 
     Word `n` starts at `letters[bounds[n]]`, and was last the key of `pairs[latest[n]]`.
     """
-    count = words = numbers = np.int64(0)
+    zero: Any = np.int64(0)  # With a plain 0, each callee would be compiled for that value too.
+    count = words = numbers = zero
     bounds[0] = 0
     for frame in range(len(starts)):
         first, at = count, skip_blanks(text, starts[frame])
         while text[at] != NEWLINE:
-            end, stop = _copy_word(text, at, letters, np.int64(bounds[words]), np.bool_(True))
+            end, stop = _copy_word(text, at, letters, bounds[words], np.bool_(True))
             key, words = _number_word(letters, stop, bounds, slots, words)
             at = skip_blanks(text, end)
             kind, length, value = FLAG, SCALAR, numbers
             if text[at] == _EQUALS:
-                to = np.int64(bounds[words])
+                to = bounds[words]
                 end, stop, nested = _copy_value(text, at + 1, letters, to, at > end)
                 if end < 0:
                     return count, 0, at
                 kind, length = _read_values(letters, to, stop, integers, floats, numbers)
-                if eight_bytes(letters, np.int64(bounds[key])) & 0xFFFFFFFF == _UID:
+                if eight_bytes(letters, bounds[key]) & 0xFFFFFFFF == _UID:
                     kind, length, nested = TEXT, SCALAR, False
                 if kind == TEXT:
                     kind = NESTED if nested else TEXT

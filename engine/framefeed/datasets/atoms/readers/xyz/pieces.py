@@ -136,7 +136,8 @@ def _check_last_number(piece: Piece, size: int) -> None:
 @compiled
 def _find_frames(text: Array, size: int, last: bool, frames: Array) -> Any:
     """Give the number of whole frames, their bytes and lines, and whether what follows is wrong."""
-    found = used = lines = 0
+    zero: Any = np.int64(0)  # With a plain 0, each callee would be compiled for that value too.
+    found = used = lines = zero
     while used < size:
         # Files that were joined have byte order marks in the middle.
         marked = eight_bytes(text, used) & 0xFFFFFF == _BYTE_ORDER_MARK and used + 3 <= size
