@@ -1,14 +1,14 @@
 """Batch transforms: users' functions that run after collation, ahead of the consumer."""
 
-import gc
 import inspect
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import repeat
-from types import FunctionType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -18,22 +18,17 @@ from framefeed.datasets.atoms.neighbors import Neighbors, bound
 from framefeed.devices.cuda import device as hardware
 from framefeed.devices.executor import Batch
 from framefeed.formats.memory import lock_of
+from framefeed.loading.tensors import tensors_in
 from framefeed.order.request import Request
 from framefeed.order.shuffle import key_of
 
 Transform: TypeAlias = Callable[..., Any]
 Identities: TypeAlias = Callable[[Request], Iterable[object]]
 """Gives, for each batch of a chunk, the value that seeds its generator."""
+_Seeded: TypeAlias = tuple[Batch, int]
 
-_SPARSE_PARTS = {
-    torch.sparse_coo: ("_indices", "_values"),
-    **dict.fromkeys(
-        [torch.sparse_csr, torch.sparse_bsr], ("crow_indices", "col_indices", "values")
-    ),
-    **dict.fromkeys(
-        [torch.sparse_csc, torch.sparse_bsc], ("ccol_indices", "row_indices", "values")
-    ),
-}
+_PORTION_BYTES = 8 << 20  # Of results, which may be many times larger than the batches loaded.
+_PORTIONS_AHEAD = 3
 
 
 def checked_transforms(transforms: Iterable[Transform] | None) -> tuple[Transform, ...]:
@@ -47,8 +42,19 @@ def by_indices(request: Request) -> Iterable[object]:
     return (frames.tolist() for frames in np.split(request.frames, request.bounds[1:-1]))
 
 
+class _Done(NamedTuple):
+    """The results of a portion, up to the batch that raised an error, if one did."""
+
+    results: deque[Any]
+    errors: list[Exception]
+
+
 class Transforms:
-    """Runs the functions in turn on each batch. One thread at a time calls a user's."""
+    """Runs the functions in turn on each batch. One thread at a time calls a user's.
+
+    A chunk is sized by what is loaded. So that larger results cannot fill the memory, it is
+    transformed in portions: the first at once, and the others a little ahead of the consumer.
+    """
 
     def __init__(
         self,
@@ -56,64 +62,106 @@ class Transforms:
         device: torch.device,
         count: Callable[[float], None],
         workers: Workers = ALONE,
+        count_wait: Callable[[float], None] = lambda seconds: None,
     ) -> None:
-        """`count` is told the seconds that each chunk took."""
-        self._count = count
+        """`count` is told the seconds that a portion took, and `count_wait` those it was late."""
+        self._count, self._workers, self._count_wait = count, workers, count_wait
         self._device = hardware.Device(device.index) if device.type == "cuda" else None
         self._stream = self._device.new_stream() if self._device else None
-        self._steps = [self._step(function, workers) for function in functions]
+        self._place = self._device.torch_device if self._device else torch.device("cpu")
+        self._steps = [self._step(function) for function in functions]
         self._is_random = any(random for _, _, random in self._steps)
+        self._portion = 1  # In batches, going by the latest result.
 
-    def _step(
-        self, function: Transform, workers: Workers
-    ) -> tuple[Transform, AbstractContextManager[Any], bool]:
+    def _step(self, function: Transform) -> tuple[Transform, AbstractContextManager[Any], bool]:
         """What to call, the lock to hold meanwhile, and whether it takes a generator."""
         if type(function) is Neighbors:
             gpu = (self._device, self._stream) if self._device and self._stream else None
-            return bound(function, workers, gpu), nullcontext(), False
+            return bound(function, self._workers, gpu), nullcontext(), False
         owner = getattr(function, "__self__", function)
         return function, lock_of(owner), _takes_generator(function)
 
     def apply(
         self, batches: Iterator[Batch], identities: Callable[[], Iterable[object]], stream: Any
     ) -> Iterator[Any]:
-        """Transform a chunk's batches now. An error is raised when its batch is asked for."""
+        """Transform a chunk's batches. An error is raised when its batch is asked for."""
         seeds = map(_seed, identities()) if self._is_random else repeat(0)
-        if self._device is None or self._stream is None:
-            return self._hand_over(*self._results(batches, seeds), stream)
-        with self._device.using(self._stream):
-            results, error = self._results(batches, seeds)
-            self._device.wait(self._stream)
-        return self._hand_over(results, error, stream)
+        with self._on_stream():  # The batches are guarded for the stream that takes them.
+            waiting = list(zip(batches, seeds, strict=False))
+        first = self._run(_take(waiting, len(waiting) if self._workers is ALONE else self._portion))
+        return self._hand_over(first, waiting, stream, os.getpid())
 
-    def _results(
-        self, batches: Iterator[Batch], seeds: Iterator[int]
-    ) -> tuple[deque[Any], list[Exception]]:
-        results, errors, began = deque[Any](), [], time.perf_counter()
-        place = self._device.torch_device if self._device else "cpu"
+    def _on_stream(self) -> AbstractContextManager[None]:
+        return self._device.using(self._stream) if self._device and self._stream else nullcontext()
+
+    def _run(self, portion: list[_Seeded]) -> _Done:
+        with self._on_stream():
+            done = self._results(portion)
+            if self._device and self._stream:
+                self._device.wait(self._stream)
+        if done.results:
+            nbytes = sum(tensor.nbytes for tensor in tensors_in(done.results[-1], self._place))
+            self._portion = max(1, _PORTION_BYTES // max(nbytes, 1))
+        return done
+
+    def _results(self, portion: list[_Seeded]) -> _Done:
+        done, began, place = _Done(deque(), []), time.perf_counter(), self._place
         try:
-            for batch, seed in zip(batches, seeds, strict=False):
+            for batch, seed in portion:
                 generator = torch.Generator(place).manual_seed(seed) if self._is_random else None
                 for function, lock, random in self._steps:
                     with lock:
                         batch = function(batch, generator=generator) if random else function(batch)
-                results.append(batch)
+                done.results.append(batch)
         except Exception as error:
-            errors.append(error)
+            done.errors.append(error)
         self._count(time.perf_counter() - began)
-        return results, errors
+        return done
 
     def _hand_over(
-        self, results: deque[Any], errors: list[Exception], stream: Any
+        self, done: _Done, waiting: list[_Seeded], stream: Any, pid: int
     ) -> Iterator[Any]:
-        while results:
-            if self._device is not None:
-                tensors = _tensors_in(results[0], self._device.torch_device)
-                for user in {self._device.current_stream(), stream} - {None}:
-                    self._device.record_stream(tensors, user)
-            yield results.popleft()
-        if errors:
-            raise errors.pop()
+        ahead: deque[tuple[list[_Seeded], Future[_Done] | None]] = deque()
+        try:
+            while True:
+                while waiting and not done.errors and len(ahead) < _PORTIONS_AHEAD:
+                    portion = _take(waiting, self._portion)
+                    is_ours = pid == os.getpid()  # A forked child has none of the threads.
+                    future = self._workers.submit(self._run, portion) if is_ours else None
+                    ahead.append((portion, future))
+                while done.results:
+                    if self._device is not None:
+                        self._guard(self._device, done.results[0], stream)
+                    yield done.results.popleft()
+                if done.errors:
+                    raise done.errors.pop()
+                if not ahead:
+                    return
+                portion, future = ahead.popleft()
+                done = self._await(portion, future if pid == os.getpid() else None)
+        finally:
+            for _, future in ahead:
+                if future is not None and pid == os.getpid():
+                    future.cancel()
+
+    def _await(self, portion: list[_Seeded], future: "Future[_Done] | None") -> _Done:
+        began = time.perf_counter()
+        try:
+            return self._run(portion) if future is None else future.result()
+        except CancelledError:
+            raise RuntimeError("This object has been closed.") from None
+        finally:
+            self._count_wait(time.perf_counter() - began)
+
+    def _guard(self, device: hardware.Device, result: object, stream: Any) -> None:
+        tensors = tensors_in(result, self._place)
+        for user in {device.current_stream(), stream} - {None}:
+            device.record_stream(tensors, user)
+
+
+def _take(waiting: list[_Seeded], count: int) -> list[_Seeded]:
+    taken, waiting[:count] = waiting[:count], []
+    return taken
 
 
 def _takes_generator(function: Transform) -> bool:
@@ -124,20 +172,3 @@ def _takes_generator(function: Transform) -> bool:
 
 def _seed(identity: object) -> int:
     return int(key_of("transform", identity)[0])
-
-
-def _tensors_in(result: object, device: torch.device) -> list[torch.Tensor]:
-    """The tensors on `device` that any kind of object holds."""
-    tensors, seen, pending = [], {}, [result]
-    while pending:
-        thing = pending.pop()
-        if id(thing) in seen or isinstance(thing, type | ModuleType | FunctionType):
-            continue
-        seen[id(thing)] = thing  # Held, so that no other object gets its id.
-        if not isinstance(thing, torch.Tensor):
-            pending += gc.get_referents(thing)
-        elif thing.layout in _SPARSE_PARTS:  # These have no `record_stream` of their own.
-            pending += [getattr(thing, part)() for part in _SPARSE_PARTS[thing.layout]]
-        elif thing.device == device:
-            tensors.append(thing)
-    return tensors

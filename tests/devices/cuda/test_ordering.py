@@ -253,7 +253,7 @@ ORDERINGS = [
     (
         "loading.transforms",
         "Transforms",
-        "self._device.record_stream(tensors, user)",
+        "device.record_stream(tensors, user)",
         "pass",
         transformed,
     ),
