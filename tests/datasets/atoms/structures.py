@@ -105,3 +105,36 @@ def frames(draw, dtype):
 batches = st.sampled_from(["float64", "float32"]).flatmap(
     lambda dtype: st.tuples(st.lists(frames(dtype), min_size=1, max_size=3), st.just(dtype))
 )
+
+
+def write_extxyz(path, frames):
+    """Frames of H, C and O with made-up labels. Periodic ones have stress, and one a weight."""
+    rng, lines = np.random.default_rng(0), []
+    for number, (positions, cell, pbc) in enumerate(frames):
+        stress = rng.normal(0, 0.01, (3, 3))
+        values = {"Lattice": cell, "stress": stress + stress.T} if any(pbc) else {}
+        values |= {"pbc": np.array(["FT"[bool(flag)] for flag in pbc])}
+        comment = [f'{key}="{" ".join(map(str, np.ravel(v)))}"' for key, v in values.items()]
+        comment += [
+            f"energy={rng.normal(-3 * len(positions))}",
+            *["config_weight=2.5"] * (number == 1),
+        ]
+        lines += [
+            str(len(positions)),
+            " ".join([*comment, "Properties=species:S:1:pos:R:3:forces:R:3"]),
+        ]
+        for position in positions:
+            numbers = [*position, *rng.normal(size=3)]
+            lines.append(" ".join([rng.choice(["H", "C", "O"]), *map(str, numbers)]))
+    path.write_text("\n".join(lines) + "\n")
+    return path
+
+
+MIXED = [
+    crystal(9, 4.5),
+    Frame(crystal(5, 3, 1).positions),
+    crystal(2, 3, 2)._replace(cell=np.array([[3.0, 0, 0], [2, 2.5, 0], [1, -1, 3]])),
+    Frame(np.zeros((1, 3))),
+    crystal(12, 5, 3)._replace(pbc=(1, 0, 1)),
+]
+"""A crystal, a molecule, a thin skewed cell, one atom and a slab."""

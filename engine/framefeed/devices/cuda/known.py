@@ -57,8 +57,8 @@ def crystal() -> Crystal:
     atoms, cutoff, most = 70, 3.0, 12
     cell = np.array([[7.0, 0, 0], [6, 9, 0], [1, 2, 8]])
     positions = np.random.default_rng(0).random((atoms, 3)) @ cell
-    tried = np.indices((atoms, atoms, 3, 3, 3)).reshape(5, atoms, -1).transpose(1, 2, 0)
-    tried = tried - [0, 0, 1, 1, 1]
+    numbered = np.indices((atoms, atoms, 3, 3, 3)).reshape(5, atoms, -1).transpose(1, 2, 0)
+    tried = numbered - np.array([0, 0, 1, 1, 1])
     vectors = positions[tried[..., 1]] - positions[:, None] + tried[..., 2:] @ cell
     lengths = np.linalg.norm(vectors, axis=2)
     nearest = np.arange(atoms)[:, None], np.sort(lengths.argsort()[:, 1 : most + 1])

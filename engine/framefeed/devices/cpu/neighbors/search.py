@@ -48,14 +48,14 @@ def _slot(table: Array, bins: Records, frame: int, x: int, y: int, z: int) -> in
     mixed = np.uint64(x * 0x2545F4914F6CDD1D + y * 0x5851F42D4C957F2D + z * 0x14057B7EF767814F)
     mixed = (mixed ^ mixed >> np.uint64(29)) + np.uint64(frame)
     mixed = mixed * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
-    slot = np.int64(mixed * np.uint64(len(table)) >> np.uint64(32))
+    slot: Any = np.int64(mixed * np.uint64(len(table)) >> np.uint64(32))
     while table[slot] >= 0:
         there = bins[table[slot]]
         place = there.place
         if there.frame == frame and place[0] == x and place[1] == y and place[2] == z:
             break
         slot = slot + 1 if slot + 1 < len(table) else 0
-    return slot  # type: ignore[return-value]
+    return int(slot)
 
 
 @compiled_inner
