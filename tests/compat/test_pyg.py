@@ -1,0 +1,58 @@
+"""Batches for PyG, against those that PyG collates."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+
+import framefeed as ff
+from tests.datasets.atoms.structures import MIXED, write_extxyz
+from tests.support import assert_same, load, write_system
+
+
+def graph_of(dataset, indices, *transforms, device="cpu"):
+    from framefeed.compat.pyg import to_pyg
+
+    options = {"collate": "pack", "device": device, "batch_transforms": [*transforms, to_pyg]}
+    with ff.Feed(dataset, **options) as feed:
+        return feed.load_batches([indices])[0]
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_batch_equals_pygs_own_and_comes_apart_into_its_frames(tmp_path, device):
+    from torch_geometric.data import Batch, Data
+    from torch_geometric.nn import global_add_pool
+
+    dataset, order = ff.open_atoms(write_extxyz(tmp_path / "x.xyz", MIXED)), [4, 3, 0, 2, 1]
+    neighbors, graphs = ff.Neighbors(4, max_neighbors=6), []
+    for index in order:
+        one = load(dataset, [index], collate="pack", batch_transforms=[neighbors], device=device)
+        steps = -one["unit_shifts"].double()
+        edges = {"edge_index": one["edge_index"].flip(0), "shifts": steps @ one["cell"][0]}
+        labels = {key: one[key] for key in ("forces", "energy", "cell", "stress", "stress_mask")}
+        graphs.append(Data(pos=one["positions"], z=one["atomic_numbers"], **edges, **labels))
+    graph, theirs = graph_of(dataset, order, neighbors, device=device), Batch.from_data_list(graphs)
+    assert isinstance(graph, Batch) and graph.num_graphs == 5 and graph.validate()
+    for found, expected in [(graph, theirs), *zip(graph.to_data_list(), graphs, strict=True)]:
+        for key, tensor in expected:
+            torch.testing.assert_close(found[key].cpu(), tensor)
+    assert graph[1].frame_index.tolist() == [3]
+    assert_same(global_add_pool(graph.z, graph.batch), global_add_pool(theirs.z, theirs.batch))
+
+
+@pytest.mark.extras
+def test_deepmd_frames_need_no_list(tmp_path):
+    arrays = write_system(tmp_path / "s", [0, 1, 1], force=9)
+    graph = graph_of(ff.open_deepmd(tmp_path / "s", dtype=torch.float32), [2, 0, 1])
+    assert_same(graph[0].pos, arrays["coord"][2].reshape(3, 3))
+    assert_same(graph[1].force, arrays["force"][0].reshape(3, 3))
+    assert graph.edge_index is None
+
+
+def test_without_pyg_the_import_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_geometric", None)
+    monkeypatch.delitem(sys.modules, "framefeed.compat.pyg", raising=False)
+    with pytest.raises(ImportError, match="pip install torch-geometric"):
+        importlib.import_module("framefeed.compat.pyg")
