@@ -71,7 +71,9 @@ def test_counted_edges_bound_each_batch():
     connected = sum(len(set(rows[:, 0])) for rows in lists)
     assert connected < sizes.sum() and stats.mean_neighbors == sum(map(len, lists)) / connected
     options = {"collate": "pack", "device": "cpu", "batch_transforms": [ff.Neighbors(3)]}
-    loader = ff.Loader(dataset.with_fields({"edges": stats.edges}), ff.Budget(400, "edges"), **options)
+    loader = ff.Loader(
+        dataset.with_fields({"edges": stats.edges}), ff.Budget(400, "edges"), **options
+    )
     totals = [batch["edge_index"].shape[1] for batch in loader]
     assert 200 < max(totals) <= 400 and sum(totals) == stats.edges.sum()
 
