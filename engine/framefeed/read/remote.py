@@ -15,13 +15,13 @@ from framefeed.read.errands import Errands
 from framefeed.read.extents import Reads, gaps_between, merge_extents
 from framefeed.read.node_cache import PAGE, NodeCache, Piece
 
-IN_FLIGHT = 64
+_IN_FLIGHT = 64
 _NEAR_BYTES = 64 << 10
 """A request costs more than this many bytes that nobody wants."""
 _UNWANTED_SHARE = 1 / 32
 _SPARE_BYTES = 16 << 20
 _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 20, 8 << 20
-_PIECES = 16  # One connection to a bucket is far slower than the machine's network.
+_PIECES = 12  # One connection to a bucket is far slower than the machine's network.
 _BYTES = np.dtype(np.uint8)
 
 
@@ -35,7 +35,7 @@ class Remote:
     def __init__(
         self, cache: NodeCache | None = None, spare_bytes: int = _SPARE_BYTES, keep: int = 0
     ) -> None:
-        self.cache, self.errands = cache, Errands(IN_FLIGHT)
+        self.cache, self.errands = cache, Errands(_IN_FLIGHT)
         self._spare_bytes, self._buffers = min(spare_bytes, _SPARE_BYTES), Pool(keep)
         self.requests = self.fetched_bytes = 0
         self._counting = threading.Lock()
@@ -48,7 +48,9 @@ class Remote:
         reads = self._merged(extents)
         memory, address = self._buffers.take(reads.nbytes, _BYTES)
         pieces = list(_pieces(files, reads, memory.data))
-        self.errands.run(partial(file.store.read, file, [(at, into)]) for file, at, into in pieces)
+        self.errands.run(
+            [partial(file.store.read, file, [(at, into)]) for file, at, into in pieces]
+        )
         with self._counting:
             self.requests += len(pieces)
             self.fetched_bytes += reads.nbytes
@@ -74,12 +76,12 @@ class Remote:
 
 def _pieces(files: Sequence[Any], reads: Reads, memory: memoryview) -> Iterator[Piece]:
     """A piece for each request. Large reads are cut into equal ones, at whole pages."""
-    most = min(max(reads.nbytes // _PIECES, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
+    least = min(max(reads.nbytes // _PIECES, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
     placed = zip(reads.extents.tolist(), reads.places.tolist(), strict=True)
     for (source, offset, nbytes), place in placed:
         file = files[source]
         nbytes = min(nbytes, file.size - offset)  # The last page is short.
-        count = -(-nbytes // most)
+        count = max(nbytes // least, 1)
         edges = [nbytes * number // count & -PAGE for number in range(count)]
         for start, stop in pairwise([*edges, nbytes]):
             yield Piece(file, offset + start, memory[place + start : place + stop])

@@ -1,0 +1,216 @@
+"""36 KB frames from an S3 server on loopback that adds 30 ms to each request; batches of 32.
+
+The server is the tests' own, and shares the cores with its clients. The obstore loops only fetch,
+and drop the bytes; the faster of 32 and 64 threads counts, and for large ranges the best of 16 and
+32 threads and of 2.4 and 9.4 MB. Connections are already open, but framefeed has a new Loader for
+each epoch. LitData reads its own converted copy, with an empty cache, in the best of these
+settings: chunks of 8 or 64 MB, with no workers or one for each core. Everything runs in a network
+namespace that has nothing but loopback.
+"""
+
+import itertools
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import framefeed as ff
+from bench.harness import CORES, Result, Rival, drained, main, race, same
+from tests.servers import BUCKET, KEY, SECRET, cloud_variables
+from tests.servers.faulty import Server
+
+FRAMES, SHAPE, BATCH, DELAY, ROUNDS = 8192, (96, 96), 32, 0.03, 3
+FRAME_BYTES, HEADER_BYTES = 96 * 96 * 4, 128
+BLOCKS, RANKS = ff.Blocks(64, 8), 4
+LABEL = "36 KB frames from a bucket"
+ISOLATION = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "LITDATA_DISABLE_VERSION_CHECK": "1",
+    "NO_PROXY": "127.0.0.1",
+}
+
+
+def _values():
+    return torch.from_numpy(np.random.default_rng(0).random((FRAMES, *SHAPE), np.float32))
+
+
+def _epoch(dataset, shuffle, **options):
+    with ff.Loader(dataset, BATCH, shuffle=shuffle, device="cpu", **options) as loader:
+        yield from loader
+
+
+def _checked(batches, values):
+    """The frames' numbers."""
+    numbers = []
+    for batch in batches:
+        same(batch["frames"], values[batch["frame_index"]])
+        numbers += batch["frame_index"].tolist()
+    return numbers
+
+
+def _bare_loops(server, values, firsts, frames_each, thread_counts):
+    """Contenders that fetch `frames_each` frames from each of `firsts`, and drop them."""
+    from obstore.store import S3Store
+
+    store = S3Store(BUCKET, config=server.options, client_options={"allow_http": True})
+
+    def get(first):
+        start = HEADER_BYTES + first * FRAME_BYTES
+        return store.get(
+            "a.npy", options={"range": (start, start + frames_each * FRAME_BYTES)}
+        ).bytes()
+
+    def loop(pool):
+        return sum(pool.map(lambda first: len(get(first)), firsts)) // FRAME_BYTES
+
+    assert bytes(get(firsts[0])) == values[firsts[0] :][:frames_each].numpy().tobytes()
+    return {
+        ("obstore", frames_each, count): partial(loop, ThreadPoolExecutor(count))
+        for count in thread_counts
+    }
+
+
+def _best(times, name):
+    return min(time for key, time in times.items() if key[0] == name)
+
+
+def shuffled(server, dataset, values):
+    epoch = partial(_epoch, dataset, True, rank=0, world_size=2)
+    order = _checked(epoch(), values)
+    contenders = _bare_loops(server, values, order, 1, (32, 64))
+    times = race({("ours",): drained(epoch, len(order)), **contenders}, ROUNDS)
+    label, bare = f"{LABEL}, fully shuffled", _best(times, "obstore")
+    yield Result(label, "obstore, the same ranges", times["ours",], bare, 0.9, rival=Rival.FLOOR)
+
+
+def _convert(folder, megabytes):
+    from litdata.streaming import Cache
+
+    cache = Cache(str(folder), chunk_bytes=megabytes << 20)
+    for number, frame in enumerate(_values()):
+        cache[number] = {"frames": frame, "frame_index": number}
+    cache.done()
+    cache.merge()
+
+
+def _litdata_epoch(address, endpoint, workers, cache, check=False):
+    import litdata
+
+    # It has no option for a server without TLS, and would otherwise lose its faster client.
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+    keys = {"endpoint_url": endpoint, "aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
+    options = {"storage_options": keys, "shuffle": True, "max_pre_download": 8, "batch_decode": 0}
+    dataset = litdata.StreamingDataset(address, tempfile.mkdtemp(dir=cache), **options)
+    forked = {"multiprocessing_context": "fork"} if workers else {}
+    loader = litdata.StreamingDataLoader(dataset, batch_size=BATCH, num_workers=workers, **forked)
+    if check:
+        assert sorted(_checked(loader, _values())) == list(range(FRAMES))
+    return drained(lambda: () if check else loader, FRAMES)()
+
+
+def _litdata(server, cache, stack):
+    """A process for each number of workers: one that has used obstore cannot fork."""
+    contenders, context = {}, multiprocessing.get_context("spawn")
+    for workers in (0, CORES):
+        process = stack.enter_context(ProcessPoolExecutor(1, context))
+        for megabytes in (8, 64):
+            if not (copy := server.folder / f"litdata{megabytes}").exists():
+                copy.mkdir()
+                process.submit(_convert, copy, megabytes).result()
+            epoch = partial(_litdata_epoch, server.s3(copy.name), server.endpoint, workers, cache)
+            contenders["litdata", workers, megabytes] = partial(_in_process, process, epoch)
+    process.submit(epoch, check=True).result()
+    return contenders
+
+
+def _in_process(process, work):
+    return process.submit(work).result()
+
+
+def _emptied(folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+
+
+def in_blocks(server, dataset, values, cache):
+    epoch = partial(_epoch, dataset, BLOCKS)
+    assert sorted(_checked(epoch(), values)) == list(range(FRAMES))
+    contenders = {("ours",): drained(epoch, FRAMES)}
+    for size in (64, 256):
+        contenders |= _bare_loops(server, values, range(0, FRAMES, size), size, (16, 32))
+    _emptied(cache)
+    with ExitStack() as stack:
+        contenders |= _litdata(server, cache, stack)
+        times = race(contenders, ROUNDS, before=partial(_emptied, cache))
+    result = partial(Result, f"{LABEL}, Blocks(64, 8)", ours=times["ours",])
+    yield result(
+        "obstore, large ranges", theirs=_best(times, "obstore"), target=0.8, rival=Rival.FLOOR
+    )
+    yield result("LitData, first epoch", theirs=_best(times, "litdata"), target=1, rival=Rival.PEER)
+
+
+def per_rank(server, dataset, values):
+    shuffle = ff.Blocks(BLOCKS.size, BLOCKS.window, per_rank=True)
+    server.requests()
+    epochs = (_epoch(dataset, shuffle, rank=rank, world_size=RANKS) for rank in range(RANKS))
+    assert sorted(_checked(itertools.chain(*epochs), values)) == list(range(FRAMES))
+    fetched = sum(request.nbytes for request in server.requests())
+    label = f"Bytes fetched by {RANKS} ranks with per_rank"
+    yield Result(label, "the data", fetched / 1e6, FRAMES * FRAME_BYTES / 1e6, 1 / 1.1, "MB")
+
+
+def cached(server, dataset, values, cache):
+    _emptied(cache)
+    _checked(_epoch(dataset, BLOCKS, cache=cache), values)
+    datasets = {"cache": dataset, "local": ff.open_frames(server.folder / "a.npy")}
+    loaders = {
+        name: ff.Loader(data, BATCH, shuffle=True, device="cpu", cache=cache)
+        for name, data in datasets.items()
+    }
+    server.requests()
+    _checked(loaders["cache"], values)
+
+    def restart():
+        for loader in loaders.values():
+            loader.set_epoch(0)  # Or else the local one would begin its epoch outside the timing.
+
+    contenders = {name: drained(loader.__iter__, FRAMES) for name, loader in loaders.items()}
+    times = race(contenders, before=restart)
+    assert not server.requests()
+    label = f"{LABEL}, shuffled, from the node's cache with no request"
+    yield Result(label, "a warm local file", times["cache"], times["local"], 0.5)
+
+
+def run(folder):
+    warnings.filterwarnings("ignore", "This shuffle's requests")
+    with Server(folder / "served", delay=DELAY) as server:
+        np.save(server.folder / "a.npy", (values := _values()).numpy())
+        dataset = ff.open_frames(server.s3("a.npy"), storage_options=server.options)
+        yield from shuffled(server, dataset, values)
+        yield from in_blocks(server, dataset, values, folder / "cache")
+        yield from per_rank(server, dataset, values)
+        yield from cached(server, dataset, values, folder / "cache")
+
+
+def _isolate():
+    """Start again with only loopback, and none of the user's keys, unless that has been done."""
+    has_routes = len(Path("/proc/net/route").read_text().splitlines()) > 1
+    if has_routes or not ISOLATION.items() <= os.environ.items():
+        unwanted = *cloud_variables(), *(n for n in os.environ if n.startswith("LIGHTNING_"))
+        environment = {n: v for n, v in os.environ.items() if n not in unwanted} | ISOLATION
+        inside = 'ip link set lo up && exec "$@"', "-", sys.executable, "-m", "bench.buckets"
+        os.execvpe("unshare", ["unshare", "-rn", "sh", "-c", *inside, *sys.argv[1:]], environment)
+
+
+if __name__ == "__main__":
+    _isolate()
+    main(run)
