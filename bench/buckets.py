@@ -3,9 +3,9 @@
 The server is the tests' own, and shares the cores with its clients. The obstore loops only fetch,
 and drop the bytes; the faster of 32 and 64 threads counts, and for large ranges the best of 16 and
 32 threads and of 2.4 and 9.4 MB. Connections are already open, but framefeed has a new Loader for
-each epoch. LitData reads its own converted copy, with an empty cache, in the best of these
-settings: chunks of 8 or 64 MB, with no workers or one for each core. Everything runs in a network
-namespace that has nothing but loopback.
+each epoch. LitData reads its own converted copy, with an empty cache, and with no workers or one
+for each core, whichever is faster. Its chunks are 8 MB, which did better than the usual 64.
+Everything runs in a network namespace that has nothing but loopback.
 """
 
 import itertools
@@ -92,17 +92,17 @@ def shuffled(server, dataset, values):
     yield Result(label, "obstore, the same ranges", times["ours",], bare, 0.9, rival=Rival.FLOOR)
 
 
-def _convert(folder, megabytes):
+def _convert(folder):
     from litdata.streaming import Cache
 
-    cache = Cache(str(folder), chunk_bytes=megabytes << 20)
+    cache = Cache(str(folder), chunk_bytes=8 << 20)
     for number, frame in enumerate(_values()):
         cache[number] = {"frames": frame, "frame_index": number}
     cache.done()
     cache.merge()
 
 
-def _litdata_epoch(address, endpoint, workers, cache, check=False):
+def _litdata_epoch(address, endpoint, cache, workers, check=False):
     import litdata
 
     # It has no option for a server without TLS, and would otherwise lose its faster client.
@@ -114,26 +114,23 @@ def _litdata_epoch(address, endpoint, workers, cache, check=False):
     loader = litdata.StreamingDataLoader(dataset, batch_size=BATCH, num_workers=workers, **forked)
     if check:
         assert sorted(_checked(loader, _values())) == list(range(FRAMES))
-    return drained(lambda: () if check else loader, FRAMES)()
+        return FRAMES
+    return drained(lambda: loader, FRAMES)()
 
 
 def _litdata(server, cache, stack):
     """A process for each number of workers: one that has used obstore cannot fork."""
-    contenders, context = {}, multiprocessing.get_context("spawn")
-    for workers in (0, CORES):
-        process = stack.enter_context(ProcessPoolExecutor(1, context))
-        for megabytes in (8, 64):
-            if not (copy := server.folder / f"litdata{megabytes}").exists():
-                copy.mkdir()
-                process.submit(_convert, copy, megabytes).result()
-            epoch = partial(_litdata_epoch, server.s3(copy.name), server.endpoint, workers, cache)
-            contenders["litdata", workers, megabytes] = partial(_in_process, process, epoch)
-    process.submit(epoch, check=True).result()
-    return contenders
+    context = multiprocessing.get_context("spawn")
+    processes = {n: stack.enter_context(ProcessPoolExecutor(1, context)) for n in (0, CORES)}
+    (copy := server.folder / "litdata").mkdir()
+    processes[0].submit(_convert, copy).result()
+    epoch = partial(_litdata_epoch, server.s3(copy.name), server.endpoint, cache)
+    processes[0].submit(epoch, 0, check=True).result()
+    return {("litdata", n): partial(_in_process, processes[n], epoch, n) for n in processes}
 
 
-def _in_process(process, work):
-    return process.submit(work).result()
+def _in_process(process, *work):
+    return process.submit(*work).result()
 
 
 def _emptied(folder):

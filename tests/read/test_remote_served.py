@@ -45,15 +45,16 @@ def test_a_replaced_object_is_never_mixed_with_its_cached_part(server, tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["stall", "stall in body", None])
-def test_a_process_exits_cleanly_with_requests_in_flight(server, name, fault):
+def test_a_process_exits_cleanly_with_requests_in_flight(server, fault):
     """With no fault, replies arrive while Python shuts down."""
+    saved(server.folder / "a.npy", VALUES)
     done = run_python(
         f"""
         import sys, time, framefeed as ff
         from tests.servers.faulty import Server
 
         server = Server(sys.argv[1], delay=0.03)  # It ends with this process.
-        dataset = ff.open_frames(server.http({name!r})).subset(slice(0, None, 20))
+        dataset = ff.open_frames(server.http("a.npy")).subset(slice(0, None, 20))
         closed, left = (ff.Feed(dataset, device="cpu") for _ in range(2))
         closed.load_batches([[0]])
         server.fail({fault!r})
@@ -69,3 +70,32 @@ def test_a_process_exits_cleanly_with_requests_in_flight(server, name, fault):
         timeout=100,  # Retries of a stall would go on for longer.
     )
     assert (done.stdout.split(), done.stderr) == (["closed"], "")
+
+
+@pytest.mark.slow
+def test_ctrl_c_while_blocks_are_listed_ends_the_process(server):
+    write(server.folder / "a.h5", noise((4096, 200)), chunks=(1, 200), compression="gzip")
+    done = run_python(
+        """
+        import os, signal, sys, threading, time, framefeed as ff
+        from tests.servers.faulty import Server
+
+        def press():
+            while not server.requests():
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        server = Server(sys.argv[1])
+        dataset = ff.open_frames(server.http("a.h5"))
+        server.fail("stall")
+        server.requests()
+        threading.Thread(target=press).start()
+        try:
+            dataset[5]
+        except KeyboardInterrupt:
+            print("stopped")
+        """,
+        server.folder,
+        timeout=60,
+    )
+    assert done.stdout.split() == ["stopped"]
