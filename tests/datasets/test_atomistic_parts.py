@@ -62,6 +62,14 @@ def test_a_label_that_a_member_lacks_is_zero_and_masked(tmp_path):
     assert batch["atom_ptr"].tolist() == [0, 1, 3, 4, 6, 8]
 
 
+def test_statistics_leave_out_the_frames_that_lack_a_label(tmp_path):
+    some = opened(tmp_path / "some.xyz", ["energy=-4", "", "energy=-2"])
+    dataset = ff.concat([some, opened(tmp_path / "forces.xyz", ["", ""], forces=True)])
+    energy, forces = (ff.statistics(dataset, label) for label in ("energy", "forces"))
+    assert (energy.mean, energy.std, energy.max) == (-3, 1, -2)
+    assert (forces.mean.tolist(), forces.min) == ([1, 2, 3], 1)
+
+
 def test_fields_and_texts_add_no_memory_to_a_split_of_joined_files(tmp_path):
     part = opened(tmp_path / "a.xyz", ["energy=1 config_type=a method=b"] * 20_000, forces=True)
     ff.concat([part, part]).split([0.5, 0.5])

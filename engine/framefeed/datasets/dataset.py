@@ -233,7 +233,8 @@ class Dataset:
 
 def _beside_atoms(column: Column) -> Column:
     """An attached field is a value of the whole frame, unless it has lengths of its own."""
-    return replace(column, axis="" if column.ragged or column.shape[:1] == (None,) else None)
+    only_length_varies = column.shape[:1] == (None,) and None not in column.shape[1:]
+    return replace(column, axis="" if column.ragged or only_length_varies else None)
 
 
 def contents(dataset: Dataset | Subset[Any]) -> Contents:

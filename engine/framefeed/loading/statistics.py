@@ -10,7 +10,7 @@ import torch
 from framefeed.base.dtypes import NARROW_FLOATS, Array, Shape
 from framefeed.base.errors import DataError
 from framefeed.base.progress import progress_bar
-from framefeed.datasets.contents import Contents
+from framefeed.datasets.contents import Contents, is_atomistic
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.devices.executor import Batch
 from framefeed.jit.compiling import compiled
@@ -42,7 +42,8 @@ def statistics(dataset: Dataset, field: str, *, progress: bool | None = None) ->
     Absent labels and virtual atoms are left out. Where the first axis varies, the mean and
     deviation are over all rows. By default a progress bar is shown on terminals and notebooks.
     """
-    column = contents(dataset).column(field)
+    data = contents(dataset)
+    column = data.column(field)
     rows = column.shape[:1] == (None,)
     shape = tuple(side for side in column.shape[rows:] if side is not None)
     if len(shape) + rows != len(column.shape):
@@ -50,7 +51,7 @@ def statistics(dataset: Dataset, field: str, *, progress: bool | None = None) ->
             f"Field {field!r} has no mean frame, because its shape varies: {column.shape}."
         )
     moments = Moments(shape)
-    marked = list(markers(contents(dataset), field))
+    marked = [*markers(data, field), *_label_mask(data, field)]
     columns = [column, *(c for c, _ in marked)] if marked else [without_empty_runs(column)]
     for batch in _batches(columns, f"Statistics of {field}", progress):
         values, present = _values(batch), _present(batch, [gap for _, gap in marked])
@@ -63,6 +64,14 @@ def statistics(dataset: Dataset, field: str, *, progress: bool | None = None) ->
     if not moments.count:
         raise DataError(f"Field {field!r} has no values, so it has no statistics.")
     return moments.result()
+
+
+def _label_mask(data: Contents, field: str) -> list[tuple[Column, int]]:
+    """As `markers`, for a label that `open_atoms` found in only some frames."""
+    mask = data.columns.get(f"{field}_mask")
+    if mask is None or (mask.dtype, mask.shapes) != ("bool", ((),)):
+        return []
+    return [(mask, 0)] if is_atomistic(data.columns) else []
 
 
 def _present(batch: Batch, gaps: list[int]) -> Array | None:

@@ -182,8 +182,8 @@ class Epoch:
             passes, positions = np.divmod(positions, pools.sizes[pool])
             keys = subkeys(keys, passes)
             if limits is not None:
-                limits = given_before(limits, pool, *among) - passes * pools.sizes[pool]
-                limits = limits.clip(0, pools.sizes[pool])
+                drawn, size = given_before(limits, pool, *among), pools.sizes[pool]
+                limits = np.clip(drawn - passes * size, 0, size, out=drawn)
         if isinstance(order.shuffle, Blocks):
             positions = permute_blocks(
                 positions, pools.sizes[pool], subkeys(keys, pool), order.shuffle, limits
