@@ -106,3 +106,15 @@ def test_mistakes_are_errors(root):
     for path in (root / "nowhere", root / "s000"):
         with pytest.raises(FileNotFoundError):
             NpyFolderDataset(path)
+
+
+def test_a_folder_in_a_bucket_gives_its_files_values(server):
+    arrays = {name: np.arange(6.0).reshape(-1, len(name)) for name in ("a", "bb", "ccc")}
+    for name, array in arrays.items():
+        (server.folder / "set" / name).mkdir(parents=True)
+        np.save(server.folder / "set" / name / "x.npy", array)
+    dataset = NpyFolderDataset(server.s3("set/"), storage_options=server.options)
+    assert dataset.sample_dirs == [server.s3(f"set/{name}") for name in arrays]
+    for item, (name, array) in zip(dataset.__getitems__(range(3)), arrays.items(), strict=True):
+        assert item["key"] == name
+        np.testing.assert_array_equal(item["x"], array)

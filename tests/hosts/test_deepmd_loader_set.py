@@ -22,7 +22,7 @@ def entrypoints(monkeypatch):
     from deepmd.pt.train import training
 
     for owner, name in (
-        (module, "DpLoaderSet"),
+        *((module, name) for name in ("DpLoaderSet", "is_lmdb", "process_systems", "get_data")),
         (training, "LmdbBatchDataLoader"),
         (training, "get_sampler_from_params"),
     ):
@@ -149,6 +149,21 @@ def test_a_modifier_is_left_to_deepmd(entrypoints, tmp_path):
     with pytest.warns(UserWarning, match="data modifiers, so DeePMD's own loader is used"):
         data = entrypoints.DpLoaderSet([str(tmp_path / "a")], 1, TYPE_MAP, modifier=modifier)
     assert isinstance(data, DpLoaderSet) and data.systems[0].modifier is modifier
+
+
+def test_what_cannot_work_on_a_bucket_is_refused_with_the_fix(entrypoints, monkeypatch):
+    """Each is refused before any request."""
+    address = "http://127.0.0.1:1/data.h5"
+    monkeypatch.setattr("deepmd.pt.utils.env.NUM_WORKERS", 2)
+    for call, fix in (
+        (lambda: entrypoints.process_systems(["here", address]), "NUM_WORKERS=0"),
+        (lambda: entrypoints.process_systems(address, patterns=["*"]), "pattern in the address"),
+        (lambda: entrypoints.get_data({"systems": address}, 0, [], None), "--skip-neighbor-stat"),
+        (lambda: entrypoints.is_lmdb(f"{address}.lmdb"), "Copy it"),
+        (lambda: entrypoints.DpLoaderSet([address], 1, TYPE_MAP, modifier=object()), "modifier"),
+    ):
+        with pytest.raises(ff.DataError, match=f"{address}.* is not on a disk.*{fix}"):
+            call()
 
 
 def test_other_backends_and_versions_get_a_warning(entrypoints, monkeypatch):

@@ -102,6 +102,17 @@ def test_the_curve_is_deepmds_on_a_real_lmdb(tmp_path, real_data):
     assert_same_training(tmp_path, config, "--skip-neighbor-stat")
 
 
+def test_the_curve_from_a_bucket_is_deepmds_from_a_disk(tmp_path, server, monkeypatch):
+    data = write_molecules(server.folder / "data")
+    for key, value in server.options.items():
+        monkeypatch.setenv(f"AWS_{key.upper()}", value)
+    local = config_for(sorted(str(system) for system in data.iterdir()), steps=8)
+    _, theirs = train(tmp_path / "theirs", STOCK, local, "--skip-neighbor-stat")
+    remote = config_for(server.s3("data"), steps=8)
+    _, ours = train(tmp_path / "ours", OURS, remote, "--skip-neighbor-stat")
+    assert ours == theirs
+
+
 def test_atom_prefactors_train(tmp_path):
     config = config_for(str(write_molecules(tmp_path / "data", atom_pref=1)), steps=3)
     config["loss"] |= {"start_pref_pf": 1, "limit_pref_pf": 1}

@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from framefeed.loading.internal import folders, from_columns
+from framefeed.loading.internal import folders, from_columns, paths
 
 __all__ = ["NpyFolderDataset"]
 
@@ -19,18 +19,29 @@ class NpyFolderDataset(torch.utils.data.Dataset[dict[str, Any]]):
     """Items of `key`, the directory's name, and one CPU tensor for each of the sample's files.
 
     A tensor has its file's type and shape, and a value that the sample lacks is left out. `keys`
-    defaults to the first sample's values. `mmap` is accepted, and changes nothing.
+    defaults to the first sample's values. `mmap` is accepted, and changes nothing. For a bucket
+    address, `root` and `sample_dirs` are strings, and a DataLoader's workers must not be forked.
     """
 
     def __init__(
-        self, root: str | os.PathLike[str], keys: Sequence[str] | None = None, mmap: bool = True
+        self,
+        root: str | os.PathLike[str],
+        keys: Sequence[str] | None = None,
+        mmap: bool = True,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.root, self.mmap = Path(root), mmap
-        folder = str(self.root.expanduser().absolute())
+        self.mmap = mmap
+        with paths.opening(storage_options):
+            name = paths.name_of(root)
+            self.root = Path(root) if paths.is_local(name) else name.rstrip("/")
+            self._open(paths.absolute(name).rstrip("/") or "/", keys)
+
+    def _open(self, folder: str, keys: Sequence[str] | None) -> None:
         self._names = names = folders.sample_names(folder)
         if not names:
             raise FileNotFoundError(
-                f"{root} has no directories, but one for each sample was expected."
+                f"{self.root} has no directories, but one for each sample was expected."
             )
         if keys is None:
             folders.require_keys(folder, names, None)
@@ -56,8 +67,9 @@ class NpyFolderDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self._dataset = from_columns(columns, folder)
 
     @property
-    def sample_dirs(self) -> list[Path]:
-        return [self.root / name for name in self._names]
+    def sample_dirs(self) -> list[Path | str]:
+        root = self.root
+        return [root / name if isinstance(root, Path) else f"{root}/{name}" for name in self._names]
 
     def __len__(self) -> int:
         return len(self._names)

@@ -42,8 +42,8 @@ __all__ = [  # noqa: RUF022
     "ATOM", "Column", "columns_of", "decoded_column", "from_columns", "is_atomistic",
     "ragged_columns",
     # Files as a peer's options name them.
-    "File", "atom_files", "dataset_of", "folders", "is_plain", "key_of", "recognised",
-    "stored_arrays", "systems_at",
+    "File", "atom_files", "dataset_of", "folders", "is_plain", "key_of",
+    "recognised", "stored_arrays", "systems_at",
     # Loading.
     "GatheringFeed", "Moments", "choose_device", "engine_of", "host_batches",
     # What the commands show.
@@ -56,9 +56,12 @@ def engine_of(owner: Feed | Loader) -> Engine:
     return owner._engine
 
 
-def systems_at(addresses: Sequence[str], requests: Sequence[str | Label]) -> list[System]:
-    """The DeePMD systems at these very addresses, with the arrays that the requests need."""
-    return find_systems(addresses, wanted_keys(requests).__contains__, nested=False)
+def systems_at(
+    addresses: Sequence[str], requests: Sequence[str | Label], nested: bool = False
+) -> list[System]:
+    """The DeePMD systems at these very addresses, or below them too, with the arrays that the
+    requests need."""
+    return find_systems(addresses, wanted_keys(requests).__contains__, nested=nested)
 
 
 def is_plain(array: StoredArray) -> bool:

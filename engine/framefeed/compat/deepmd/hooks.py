@@ -8,7 +8,7 @@ from deepmd.pt.train import training
 from deepmd.pt.utils import dataloader
 from deepmd.utils.data_system import process_sys_probs
 
-from framefeed.compat.deepmd import _warn
+from framefeed.compat.deepmd import _warn, buckets
 from framefeed.compat.deepmd.loader_set import LoaderSet
 
 
@@ -18,6 +18,7 @@ class _Chooser:
     def __new__(cls, *arguments: Any, modifier: Any = None, **options: Any) -> Any:
         if modifier is None:
             return LoaderSet(*arguments, **options)
+        buckets.refuse(arguments[0], "DeePMD's loader is needed for a modifier", "Copy it to one")
         _warn("framefeed does not apply data modifiers")
         return dataloader.DpLoaderSet(*arguments, modifier=modifier, **options)
 
@@ -30,6 +31,7 @@ def install() -> None:
             params = {**params, "sys_probs": _probabilities(data, params["sys_probs"])}
         return stock_sampler(data, params)
 
+    buckets.install()
     entrypoints.DpLoaderSet = _Chooser
     training.get_sampler_from_params = sampler
     if hasattr(training, "LmdbBatchDataLoader"):  # Releases before 3.2 read no LMDB.
