@@ -18,6 +18,7 @@ from framefeed.jit.text import REAL, SPACE, WHOLE, ZERO, eight_bytes, packed, re
 _QUOTE, _COMMA, _OPEN, _CLOSE = b'",[]'
 _KEY_START, _KEY_END = packed(b'"__ndarr'), packed(b'rray__":')
 _FLOATS, _INTEGERS = packed(b'float64"'), packed(b'"int64",')
+_LONGEST_HEAD = 128
 
 
 @compiled
@@ -68,29 +69,44 @@ def _read_items(text: Array, at: int, whole: bool, floats: Array, count: int) ->
             return at + 1 if text[at] == _CLOSE else -1, count
 
 
-@compiled
-def lift_arrays(text: Array, size: int, numbers: Array, ends: Ints) -> tuple[int, int]:
-    """Move the items of float64 and int64 arrays to `numbers`, and leave 0 in place of each list.
+@compiled_inner
+def _read_array(text: Array, at: int, size: int, numbers: Array, count: int) -> Any:
+    """Append the array that follows its key at `at`. Gives where its items start, its end and the
+    new count. The end is -1 for an array of another type, or in another spelling."""
+    limit = min(size, at + _LONGEST_HEAD)
+    name = _next(text, at, limit, _QUOTE)
+    items, whole = _next(text, name, limit, _OPEN), eight_bytes(text, name) == _INTEGERS
+    if items == limit or not (whole or eight_bytes(text, name + 1) == _FLOATS):
+        return items, -1, count
+    end, total = _read_items(text, items, whole, numbers, count)
+    return items, end + 1 if end >= 0 and text[end] == _CLOSE else -1, total
 
-    Gives the new size of the text, and how many arrays' `ends` in `numbers` were noted. The text
-    is followed by 32 zeros. `numbers` has room for `size // 2`, and `ends` for `size // 16`.
+
+@compiled
+def lift_arrays(
+    text: Array, size: int, heads: Array, numbers: Array, ends: Ints
+) -> tuple[int, int, int]:
+    """Take float64 and int64 arrays out of the text, and leave `{"__ndarray__":0}` for each.
+
+    The text before an array's items goes to `heads`, with a zero after it. The items go to
+    `numbers`, and `ends` notes where they end. Gives the sizes of the text, `heads` and `ends`.
+    The text is followed by 32 zeros. The others have room for `size`, a half and a 16th of it.
     """
-    at = kept = count = arrays = 0
-    items, whole = -1, False
+    at = kept = noted = count = arrays = 0
+    key_end = -1
     while at < size:
         byte = text[at]
-        if at == items:
-            end, total = _read_items(text, at, whole, numbers, count)
+        if at == key_end:
+            items, end, total = _read_array(text, at, size, numbers, count)
             if end >= 0:
+                for letter in range(at, items + 1):
+                    heads[noted] = text[letter] if letter < items else 0
+                    noted += 1
                 ends[arrays] = count = total
                 arrays += 1
                 at, byte = end - 1, ZERO
         elif byte == _QUOTE and eight_bytes(text, at) == _KEY_START:
-            if eight_bytes(text, at + 6) == _KEY_END:
-                name = _next(text, at + 14, size, _QUOTE)
-                whole = eight_bytes(text, name) == _INTEGERS
-                if whole or eight_bytes(text, name + 1) == _FLOATS:
-                    items = _next(text, name, size, _OPEN)
+            key_end = at + 14 if eight_bytes(text, at + 6) == _KEY_END else -1
         text[kept] = byte
         at, kept = at + 1, kept + 1
-    return kept, arrays
+    return kept, noted, arrays

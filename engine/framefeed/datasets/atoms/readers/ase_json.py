@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,18 @@ PER_ATOM = frozenset(
 )
 
 
-def decoder(array: Callable[[list[int], str, Any], Packed]) -> Callable[[str], Any]:
-    """A function that decodes JSON text, and calls `array` with the three items of each array."""
+def decoder(
+    array: Callable[[list[int], str, Any], Packed], lifted: Iterator[Packed] | None = None
+) -> Callable[[str], Any]:
+    """A function that decodes JSON text, and calls `array` with the three items of each array.
+
+    `lifted` gives the arrays that were taken out of the text.
+    """
 
     def restored(value: dict[str, Any]) -> Any:
         if "__ndarray__" in value:
-            return array(*value["__ndarray__"])
+            items = value["__ndarray__"]
+            return (items == 0 and lifted and next(lifted, None)) or array(*items)
         if "__complex__" in value:
             return complex(*value["__complex__"])
         return value.get("__datetime__", value)

@@ -1,16 +1,17 @@
 """ASE's and fairchem's .aselmdb: an LMDB file with one compressed JSON text for each frame."""
 
+import json
 import os
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from framefeed.base.dtypes import Array
+from framefeed.base.dtypes import Array, Shape
 from framefeed.datasets.atoms.readers.ase_json import PER_ATOM, decode, decoder, listed_array
 from framefeed.datasets.atoms.readers.lmdb_tree import Tree
 from framefeed.datasets.atoms.readers.ranges import Ranges
@@ -23,9 +24,17 @@ from framefeed.jit.json_arrays import inflate_rows, lift_arrays
 UNITS: str | None = None  # As in ASE's other databases, the labels may be anyone's.
 
 _BOOKKEEPING = ("unique_id", "ctime", "mtime", "user", "calculator", "calculator_parameters")
-_SHARE_ROWS = 128
+_SHARE_ROWS = 256
 _USUAL_GROWTH = 8  # Rows inflate to about two and a half times their size.
 _PADDING = 32
+
+
+class _Share(NamedTuple):
+    rows: int
+    text: str
+    """A JSON list of them."""
+    arrays: list[Packed]
+    """Those that were taken out of it."""
 
 
 def recognises(path: str) -> bool:
@@ -45,18 +54,20 @@ def tables(path: str, name: str, threads: int) -> Iterator[Table]:
             return (row := tree[b"%d" % number]), 2 * len(row)
 
         kept = (number for number in ids if number not in deleted)
-        yield from gathered(name, "row", kept, total, read, partial(_table, pool))
+        yield from gathered(name, "row", kept, total, read, _table, partial(_start, pool))
 
 
 def _decoded(stored: bytes) -> Any:
     return decode(zlib.decompress(stored).decode())
 
 
-def _table(pool: ThreadPoolExecutor, stored: list[bytes]) -> Table:
-    shares = [stored[start : start + _SHARE_ROWS] for start in range(0, len(stored), _SHARE_ROWS)]
-    rows = [row for share in pool.map(_lifted, shares) for row in _rows(*share)]
-    if len(rows) != len(stored):
-        raise ValueError("it is not one JSON value")
+def _start(pool: ThreadPoolExecutor, stored: list[bytes]) -> Iterator[_Share]:
+    starts = range(0, len(stored), _SHARE_ROWS)
+    return pool.map(_lifted, (stored[start : start + _SHARE_ROWS] for start in starts))
+
+
+def _table(shares: Iterator[_Share]) -> Table:
+    rows = [row for share in shares for row in _rows(share)]
     found = by_key(enumerate(rows))
     for key in _BOOKKEEPING:
         found.pop(key, None)
@@ -64,16 +75,26 @@ def _table(pool: ThreadPoolExecutor, stored: list[bytes]) -> Table:
     return table_of(len(rows), found, PER_ATOM)
 
 
-def _lifted(stored: list[bytes]) -> tuple[str, list[bytes]]:
-    """The rows as a JSON list, and the bytes of the arrays that were taken out of it. Little of
-    this needs the GIL."""
+def _lifted(stored: list[bytes]) -> _Share:
+    """Little of this needs the GIL."""
     text = _inflated(stored)
     size = len(text) - _PADDING
-    numbers, ends = np.empty(size // 2), np.empty(size // 16, np.int64)
-    size, arrays = lift_arrays(text, size, numbers, ends)
-    bounds = [0, *(ends[:arrays] * 8).tolist()]
-    whole = numbers[: bounds[-1] // 8].tobytes()
-    return f"[{text[: size - 1].tobytes().decode()}]", [whole[a:b] for a, b in pairwise(bounds)]
+    heads, numbers = np.empty(size, np.uint8), np.empty(size // 2)
+    ends = np.zeros(size // 16 + 1, np.int64)
+    size, noted, arrays = lift_arrays(text, size, heads, numbers, ends[1:])
+    forms = map(_form, heads[:noted].tobytes().split(b"\0")[:-1])
+    whole, bounds = numbers[: ends[arrays]].tobytes(), pairwise((8 * ends[: arrays + 1]).tolist())
+    return _Share(
+        len(stored),
+        f"[{text[: size - 1].tobytes().decode()}]",
+        [(*form, whole[start:stop]) for form, (start, stop) in zip(forms, bounds, strict=True)],
+    )
+
+
+@lru_cache(4096)
+def _form(head: bytes) -> tuple[str, Shape]:
+    shape, dtype, _ = json.loads(head + b"0]")
+    return dtype, tuple(shape)
 
 
 def _inflated(stored: list[bytes]) -> Array:
@@ -89,15 +110,9 @@ def _inflated(stored: list[bytes]) -> Array:
     return text[: size + _PADDING]
 
 
-def _rows(text: str, arrays: list[bytes]) -> list[dict[str, Any]]:
-    lifted = iter(arrays)
-
-    def array(shape: list[int], dtype: str, items: Any) -> Packed:
-        if items == 0:
-            return dtype, tuple(shape), next(lifted, b"")
-        return listed_array(shape, dtype, items)
-
-    rows: list[dict[str, Any]] = decoder(array)(text)
-    if next(lifted, None) is not None:
-        raise ValueError("an array is not closed as ASE closes them")
+def _rows(share: _Share) -> list[dict[str, Any]]:
+    lifted = iter(share.arrays)
+    rows: list[dict[str, Any]] = decoder(listed_array, lifted)(share.text)
+    if len(rows) != share.rows or next(lifted, None):
+        raise ValueError("it is not one JSON object, as ASE writes them")
     return rows

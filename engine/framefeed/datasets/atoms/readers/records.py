@@ -4,14 +4,15 @@ import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from itertools import chain, pairwise
+from typing import Any, TypeVar
 
 from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.table import Table
 
 _Record = TypeVar("_Record")
 
-_TABLE_FRAMES = 2048
+_TABLE_FRAMES = 1024
 _TABLE_BYTES = 8 << 20
 # What parsing raises when bytes are missing, or when a value is not of the type that was expected.
 _DAMAGE = (
@@ -36,20 +37,23 @@ def gathered(
     numbers: Iterable[int],
     total: int,
     read: Callable[[int], tuple[_Record, int]],
-    convert: Callable[[list[_Record]], Table],
+    convert: Callable[[Any], Table],
+    start: Callable[[list[_Record]], Any] = list,
 ) -> Iterator[Table]:
     """Tables of the records with these `total` numbers. Messages call one `noun number`.
 
-    `read` gives a record and its size in bytes, and `convert` takes neighbouring records.
+    `read` gives a record and its size in bytes, and `convert` makes a table of neighbouring
+    records. They pass through `start` one table earlier, which may hand work to threads.
     """
-    done = 0
-    for piece in _pieces(name, noun, numbers, read):
+    done, pieces = 0, _pieces(name, noun, numbers, read)
+    started = ((piece, start(list(piece.values()))) for piece in pieces)
+    for (piece, records), _ in pairwise(chain(started, [({}, None)])):
         try:
-            table = convert(list(piece.values()))
+            table = convert(records)
         except _DAMAGE:
             for number, record in piece.items():
                 with blaming(name, f"{noun} {number}"):
-                    convert([record])
+                    convert(start([record]))
             with blaming(name, f"{noun}s {min(piece)} to {max(piece)}"):
                 raise
         done += len(piece)
