@@ -235,7 +235,7 @@ def test_mace_files_are_read_as_mace_wrote_them(tmp_path):
 
 @pytest.mark.extras
 @pytest.mark.slow
-def test_nvalchemi_stores_are_read_as_by_nvalchemi_also_after_a_deletion(tmp_path):
+def test_nvalchemi_stores_are_read_as_by_nvalchemi_also_after_a_deletion(server):
     from nvalchemi.data import AtomicData
     from nvalchemi.data.datapipes.backends.zarr import AtomicDataZarrReader, AtomicDataZarrWriter
 
@@ -248,11 +248,13 @@ def test_nvalchemi_stores_are_read_as_by_nvalchemi_also_after_a_deletion(tmp_pat
             atomic_numbers=torch.arange(n) + 1, neighbor_list=edges, pbc=pbc, **values
         )
 
-    writer = AtomicDataZarrWriter(path := tmp_path / "store.zarr")
+    writer = AtomicDataZarrWriter(path := server.folder / "store.zarr")
     writer.write([graph(n) for n in (2, 5, 3, 4)])
     assert len(ff.open(path)) == 4
     writer.delete([1])
     dataset = ff.open(path, fields=["energy", "forces", "neighbor_list"])
+    remote = packed(server.s3("store.zarr"), storage_options=server.options, fields=["forces"])
+    assert_same(remote["forces"], load(dataset, collate="pack")["forces"])
     reader = AtomicDataZarrReader(path)
     assert len(dataset) == len(reader) == 3
     for number, ours in enumerate(dataset):
@@ -263,7 +265,7 @@ def test_nvalchemi_stores_are_read_as_by_nvalchemi_also_after_a_deletion(tmp_pat
 
 def test_deepmd_systems_keep_their_order_of_atoms_and_are_read_in_place(tmp_path, target):
     a = write_system(tmp_path / "d/a", [1, 0, 1], (2, 1), ["O", "H"], energy=1, force=9, virial=9)
-    b = write_system(tmp_path / "d/b", [0, 0], (2,), ["Si"], periodic=False, energy=1)
+    b = write_system(tmp_path / "d/b", [0, 0], (2,), ["SI"], periodic=False, energy=1)
     dataset = ff.open_atoms(tmp_path / "d", cache=tmp_path / "cache")
     batch = load(dataset, collate="pack", **target)
     assert batch["atomic_numbers"].tolist() == [1, 8, 1] * 3 + [14] * 4
@@ -288,6 +290,14 @@ def test_deepmd_systems_of_text_and_of_mixed_type(tmp_path, executor):
     assert batch["positions"][-1].tolist() == [1, 2, 3]
 
 
+def test_a_deepmd_label_of_varying_shape_is_empty_where_a_system_lacks_it(tmp_path):
+    hessian = write_system(tmp_path / "a", [0], (1,), ["H"], hessian=9)["hessian"]
+    write_system(tmp_path / "b", [0, 0], (1,), ["H"])
+    batch = packed(tmp_path, fields=["hessian"])
+    assert_same(batch["hessian"], hessian[0].astype("f8"))
+    assert batch["hessian_ptr"].tolist() == [0, 9, 9]
+
+
 @pytest.mark.parametrize(("names", "message"), [(None, "no type_map.raw"), (["OW"], "type 'OW'")])
 def test_deepmd_types_must_be_elements(tmp_path, names, message):
     write_system(tmp_path / "a", [0], type_map=names)
@@ -299,3 +309,12 @@ def test_deepmd_types_must_be_elements(tmp_path, names, message):
 def test_an_array_file_stays_one_whatever_its_name(tmp_path, name):
     path = saved(tmp_path / "a.npy", noise((2, 3))).rename(tmp_path / name)
     assert_same(load(ff.open(path))["frames"], noise((2, 3)))
+
+
+def test_containers_are_read_from_a_bucket(server):
+    np.savez(server.folder / "a.npz", **md17())
+    hdf5(server.folder / "b.h5", spice())
+    write_system(server.folder / "c", [0], type_map=["H"], energy=1)
+    for name in ("a.npz", "b.h5", "c"):
+        remote = packed(server.s3(name), storage_options=server.options)
+        torch.testing.assert_close(remote, packed(server.folder / name), rtol=0, atol=0)

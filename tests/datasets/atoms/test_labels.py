@@ -214,6 +214,8 @@ def test_a_directory_and_a_glob_give_their_files_in_sorted_order(written, tmp_pa
         "notes.txt": 5,
     }.items():
         written(frame(1, f"energy={energy}"), name=name)
+    written(name="b.xyz-lock")
+    assert len(ff.open_atoms(tmp_path / "b.*")) == 1
     assert load(ff.open(tmp_path))["energy"].tolist() == [1, 2, 3]
     assert load(ff.open(tmp_path / "*xyz", fields=["energy"]))["energy"].tolist() == [1, 2]
     assert load(ff.open_atoms(tmp_path / "notes.txt"))["energy"].tolist() == [5]

@@ -5,6 +5,7 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+import torch
 
 import framefeed as ff
 from tests.support import assert_same, load
@@ -65,3 +66,11 @@ def test_md17_equals_numpy(real_data):
     assert_same(batch["forces"], arrays["F"])
     assert_same(batch["energy"], arrays["E"][:, 0])
     assert (batch["atomic_numbers"].numpy() == arrays["z"]).all()
+
+
+@pytest.mark.parametrize("name", ["water_training.lmdb", "alexandria.aselmdb", "HeAlO.traj"])
+def test_record_formats_are_read_from_a_bucket(real_data, server, name):
+    path = real_data / "atoms" / name
+    (shutil.copytree if path.is_dir() else shutil.copy)(path, server.folder / name)
+    remote = load(ff.open(server.s3(name), storage_options=server.options), collate="pack")
+    torch.testing.assert_close(remote, load(ff.open(path), collate="pack"), rtol=0, atol=0)

@@ -1,12 +1,11 @@
 """The parse cache. An entry is derived from one source, appears whole, and may vanish."""
 
 import errno
-import hashlib
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -17,79 +16,45 @@ from framefeed.base.cache import cache_folder
 from framefeed.base.machine import default_threads
 from framefeed.base.progress import progress_bar
 from framefeed.datasets.atoms.entry import open_entry, read_manifest, write_manifest
+from framefeed.datasets.atoms.origin import Origin
 from framefeed.datasets.atoms.spool import Spool
 from framefeed.datasets.atoms.stored import Opened
 from framefeed.datasets.atoms.table import Reader
 from framefeed.read import paths
-from framefeed.read.mounts import makes_up_inodes
-from framefeed.read.stores import LOCAL, File, absolute
+from framefeed.read.stores import absolute
 
 VERSION = 1
 """Raise it with any change to what an entry holds, or to what a reader makes of a file."""
 _ATTEMPTS = 3
-_SAMPLE_BYTES = 4096
 _LEAST_BYTES_FOR_A_BAR = 4 << 20
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
-_OURS = re.compile(r"(.*-[0-9a-f]{32})(\.lock|\.[0-9a-f]{32}\.partial)?")
+_OURS = re.compile(r"(.*-[0-9a-f]{32})(\.[0-9a-f]{32}\.partial)?")
 
 Folder = str | os.PathLike[str] | None
-
-
-class Origin(NamedTuple):
-    """What an entry is derived from."""
-
-    path: str
-    format: str
-    files: Sequence[File]
-    """Those whose content decides the frames."""
-
-    @classmethod
-    def at(cls, path: str, format: str) -> "Origin":
-        if paths.is_folder(path):
-            below = (f"{folder}/{name}" for folder, _, names in paths.walk(path) for name in names)
-            # Reading an LMDB changes its lock file.
-            names = sorted(name for name in below if not name.endswith("/lock.mdb"))
-        else:
-            log = f"{os.path.realpath(path)}-wal"  # What SQLite has yet to move into the file.
-            names = [path, log] if os.path.isfile(log) and os.path.getsize(log) else [path]
-        return cls(path, format, list(map(File.at, names)))
 
 
 def folder_of(cache: Folder) -> Path:
     return cache_folder("atoms", cache).absolute()
 
 
-def entry_name(origin: Origin) -> str:
-    """It changes with the source's place, size, time and inode, and its first and last bytes.
-
-    Those bytes tell a rewrite within one tick of the file system's clock.
-    """
-    digest = hashlib.blake2b(f"{VERSION} {origin.format}".encode(), digest_size=16)
-    first = origin.files[0]
-    is_local = first.store is LOCAL
-    without_inodes = is_local and makes_up_inodes(first.name)
-    for name, size, version, _ in origin.files:
-        place = os.path.realpath(name) if is_local else name
-        digest.update(ascii((place, size, version[0] if without_inodes else version)).encode())
-    if is_local:
-        for offset in (0, max(first.size - _SAMPLE_BYTES, 0)):
-            digest.update(first.read(offset, _SAMPLE_BYTES))
+def _entry_name(origin: Origin) -> str:
     stem = os.path.basename(os.path.realpath(origin.path))
-    return f"{re.sub(r'[^A-Za-z0-9_.]+', '_', stem)[-60:]}-{digest.hexdigest()}"
+    return f"{re.sub(r'[^A-Za-z0-9_.]+', '_', stem)[-60:]}-{origin.identity(VERSION)}"
 
 
 def cached(origin: Origin, reader: Reader, cache: Folder) -> Opened:
     """Open the origin's entry. If there is no sound one, one process builds it and others wait."""
-    entry = folder_of(cache) / entry_name(origin)
-    for attempts_left in reversed(range(_ATTEMPTS)):
+    entry = folder_of(cache) / _entry_name(origin)
+    attempts_left = _ATTEMPTS
+    while True:
         try:
             return _opened(entry, origin) or _built(entry, origin, reader)
         except OSError as error:
-            _confirm(origin)
+            origin.confirm()
+            attempts_left -= 1
             vanished = isinstance(error, FileNotFoundError) or error.errno == errno.ENOTEMPTY
             if not (vanished and attempts_left):
                 raise _explained(error, entry, origin) from None
-    raise AssertionError
 
 
 def _opened(entry: Path, origin: Origin) -> Opened | None:
@@ -117,7 +82,7 @@ def _built(entry: Path, origin: Origin, reader: Reader) -> Opened:
 
 
 def _write(folder: Path, origin: Origin, reader: Reader) -> None:
-    spool, path = Spool(folder, origin.path), _local_path(origin, folder / "fetched")
+    spool, path = Spool(folder, origin.path), origin.local_path(folder / "fetched")
     shown = None if sum(file.size for file in origin.files) >= _LEAST_BYTES_FOR_A_BAR else False
     try:
         with (
@@ -130,28 +95,10 @@ def _write(folder: Path, origin: Origin, reader: Reader) -> None:
                 advance(table.done - done)
                 done = table.done
     finally:
-        _confirm(origin)  # A change explains a failure best.
+        origin.confirm()  # A change explains a failure best.
     shutil.rmtree(folder / "fetched", ignore_errors=True)
     about = {"source": absolute(origin.path), "format": origin.format}
     write_manifest(folder, about | spool.finish())
-
-
-def _local_path(origin: Origin, scratch: Path) -> str:
-    """Readers take local paths, so a remote source is copied to `scratch`."""
-    if origin.files[0].store is LOCAL:
-        return origin.path
-    copy = scratch / os.path.basename(origin.path)
-    for file in origin.files:
-        target = copy / file.name.removeprefix(origin.path).lstrip("/")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with file.open() as stream, target.open("wb") as out:
-            shutil.copyfileobj(stream, out, 32 << 20)
-    return str(copy)
-
-
-def _confirm(origin: Origin) -> None:
-    for file in origin.files:
-        file.confirm()
 
 
 def _explained(error: OSError, entry: Path, origin: Origin) -> OSError:
@@ -189,7 +136,7 @@ class Entry(NamedTuple):
         if not paths.is_local(self.source):
             return False
         try:
-            return entry_name(Origin.at(self.source, self.format)) != self.folder.name
+            return _entry_name(Origin.at(self.source, self.format)) != self.folder.name
         except (OSError, ValueError, IndexError):
             return True
 
@@ -199,14 +146,15 @@ def entries(cache: Folder = None) -> Iterator[Entry]:
     root = folder_of(cache)
     matches = (_OURS.fullmatch(path.name) for path in root.glob("*") if path.is_dir())
     for name in sorted({match[1] for match in matches if match}):
-        manifest, nbytes = {}, 0
+        about, nbytes = {}, 0
         with suppress(FileNotFoundError, ValueError):
-            manifest = read_manifest(root / name)
+            about = read_manifest(root / name)
         for path in root.glob(f"{name}*/**/*"):
             with suppress(FileNotFoundError):
                 nbytes += path.stat().st_size
-        described = (manifest.get(item) for item in ("source", "format", "frames"))
-        yield Entry(root / name, *described, nbytes)  # type: ignore[call-arg,arg-type]
+        yield Entry(
+            root / name, about.get("source"), about.get("format"), about.get("frames"), nbytes
+        )
 
 
 def clear(entry: Entry) -> bool:

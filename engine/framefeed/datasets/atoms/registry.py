@@ -9,7 +9,8 @@ from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
 from framefeed.base.errors import DataError
-from framefeed.datasets.atoms.cache import Folder, Origin, cached
+from framefeed.datasets.atoms.cache import Folder, cached
+from framefeed.datasets.atoms.origin import Origin
 from framefeed.datasets.atoms.readers import (
     ase_db,
     ase_lmdb,
@@ -77,7 +78,8 @@ FORMATS = {
 class Found(NamedTuple):
     path: str
     format: str
-    """Empty for a container that is too damaged to tell. Opening it gives the reason."""
+    damage: DataError | None = None
+    """Why a container's format cannot be told. It is raised when the path is opened."""
 
 
 def format_of(path: str) -> str | None:
@@ -93,8 +95,9 @@ def found_in(path: str, enter: bool = True) -> Iterator[Found]:
     """
     try:
         known = format_of(path)
-    except DataError:
-        known = ""
+    except DataError as error:
+        yield Found(path, "", error)
+        return
     if known is not None:
         yield Found(path, known)
     elif enter and paths.is_folder(path):
@@ -113,7 +116,8 @@ def find(addresses: Address | Sequence[Address]) -> list[Found]:
         if not isinstance(address, str | os.PathLike):
             raise TypeError(f"open_atoms takes paths, not {address!r:.80}.")
         matches = expand(address)
-        own = [file for path, member in matches for file in _found_at(path, member, len(matches))]
+        locks = {f"{path}-lock" for path, _ in matches}  # LMDB leaves one beside each file.
+        own = [file for match in matches if match[0] not in locks for file in _found_at(*match)]
         warn_of_order(paths.name_of(address), [(file.path, None) for file in own])
         found += dict.fromkeys(own)  # A pattern may match both a file and its directory.
     return found
@@ -124,9 +128,7 @@ def atom_paths(address: Address) -> list[str]:
     return [found.path for found in find(address)]
 
 
-def _found_at(path: str, member: str | None, matches: int) -> list[Found]:
-    if matches > 1 and path.endswith("-lock"):  # LMDB leaves one beside each file.
-        return []
+def _found_at(path: str, member: str | None) -> list[Found]:
     if member is not None:
         if format_of(path) != SYSTEMS:
             raise DataError(f"{path} is opened whole, so leave out #{member}.")
@@ -153,7 +155,8 @@ def open_all(addresses: Address | Sequence[Address], cache: Folder) -> list[Open
 
 
 def _open(found: Found, cache: Folder) -> Opened:
-    name = found.format or format_of(found.path) or ""
-    known, origin = FORMATS[name], Origin.at(found.path, name)
+    if found.damage:
+        raise found.damage
+    known, origin = FORMATS[found.format], Origin.at(found.path, found.format)
     opened = known.opened(found.path, partial(cached, origin, known.tables, cache))
     return replace(opened, units=opened.units or known.units, aliases=known.aliases)

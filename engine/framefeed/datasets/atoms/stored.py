@@ -24,7 +24,7 @@ class Stored(NamedTuple):
     column: Column
     """Frames that lack the key hold zeros: none at all, in the layout `other`."""
     layout: str
-    """`atom` with a row for each atom, `frame` with a fixed shape, or `other`."""
+    """`atom` with a row for each atom, `frame` with a value for every frame, or `other`."""
     follows: bool
     """Whether every value has a row for each atom. With a fixed shape, that may be chance."""
     having: int

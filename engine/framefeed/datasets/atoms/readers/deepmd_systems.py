@@ -29,9 +29,7 @@ def recognises(path: str) -> bool:
 
 def opened(addresses: Sequence[str]) -> Opened:
     """All at once, as it takes systems of several sizes to tell which labels are per atom."""
-    systems = find_systems(addresses, lambda _: True)
-    for system in systems:
-        _require_elements(system)
+    systems = list(map(_with_symbols, find_systems(addresses, lambda _: True)))
     # With this map, a type is an atomic number.
     columns = dict(contents(dataset_of(systems, SYMBOLS, None, False, torch.float64)).columns)
     if any(system.mixed for system in systems):  # A virtual atom has type -1.
@@ -51,16 +49,17 @@ def opened(addresses: Sequence[str]) -> Opened:
         has = [key in s.arrays or f"find_{key}" not in columns for s in sets]
         having, per_atom = int(np.dot(has, lengths)), column.axis == ATOM
         mask = None if all(has) else flag_column(has, lengths, "bool")
-        layout = "atom" if per_atom else "other" if None in column.shape else "frame"
+        layout = "atom" if per_atom else "frame"
         keys.append(Stored(_NAMES.get(key, key), column, layout, per_atom, having, mask))
     return Opened(systems[0].name, parts, keys, units="Å, eV")
 
 
-def _require_elements(system: System) -> None:
+def _with_symbols(system: System) -> System:
+    """Its types' names as the symbols of elements, which they may spell in any case."""
     if system.type_map is None:
         problem = "has no type_map.raw, so its elements are unknown. Add that file"
-    elif others := [name for name in system.type_map if name not in SYMBOLS]:
+    elif others := [name for name in system.type_map if name.capitalize() not in SYMBOLS]:
         problem = f"has the type {others[0]!r}, which is not an element. Change type_map.raw"
     else:
-        return
+        return system._replace(type_map=tuple(map(str.capitalize, system.type_map)))
     raise DataError(f"{system.name} {problem}, or use ff.open_deepmd.")
