@@ -108,6 +108,11 @@ def test_paths_and_datasets_stream_unless_asked_to_preload(tmp_path):
             loader[7]
 
 
+def test_a_scan_streams_from_an_address(server):
+    saved(server.folder / "scan.npy", X)
+    assert_same(MeasDataLoader(server.http("scan.npy"), device="cpu")[[7, 2]], X[[7, 2]])
+
+
 def test_results_belong_to_the_caller_and_the_loader_can_be_copied():
     loader = MeasDataLoader(scan := X.copy(), device="cpu")
     kept = [loader[i] for i in range(10)]

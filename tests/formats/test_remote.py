@@ -3,6 +3,7 @@
 import pickle
 import shutil
 import zipfile
+from pathlib import Path
 
 import h5py
 import mrcfile
@@ -162,20 +163,26 @@ def test_real_detector_files_are_the_same_from_a_bucket(server, real_data):
         assert_as_local(remote, ff.open(server.folder / name))
 
 
+def test_an_address_may_have_been_through_pathlib(server):
+    assert len(ff.open(Path(server.s3(npy(server.folder))), storage_options=server.options)) == 6
+
+
 def test_raw_frames_come_from_an_address(server):
     FRAMES.tofile(server.folder / "a b.raw")
     raw = ff.Raw(server.http("a b.raw"), "u2", (16, 64))
     assert_same(load(ff.open_frames(raw))["frames"], FRAMES)
 
 
-def test_addresses_that_differ_only_in_their_queries_are_different_files(server):
+@pytest.mark.parametrize(
+    ("refused", "other"), [("?id=1", "?id=2"), ("?versionId=1", ""), ("?token=a", "?token=b")]
+)
+def test_addresses_that_differ_only_in_their_queries_are_different_files(server, refused, other):
     saved(server.folder / "a.npy", FRAMES)
-    addresses = [server.http("a.npy") + query for query in ("?id=1", "?id=2")]
-    dataset = ff.open_frames(addresses)
-    server.fail(403, key="id=2")
-    assert_same(load(dataset, [1])["frames"], FRAMES[[1]])
+    dataset = ff.open_frames([server.http("a.npy") + query for query in (refused, other)])
+    server.fail(403, key=refused)
+    assert_same(load(dataset, [7])["frames"], FRAMES[[1]])
     with pytest.raises(PermissionError):
-        load(dataset, [7])
+        load(dataset, [1])
 
 
 @pytest.mark.parametrize("written", [npy, npz, hdf5_blocks, tiff, merlin])

@@ -423,3 +423,15 @@ def test_peak_memory_does_not_grow_with_the_scan(tmp_path, scan):
     more_bytes = (72**2 - 24**2) * 128**2 * 4
     assert large - small < 0.15 * more_bytes
     assert stock - large > 0.8 * more_bytes
+
+
+@pytest.mark.parametrize("name", ["scan.npy", "scan.h5", "scan.raw"])
+def test_a_scan_in_a_bucket_is_prepared_as_its_file_is(server, tmp_path, scan, name):
+    np.save(server.folder / "scan.npy", scan)
+    with h5py.File(server.folder / "scan.h5", "w") as file:
+        file.create_dataset("entry/scan", data=scan, compression="gzip")
+    np.pad(scan.reshape(SLOW * FAST, -1), [(0, 0), (0, 256)]).tofile(server.folder / "scan.raw")
+    stock = initialise(parameter_file(tmp_path, {"path": server.folder / name}))
+    with streaming(storage_options=server.options):
+        ours = initialise(parameter_file(tmp_path, {"path": server.s3(name)}))
+    assert_initialised_alike(ours, stock)

@@ -168,6 +168,13 @@ def test_a_bad_option_is_named_without_its_value(scheme, options, cause):
     assert HUSH not in all_that_is_said(caught.value)
 
 
+def test_keys_in_a_buckets_address_are_refused_and_not_shown(server):
+    address = f"s3://user:{HUSH}@bucket/a.npy"
+    with pytest.raises(ValueError, match="s3://bucket has an @") as caught:
+        ff.open(address, storage_options=server.options)
+    assert HUSH not in all_that_is_said(caught.value)
+
+
 def test_no_secret_is_in_a_repr_a_state_or_a_cache(server, tmp_path):
     saved(server.folder / "a.npy", VALUES)
     for address, options in secret_addresses(server, "a.npy"):

@@ -22,8 +22,9 @@ from framefeed.jit.records import CONSTANTS
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, Run, column_of
 from framefeed.read import paths
+from framefeed.read.openings import Opening
 from framefeed.read.sources import Memory, Source
-from framefeed.read.stores import File, Opening, absolute, current_opening, resumed
+from framefeed.read.stores import File, absolute, current_opening, resumed
 
 _NOTHING = np.empty(0)
 

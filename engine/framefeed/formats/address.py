@@ -50,10 +50,9 @@ def warn_of_order(pattern: object, matches: Sequence[tuple[str, str | None]]) ->
 
 
 def _named(path: str, has_member: bool) -> list[str]:
-    if paths.is_folder(path):
-        return [path] * (not has_member or recognised(path) is not None)
-    # A device counts, so that its error says what it is.
-    return [path] * (paths.is_file(path) if has_member else paths.exists(path))
+    if not has_member:
+        return [path] * paths.exists(path)
+    return [path] * (recognised(path) is not None if paths.is_folder(path) else paths.is_file(path))
 
 
 def _matched(pattern: str, _: bool) -> list[str]:
@@ -62,7 +61,7 @@ def _matched(pattern: str, _: bool) -> list[str]:
 
 def _name_in(source: Any) -> str:
     path = source.path if isinstance(source, Raw) else source
-    return paths.name_of(path) if isinstance(path, str) else ""
+    return paths.name_of(path) if isinstance(path, str | os.PathLike) else ""
 
 
 def _arrays_at(match: tuple[str, str | None]) -> list[StoredArray]:

@@ -31,7 +31,8 @@ class Raw:
     gap: int = 0
 
     def __repr__(self) -> str:
-        path = paths.name_of(self.path) if isinstance(self.path, str) else self.path
+        name = paths.name_of(self.path)
+        path = self.path if paths.is_local(name) else name
         return (
             f"Raw(path={path!r}, dtype={self.dtype!r}, frame_shape={self.frame_shape}, "
             f"header={self.header}, gap={self.gap})"

@@ -22,17 +22,15 @@ from framefeed.base.errors import DataError
 from framefeed.base.locks import fork_safe_lock
 from framefeed.base.optional import require
 from framefeed.read import clients
+from framefeed.read.addresses import choosing_pairs, is_http, split_address
 from framefeed.read.failures import BAD_NAME, explained, is_cut_short
 from framefeed.read.overlap import interruptibly
-from framefeed.read.stores import File, short_read, split_address
+from framefeed.read.stores import File, short_read
 from framefeed.read.streams import PAGE_BYTES, keep_pages
 
 _Result = TypeVar("_Result")
 _BODY_TRIES = 3  # obstore retries the rest, but a cut body only if it is an object's with an ETag.
 _PAGE_NAMES = 1000  # As in S3.
-_SIGNING = re.compile(
-    r"(x-amz-|x-goog-|(awsaccesskeyid|expires|key-pair-id|policy|sig|signature|se|st)=)", re.I
-)
 _FORKED = (
     "This process was forked from one that had used a bucket, and its requests would hang. Start "
     'it with "spawn" or "forkserver", or use a Loader\'s own threads in place of workers'
@@ -55,7 +53,7 @@ class Bucket:
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
         self._root, self._options, self._scheme = root, options, root.partition(":")[0]
         self._client: Any = None
-        query = [pair for pair in root.partition("?")[2].split("&") if not _SIGNING.match(pair)]
+        query = choosing_pairs(root.partition("?")[2])
         place = repr([query, clients.endpoint_of(self._scheme, options)])
         self._place = hashlib.sha256(place.encode()).hexdigest()[:16]
         self._unversioned = uuid.uuid4().hex  # Such a file must not be taken from an older cache.
@@ -65,10 +63,6 @@ class Bucket:
 
     def __repr__(self) -> str:
         return f"<{self._scheme} store>"
-
-    @property
-    def can_list(self) -> bool:
-        return not self._scheme.startswith("http")
 
     def file(self, name: str) -> File:
         """Asks for the first page: its reader wants it, and a signed address allows no HEAD."""
@@ -88,7 +82,7 @@ class Bucket:
         return file
 
     def listing(self, folder: str, deep: bool) -> Iterator[File | str]:
-        if not self.can_list:
+        if is_http(folder):
             reason = "Plain HTTP has no listing, so no folders or globs. Name each file"
             raise OSError(errno.ENOTSUP, reason, folder)
         root, prefix = split_address(folder)[0], self._key(folder) or None
@@ -152,7 +146,7 @@ class Bucket:
 
     def _key(self, name: str) -> str:
         key = split_address(name)[1].rstrip("/")
-        key = key if self.can_list else unquote(key.partition("?")[0])
+        key = unquote(key.partition("?")[0]) if is_http(name) else key
         if key and (re.search(r"[\0-\x1f\x7f]", key) or {"", ".", ".."} & set(key.split("/"))):
             raise DataError(f"{name!r} cannot be read: {BAD_NAME}.")
         return key

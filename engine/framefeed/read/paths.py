@@ -15,9 +15,10 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from framefeed.base.errors import DataError
+from framefeed.read.addresses import is_http, restored, split_address
 from framefeed.read.listings import Folder
 from framefeed.read.overlap import overlapped
-from framefeed.read.stores import File, current_opening, split_address
+from framefeed.read.stores import File, current_opening
 from framefeed.read.stores import absolute as absolute
 from framefeed.read.stores import is_local as is_local
 from framefeed.read.stores import opening as opening
@@ -42,15 +43,11 @@ class Entry(NamedTuple):
 
 def name_of(address: str | os.PathLike[str]) -> str:
     """What the user passed, as the name to use and to show: it has no `~`, and no secret."""
-    text = os.fsdecode(address)
+    text = restored(os.fsdecode(address))
     if is_local(text):
         return os.path.expanduser(text)
     name = current_opening().name_of(text)
     return name if is_glob(name) else re.sub(r"(?<![:/])/+$", "", name)
-
-
-def _is_http(name: str) -> bool:
-    return name.startswith(("http://", "https://"))
 
 
 def is_file(name: str) -> bool:
@@ -76,7 +73,7 @@ def is_folder(name: str) -> bool:
     if is_local(name):
         return os.path.isdir(name)
     # Azure may keep an empty file for a folder.
-    if _is_http(name) or (is_readable(name) and File.at(name).size):
+    if is_http(name) or (is_readable(name) and File.at(name).size):
         return False
     known = current_opening()
     return known.listings.is_folder(name.rstrip("/"), known.store_of(name))
@@ -89,7 +86,7 @@ def exists(name: str) -> bool:
 def missing(name: str) -> FileNotFoundError:
     """The error for a name that is neither a file nor a folder."""
     reason = os.strerror(errno.ENOENT)
-    if _is_http(name):
+    if is_http(name):
         reason = "No such file (HTTP 404). Plain HTTP has no listing, so no folders or globs"
     elif not is_local(name):
         reason = "No such object, and the listing of it as a folder is empty"
@@ -130,7 +127,7 @@ def walk(folder: str) -> Iterator[tuple[str, list[str], list[str]]]:
 
 
 def is_glob(name: str) -> bool:
-    return glob.has_magic(name) and not _is_http(name)
+    return glob.has_magic(name) and not is_http(name)
 
 
 def matches(pattern: str) -> list[str]:

@@ -1,22 +1,19 @@
 """Stores, where bytes live, and the files in them."""
 
-import errno
 import io
 import os
-import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any, BinaryIO, NamedTuple, Protocol, cast
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from framefeed.base.errors import DataError
-from framefeed.read.listings import Listings
+from framefeed.read.addresses import STORES as STORES
+from framefeed.read.addresses import is_local as is_local
 from framefeed.read.mounts import makes_up_inodes
+from framefeed.read.openings import Opening
 from framefeed.read.streams import Stream
-
-_ADDRESS = re.compile(r"(\w+://)([^/?#]*@)?([^/?#]*)/?(.*)", re.DOTALL)
-_BUCKET_SCHEMES = ("s3", "gs", "az", "http", "https")
 
 
 class Store(Protocol):
@@ -119,21 +116,6 @@ class _Local:
 
 
 LOCAL = _Local()
-STORES: dict[str, RemoteStore] = {}
-"""The store for each further scheme, as in `scheme://name`."""
-
-
-def is_local(name: str) -> bool:
-    """Whether a name is a path, as any is that starts with no known scheme."""
-    scheme, marked, _ = name.partition("://")
-    return not marked or not (scheme in _BUCKET_SCHEMES or scheme in STORES)
-
-
-def split_address(name: str) -> tuple[str, str]:
-    """`scheme://bucket`, without any password, and what follows its slash."""
-    parts = _ADDRESS.fullmatch(name)
-    assert parts is not None
-    return parts[1] + parts[3], parts[4]
 
 
 def absolute(path: str) -> str:
@@ -145,83 +127,6 @@ def short_read(file: File, offset: int, wanted: int, got: int) -> DataError:
     return DataError(
         f"{file.name}: a read of {wanted:,} bytes at offset {offset:,} returned only {got:,}."
     )
-
-
-class Opening:
-    """What an opener has learnt of remote stores, so that it asks for nothing twice."""
-
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self.options, self.listings = options, Listings()
-        self.stores: dict[str, RemoteStore] = {}
-        """By the name of a signed address, and by `scheme://bucket` for all others."""
-        self._files: dict[str, File | None] = {}
-        self._signed: dict[str, str] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "listings": Listings(), "_files": {}}
-
-    def adopt(self, file: File) -> None:
-        store = cast(RemoteStore, file.store)
-        self._files[file.name], self.stores[file.name] = file, store
-        self.stores.setdefault(split_address(file.name)[0], store)
-
-    def name_of(self, address: str) -> str:
-        """An address without its password and query, which only its store gets to know.
-
-        Addresses that differ only in these are numbered: `name`, `name?2` and so on.
-        """
-        whole, mark, member = address.partition("#")
-        if not address.startswith("http") or whole in self.stores:
-            return address
-        (root, rest), host = split_address(whole), re.split("(?<![:/])[/?]", whole)[0]
-        key, asks, query = rest.partition("?")
-        if not asks and host == root:
-            return address
-        if whole not in self._signed:
-            name, store = f"{root}/{key}", self._bucket(host + asks + query)
-            name += f"?{len(self._signed) + 1}" * (name in self.stores or name in self._files)
-            self._signed[whole], self.stores[name] = name, store
-            self.stores[f"{root}/{key}".rpartition("/")[0] + "/"] = store  # For its side files.
-        return self._signed[whole] + mark + member
-
-    def store_of(self, name: str) -> RemoteStore:
-        if (store := STORES.get(name.partition(":")[0])) is not None:
-            return store
-        root = split_address(name)[0]
-        for known in (name, name.rpartition("/")[0] + "/", root):
-            if known in self.stores:
-                return self.stores[known]
-        return self.stores.setdefault(root, self._bucket(root))
-
-    def _bucket(self, root: str) -> RemoteStore:
-        from framefeed.read.buckets import Bucket  # It imports this module.
-
-        return Bucket(root, self.options)
-
-    def file(self, name: str) -> File:
-        name = self.name_of(name)
-        if self.listings.cover(name):
-            file = self.listings.file(name)
-        elif name in self._files:
-            file = self._files[name]
-        else:
-            file = self._files[name] = self._look_for(name, self.store_of(name))
-        if file is None:
-            raise FileNotFoundError(errno.ENOENT, "No such object", name)
-        return file
-
-    def _look_for(self, name: str, store: RemoteStore) -> File | None:
-        try:
-            return store.file(name)
-        except FileNotFoundError:
-            return None
-        except PermissionError:
-            # To one who may list only some folders, S3 refuses a missing name in this way.
-            folder, _, last = name.rpartition("/")
-            with suppress(OSError):
-                if self.listings.entries(folder, store, deep=False).get(last) is None:
-                    return None
-            raise
 
 
 _opening: ContextVar[Opening | None] = ContextVar("opening", default=None)

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -28,7 +27,7 @@ class NotStreamableError(Exception):
 
 def file_arrays(meas_params: Mapping[str, Any], expected: Shape) -> list[Any]:
     """What PtyRAD would load; or, of a file that it cannot, what framefeed does."""
-    path, key = _name_of(meas_params["path"]), meas_params.get("key")
+    path, key = paths.name_of(meas_params["path"]), meas_params.get("key")
     if not paths.exists(path):
         raise paths.missing(path)
     suffix = os.path.splitext(path)[1].lower()
@@ -58,12 +57,6 @@ def file_arrays(meas_params: Mapping[str, Any], expected: Shape) -> list[Any]:
     # PtyRAD takes a dataset of these files as it is stored, whatever its group says.
     as_stored = suffix in (".h5", ".hdf5") and arrays[0].frame_ndim is None
     return [array._replace(frames_last=False) for array in arrays] if as_stored else arrays
-
-
-def _name_of(path: str | os.PathLike[str]) -> str:
-    """PtyRAD's checks make a `Path` of an address, which drops one of its slashes."""
-    address = re.sub(r"^(\w+:/)(?!/)", r"\1/", os.fspath(path))
-    return os.fspath(path) if paths.is_local(address) else paths.name_of(address)
 
 
 def _zarr_arrays(path: str, key: str, options: Mapping[str, Any]) -> list[Any]:

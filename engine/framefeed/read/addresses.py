@@ -1,0 +1,55 @@
+"""The text of an address: its scheme, its bucket, and the parts of it that are secret."""
+
+import os
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from framefeed.read.stores import RemoteStore
+
+STORES: dict[str, "RemoteStore"] = {}
+"""The store for each further scheme, as in `scheme://name`."""
+_BUCKET_SCHEMES = ("s3", "gs", "az", "http", "https")
+_ADDRESS = re.compile(r"(\w+://)([^/?#]*@)?([^/?#]*)/?(.*)", re.DOTALL)
+_FROM_PATH = re.compile(f"({'|'.join(_BUCKET_SCHEMES)}):/(?!/)")
+_SIGNING = re.compile(
+    "x-amz-|x-goog-|response-|(x-id|(aws|google)access(key)?id|expires|key-pair-id|policy|signature"
+    "|sig|s[eiprstv]|spr|srt|sk[estv]|sk[ot]id|download|dl|raw)=",
+    re.IGNORECASE,
+)
+
+
+def is_local(name: str) -> bool:
+    """Whether a name is a path, as any is that starts with no known scheme."""
+    if "://" not in name:
+        return True
+    scheme = name.partition("://")[0]
+    return scheme not in _BUCKET_SCHEMES and scheme not in STORES
+
+
+def is_http(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
+def restored(text: str) -> str:
+    """An address that has been through `pathlib.Path` has lost a slash."""
+    is_mangled = ":/" in text and _FROM_PATH.match(text) and not os.path.lexists(text)
+    return text.replace(":/", "://", 1) if is_mangled else text
+
+
+def split_address(name: str) -> tuple[str, str]:
+    """`scheme://bucket`, without any password, and what follows its slash."""
+    parts = _ADDRESS.fullmatch(name)
+    assert parts is not None
+    return parts[1] + parts[3], parts[4]
+
+
+def password_of(name: str) -> str:
+    """The `user:password@` of an address, or nothing."""
+    parts = _ADDRESS.fullmatch(name)
+    return (parts and parts[2]) or ""
+
+
+def choosing_pairs(query: str) -> list[str]:
+    """Those that may say which file is meant, as a signature does not."""
+    return [pair for pair in query.split("&") if pair and not _SIGNING.match(pair)]
