@@ -431,7 +431,7 @@ def test_a_scan_in_a_bucket_is_prepared_as_its_file_is(server, tmp_path, scan, n
     with h5py.File(server.folder / "scan.h5", "w") as file:
         file.create_dataset("entry/scan", data=scan, compression="gzip")
     np.pad(scan.reshape(SLOW * FAST, -1), [(0, 0), (0, 256)]).tofile(server.folder / "scan.raw")
-    stock = initialise(parameter_file(tmp_path, {"path": server.folder / name}))
+    stock = initialise(path := parameter_file(tmp_path, {"path": server.folder / name}))
     with streaming(storage_options=server.options):
-        ours = initialise(parameter_file(tmp_path, {"path": server.s3(name)}))
+        ours = initialise(path, meas_params={"path": server.s3(name)})
     assert_initialised_alike(ours, stock)
