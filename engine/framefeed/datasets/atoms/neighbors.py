@@ -123,8 +123,8 @@ def _structures(batch: Batch) -> Structures:
         )
     if cell_name in batch and "pbc" not in batch:
         raise ValueError(f"The batch has a {cell_name} but no pbc to say which axes are periodic.")
-    atoms = whole_number("The number of atoms", len(positions), 0, _MOST_ATOMS)
-    frames = whole_number("The number of frames", len(atom_ptr) - 1, 1, _MOST_ATOMS)
+    atoms = whole_number("The number of atoms", positions.shape[0], 0, _MOST_ATOMS)
+    frames = whole_number("The number of frames", atom_ptr.shape[0] - 1, 1, _MOST_ATOMS)
 
     def ready(key: str, sizes: tuple[int, ...], *dtypes: torch.dtype) -> Any:
         if (tensor := batch.get(key)) is None:

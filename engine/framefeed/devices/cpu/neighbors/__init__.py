@@ -8,6 +8,7 @@ import torch
 from framefeed.base.buffers import Pool, require_memory
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.threads import Workers
+from framefeed.devices.cpu.neighbors.edges import write_edges
 from framefeed.devices.cpu.neighbors.grids import make_grids
 from framefeed.devices.cpu.neighbors.search import (
     Binned,
@@ -15,7 +16,6 @@ from framefeed.devices.cpu.neighbors.search import (
     new_scratch,
     search,
     sort_into_bins,
-    write_edges,
 )
 from framefeed.devices.neighbors import Edges, FrameError, Structures, squared_limit
 from framefeed.jit.records import BIN, GRID, MOST_NEIGHBORS, PLACED, Fault, Records
@@ -24,7 +24,7 @@ _INT32 = np.dtype(np.int32)
 _EDGE_WORDS = 7  # Two int64 and three int32.
 _ATOM_BYTES = 2048  # Searching for an atom takes about as long as copying this much.
 _CANDIDATES_PER_ATOM, _PAIRS_PER_CANDIDATE = 32, 4  # Room for condensed matter within 6 Å.
-_LEAST_CANDIDATES, _FIRST_CANDIDATES = 1 << 12, 1 << 19
+_LEAST_CANDIDATES, _FIRST_CANDIDATES = 4200, 500_000  # Rows 2**n apart would clash in the cache.
 _LISTS_KEPT, _PIECES_KEPT = 64, 32
 
 
@@ -54,8 +54,8 @@ class CpuNeighbors:
         shifts = memory[4 * edges :].reshape(edges, 3)
 
         def write(share: int, shares: int) -> None:
-            for piece in pieces[share::shares]:
-                write_edges(*piece, starts, index, shifts)
+            for atoms, found in pieces[share::shares]:
+                write_edges(atoms, *found, starts, index, shifts)
 
         self._workers.split(write, work if len(pieces) > 1 else 0)
         return Edges(*map(torch.from_numpy, (index, shifts, starts[atom_ptr])))

@@ -77,6 +77,21 @@ def _locate(grid: Any, k: int, x: float, y: float, z: float) -> tuple[float, int
     return image, min(int((along - image) * grid.scale[k]), grid.bins[k] - 1)
 
 
+@compiled_inner
+def _narrow_reach(grid: Any, atoms: Records, cutoff: float) -> None:
+    """On an axis of one bin, leave out the images that the atoms' own spread cannot reach."""
+    for k in range(3):
+        if grid.bins[k] == 1:
+            x, y, z, low, high = grid.dual[k, 0], grid.dual[k, 1], grid.dual[k, 2], 1.0, 0.0
+            for n in range(len(atoms)):
+                if atoms[n].tag >= 0:
+                    position = atoms[n].position
+                    along = x * position[0] + y * position[1] + z * position[2]
+                    low, high = min(low, along), max(high, along)
+            within = cutoff * (1 + SLACK) * np.sqrt(x * x + y * y + z * z)
+            grid.reach[k] = min(grid.reach[k], int(max(high - low, 0.0) + within + SLACK))
+
+
 @compiled
 def sort_into_bins(
     binned: Binned, unsorted: Records, atom_ptr: Ints, types: Array, cutoff: float
@@ -110,6 +125,8 @@ def sort_into_bins(
                 atom.wrap[k], atom.position[k] = wrap[k], positions[i, k] - moved[k]
             atom.tag = table[slot]
             bins[atom.tag].stop += 1
+        if atom_ptr[frame] < atom_ptr[frame + 1]:
+            _narrow_reach(grid, unsorted[atom_ptr[frame] : atom_ptr[frame + 1]], cutoff)
     first = 0
     for k in range(count):
         size = bins[k].stop
@@ -153,7 +170,7 @@ def _gather(
     mid_x, half_x = _extent(placed, home, 0)
     mid_y, half_y = _extent(placed, home, 1)
     mid_z, half_z = _extent(placed, home, 2)
-    bound, reach = (cutoff * (1 + SLACK)) ** 2, grid.reach
+    bound, reach = (2 * cutoff * (1 + SLACK)) ** 2, grid.reach
     for a in range(-reach[0], reach[0] + 1):
         image_a, bin_a = _wrapped(grid, 0, place[0] + a)
         for b in range(-reach[1], reach[1] + 1):
@@ -179,8 +196,8 @@ def _gather(
                         candidates[count, k] = shift[k] - atom.wrap[k]
                     candidates[count, 3] = atom.atom
                     x, y, z = abs(x) - half_x, abs(y) - half_y, abs(z) - half_z
-                    gap = max(x, 0.0) ** 2 + max(y, 0.0) ** 2 + max(z, 0.0) ** 2
-                    count += np.uint64(gap < bound)
+                    x, y, z = x + abs(x), y + abs(y), z + abs(z)  # Twice the gap; `max` is slower.
+                    count += np.uint64(x * x + y * y + z * z < bound)
     for k in range(LANES):
         points[0, np.int64(count) + k] = np.inf
     return np.int64(count), own, max(half_x, half_y, half_z) + cutoff  # type: ignore[return-value]
@@ -299,18 +316,3 @@ def search(
             used += near
         listed += count
     return span[1], Fault.NONE
-
-
-@compiled
-def write_edges(atoms: Records, found: Found, starts: Ints, index: Ints, shifts: Array) -> None:
-    """Write what was found for these atoms of `placed` into their places in the list."""
-    (candidates, pairs), used = found, np.uint64(0)
-    for n in range(len(atoms)):
-        i, wrap = atoms[n].atom, atoms[n].wrap
-        first, stop, a, b, c = starts[i], starts[i + 1], wrap[0], wrap[1], wrap[2]
-        for edge in range(np.uint64(first), np.uint64(stop)):
-            k = pairs[used]
-            x, y, z, j = candidates[k, 0], candidates[k, 1], candidates[k, 2], candidates[k, 3]
-            index[0, edge], index[1, edge] = i, j
-            shifts[edge, 0], shifts[edge, 1], shifts[edge, 2] = x + a, y + b, z + c
-            used += np.uint64(1)
