@@ -103,7 +103,7 @@ def growth(folder):
         if atoms == 10_000:
             check(loader, with_vesin(), positions, cells)
         contenders[atoms] = drained(loader.__iter__, frames * atoms)
-    times = race(contenders, 3)
+    times = race(contenders)  # Memory is still being touched for the first time in early rounds.
     name = "Neighbours of 100,000 atoms in a frame"
     return Result(name, "10,000 atoms", times[100_000], times[10_000], 1 / 1.3, "µs/atom")
 

@@ -1,14 +1,15 @@
 """Neighbour lists on the CPU. devices/neighbors.py explains the method."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from framefeed.base.buffers import Pool, require_memory
-from framefeed.base.dtypes import Array, Ints
+from framefeed.base.dtypes import Array
 from framefeed.base.threads import Workers
-from framefeed.devices.cpu.neighbors.edges import write_edges
+from framefeed.devices.cpu.neighbors.edges import count_to_starts, write_edges
 from framefeed.devices.cpu.neighbors.grids import make_grids
 from framefeed.devices.cpu.neighbors.search import (
     Binned,
@@ -43,11 +44,11 @@ class CpuNeighbors:
 
     def __call__(self, structures: Structures) -> Edges:
         binned, atom_ptr = _binned(structures, self._cutoff), structures.atom_ptr.numpy()
-        starts = np.zeros(len(binned.positions) + 1, np.int64)
+        starts, edge_ptr = binned.counts, np.empty(len(atom_ptr), np.int64)
         work = len(binned.positions) * _ATOM_BYTES
-        shares = self._workers.split(lambda *share: self._search(binned, starts, *share), work)
+        shares = self._workers.split(partial(self._search, binned), work)
         pieces = [piece for share in shares for piece in share]
-        edges = int(starts.cumsum(out=starts)[-1])
+        edges = count_to_starts(starts, atom_ptr, edge_ptr)
         require_memory(4 * _EDGE_WORDS * edges, f"A list of {edges:,} pairs")
         memory, _ = self._lists.take(_EDGE_WORDS * edges, _INT32)
         index = memory[: 4 * edges].view(np.int64).reshape(2, edges)
@@ -58,9 +59,9 @@ class CpuNeighbors:
                 write_edges(atoms, *found, starts, index, shifts)
 
         self._workers.split(write, work if len(pieces) > 1 else 0)
-        return Edges(*map(torch.from_numpy, (index, shifts, starts[atom_ptr])))
+        return Edges(*map(torch.from_numpy, (index, shifts, edge_ptr)))
 
-    def _search(self, binned: Binned, counts: Ints, share: int, shares: int) -> list[_Piece]:
+    def _search(self, binned: Binned, share: int, shares: int) -> list[_Piece]:
         """A share of the bins, in as many pieces as it takes: no one knows the pairs beforehand."""
         bins, pieces = binned.bins, []
         first, stop = len(bins) * share // shares, len(bins) * (share + 1) // shares
@@ -69,7 +70,7 @@ class CpuNeighbors:
         while first < stop:
             found, points = self._room_for(room)
             scratch = new_scratch(points)
-            reached, fault = search(binned, (first, stop), found, scratch, counts, self._rule)
+            reached, fault = search(binned, (first, stop), found, scratch, self._rule)
             if fault:
                 raise FrameError(int(bins["frame"][reached]), fault)
             if reached == first:
@@ -78,7 +79,7 @@ class CpuNeighbors:
             atoms = binned.placed[bins["first"][first] : bins["stop"][reached - 1]]
             pieces.append(_Piece(atoms, found))
             if (first := reached) < stop:
-                pairs += int(counts[atoms["atom"] + 1].sum())
+                pairs += int(binned.counts[atoms["atom"] + 1].sum())
                 require_memory(4 * _EDGE_WORDS * pairs, f"A list of over {pairs:,} pairs")
         return pieces
 
@@ -100,11 +101,12 @@ def _binned(structures: Structures, cutoff: float) -> Binned:
     frame, fault = make_grids(grids, cells.reshape(-1, 3, 3), is_periodic, atom_ptr, atoms, cutoff)
     if fault:
         raise FrameError(frame, fault)
-    table, bins = np.full(2 * atoms, -1, np.int32), np.empty(atoms, BIN)
+    table, bins = np.empty(2 * atoms, np.int32), np.empty(atoms, BIN)
     placed, unsorted = np.empty(atoms, PLACED), np.empty(atoms, PLACED)
-    binned = Binned(given.astype(np.float64, copy=False), grids, table, bins, placed)
+    positions, counts = given.astype(np.float64, copy=False), np.empty(atoms + 1, np.int64)
+    binned = Binned(positions, grids, table, bins, placed, counts)
     types = table[:0] if types is None else types
     count, frame = sort_into_bins(binned, unsorted, atom_ptr, types, cutoff)
     if frame >= 0:
         raise FrameError(frame, Fault.BAD_POSITION)
-    return binned._replace(bins=bins[:count])
+    return Binned(positions, grids, table, bins[:count], placed, counts)

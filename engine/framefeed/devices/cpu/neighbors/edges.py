@@ -3,10 +3,20 @@
 import numpy as np
 
 from framefeed.base.dtypes import Array, Ints
-from framefeed.jit.compiling import compiled
+from framefeed.jit.compiling import compiled, compiled_brief
 from framefeed.jit.copying import prefetch
 from framefeed.jit.intrinsics import copy_bytes
 from framefeed.jit.records import Records
+
+
+@compiled_brief
+def count_to_starts(starts: Ints, atom_ptr: Ints, edge_ptr: Ints) -> int:
+    """Turn the counts, which follow a zero, into each atom's first edge. Gives the total."""
+    for i in range(1, len(starts)):
+        starts[i] += starts[i - 1]
+    for frame in range(len(atom_ptr)):
+        edge_ptr[frame] = starts[atom_ptr[frame]]
+    return int(starts[-1])
 
 
 @compiled

@@ -24,6 +24,8 @@ class Binned(NamedTuple):
     """A hash table of places in `bins`, with -1 in its empty slots."""
     bins: Records
     placed: Records
+    counts: Ints
+    """A zero, then each atom's neighbours."""
 
 
 class Found(NamedTuple):
@@ -97,7 +99,12 @@ def sort_into_bins(
     binned: Binned, unsorted: Records, atom_ptr: Ints, types: Array, cutoff: float
 ) -> tuple[int, int]:
     """Gives the number of bins, and the first frame with a bad position or -1."""
-    positions, grids, table, bins, placed = binned
+    positions, grids, table, bins, placed, counts = binned
+    # NumPy would give up the GIL to fill these, and getting it back takes longer than the filling.
+    for slot in range(len(table)):
+        table[slot] = -1
+    for i in range(len(counts)):
+        counts[i] = 0
     count, farthest = 0, FARTHEST * cutoff
     for frame in range(len(grids)):
         grid = grids[frame]
@@ -165,7 +172,7 @@ def _gather(
 
     Gives their number or `_FULL`, where the bin's own start, and the largest coordinate.
     """
-    _, grids, table, bins, placed = binned
+    _, grids, table, bins, placed, _ = binned
     grid, place, count, own = grids[home.frame], home.place, np.uint64(0), 0
     mid_x, half_x = _extent(placed, home, 0)
     mid_y, half_y = _extent(placed, home, 1)
@@ -277,7 +284,6 @@ def search(
     span: tuple[int, int],
     found: Found,
     scratch: Scratch,
-    counts: Ints,
     rule: tuple[float, float, int],
 ) -> tuple[int, Fault]:
     """Search a span of bins until `found` is full. Gives the bin that it stopped at, and any fault.
@@ -312,7 +318,7 @@ def search(
             if near > most:
                 _keep_nearest(candidates, pairs[used : used + near], scratch, most, limit)
                 near = most
-            counts[atom.atom + 1] = near
+            binned.counts[atom.atom + 1] = near
             used += near
         listed += count
     return span[1], Fault.NONE
