@@ -7,7 +7,7 @@ import pytest
 import framefeed as ff
 from tests.formats.blocks import counts, write
 from tests.formats.test_hdf5_virtual import MAPPINGS, sources
-from tests.support import assert_same, load
+from tests.support import assert_same, load, run_python
 
 UNLIMITED = h5py.h5s.UNLIMITED
 
@@ -147,3 +147,21 @@ def test_a_failure_while_listing_blocks_is_not_taken_for_damage(server, libver, 
     with pytest.raises((ff.DataError, PermissionError), match=f"was {change}") as caught:
         load(dataset, [599])
     assert "damaged" not in str(caught.value)
+
+
+def test_collecting_h5pys_objects_on_a_requests_thread_does_not_hang(server):
+    """Freeing one takes h5py's lock, which the thread that waits for the request holds."""
+    with h5py.File(server.folder / "a.h5", "w") as file:
+        file["first"], file["g/x"] = counts((100, 1000)), counts((7, 3))
+    code = """
+        import gc, sys, threading
+        import h5py
+        from framefeed.formats.address import stored_arrays
+        def take_the_lock(*_):
+            if threading.current_thread() is not threading.main_thread():
+                h5py.h5s.create_simple((1,))
+        gc.callbacks.append(take_the_lock)
+        gc.set_threshold(1, 1 << 30)
+        print(stored_arrays(sys.argv[1], "x")[0].shape)
+    """
+    assert run_python(code, server.http("a.h5#g/x"), timeout=30).stdout == "(7, 3)\n"

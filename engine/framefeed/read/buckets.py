@@ -19,7 +19,6 @@ from urllib.parse import unquote
 import numpy as np
 
 from framefeed.base.errors import DataError
-from framefeed.base.locks import fork_safe_lock
 from framefeed.base.optional import require
 from framefeed.read import clients
 from framefeed.read.addresses import choosing_pairs, is_http, split_address
@@ -36,7 +35,6 @@ _FORKED = (
     'it with "spawn" or "forkserver", or use a Loader\'s own threads in place of workers'
 )
 
-_making = fork_safe_lock()
 _first_user: int | None = None
 
 
@@ -166,13 +164,12 @@ class Bucket:
         global _first_user
         if (_first_user := _first_user or os.getpid()) != os.getpid():
             raise OSError(errno.EDEADLK, _FORKED, name)
-        with _making:
-            if self._client is None:
-                require("obstore")
-                try:
-                    self._client = clients.client_of(self._root, self._options)
-                except Exception as error:
-                    cause = clients.without_values(str(error), self._scheme, self._options)
-            if self._client is None:
-                raise ValueError(f"The storage_options for {name} do not work: {cause}")
+        if self._client is None:
+            require("obstore")
+            try:
+                self._client = clients.client_of(self._root, self._options)
+            except Exception as error:
+                cause = clients.without_values(str(error), self._scheme, self._options)
+        if self._client is None:
+            raise ValueError(f"The storage_options for {name} do not work: {cause}")
         return self._client

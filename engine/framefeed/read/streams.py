@@ -1,12 +1,10 @@
 """A remote file as a stream, for the many small reads that parsing a header takes."""
 
 import io
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-import cachetools
-
-from framefeed.base.locks import fork_safe_lock
 from framefeed.read.overlap import overlapped
 
 if TYPE_CHECKING:
@@ -16,21 +14,22 @@ PAGE_BYTES = 1 << 14
 _MOST_AHEAD = 256  # Pages in one request, beyond those that were asked for.
 _NEAR = 16  # A miss within this many pages of the last request continues it.
 _LEAST_LEAP_BYTES, _LEAPS_AHEAD = 3 * PAGE_BYTES, 64
+_KEPT_PAGES = 4096
 
-_pages: cachetools.LRUCache[tuple["File", int], bytes] = cachetools.LRUCache(4096)
-_lock = fork_safe_lock()
+# It has no lock, for the reason that `formats.hdf5.remote` gives. Each step on it is atomic.
+_pages: OrderedDict[tuple["File", int], bytes] = OrderedDict()
 
 
 def keep_pages(file: "File", first: int, content: bytes) -> None:
     """Remember content that starts at page `first`, and ends with a page or with the file."""
-    with _lock:
-        for number, at in enumerate(range(0, len(content), PAGE_BYTES), first):
-            _pages[file, number] = content[at : at + PAGE_BYTES]
+    for number, at in enumerate(range(0, len(content), PAGE_BYTES), first):
+        _pages[file, number] = content[at : at + PAGE_BYTES]
+        if len(_pages) > _KEPT_PAGES:
+            _pages.popitem(last=False)
 
 
 def _kept(file: "File", number: int) -> bytes | None:
-    with _lock:
-        return _pages.get((file, number))
+    return _pages.get((file, number))
 
 
 def _fetch(file: "File", first: int, count: int) -> bytes:

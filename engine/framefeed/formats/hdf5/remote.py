@@ -4,6 +4,7 @@ HDF5 reads them through a stream, and would take that same stream for any other 
 names. So links and virtual datasets are followed here, and HDF5 is never let to try.
 """
 
+import gc
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
@@ -36,6 +37,9 @@ def root_of(path: str, fetched: Mapping[int, bytes]) -> Iterator[Any]:
 
 
 class _Stream(Stream):
+    """It is read under h5py's lock, which any thread needs when its garbage collector frees one of
+    h5py's objects. So a read takes no other lock, and nothing is collected while it waits."""
+
     def __init__(self, file: File, fetched: Mapping[int, bytes], failures: list[BaseException]):
         super().__init__(file)
         self._fetched, self._failures = fetched, failures
@@ -47,11 +51,19 @@ class _Stream(Stream):
             return len(memory)
         if self._failures:
             raise self._failures[0]
+        collects = gc.isenabled()
+        gc.disable()
         try:
             return super().readinto(memory)
         except BaseException as error:
             self._failures.append(error)
             raise
+        finally:
+            if collects:
+                gc.enable()
+
+    def _follow_leaps(self, nbytes: int) -> None:
+        """This would wait for threads that other files share."""
 
 
 class _Files:
@@ -60,6 +72,7 @@ class _Files:
     def __init__(self, stack: ExitStack) -> None:
         self.failures: list[BaseException] = []
         self._stack, self._roots = stack, dict[str, "_Group"]()
+        stack.callback(self._roots.clear)  # They refer to this.
 
     def root(self, path: str, fetched: Mapping[int, bytes] = {}) -> "_Group":
         if path not in self._roots:
