@@ -185,18 +185,18 @@ def test_a_forked_child_is_refused_before_any_request(bucket):
         from framefeed.read.stores import File
         file = File.at(sys.argv[1])
         if os.fork() == 0:
-            for request in (lambda: file.read(0, 9), lambda: File.at(sys.argv[1])):
+            for request in (lambda: file.read(50_000, 9), lambda: File.at(sys.argv[1])):
                 try:
                     request()
                 except OSError as error:
                     print(error, flush=True)
             os._exit(0)
         os.wait()
-        print(file.read(1, 5))
+        print(len(file.read(50_000, 5)))
     """
     *refusals, parents = run_python(code, bucket.http("a.npy"), timeout=60).stdout.splitlines()
     assert [bool(re.search('was forked.*"spawn".*a.npy', line)) for line in refusals] == [True] * 2
-    assert parents == "b'NUMPY'"
+    assert parents == "5"
     assert len(bucket.requests()) == 2
 
 

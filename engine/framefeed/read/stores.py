@@ -13,7 +13,7 @@ from framefeed.read.addresses import STORES as STORES
 from framefeed.read.addresses import is_local as is_local
 from framefeed.read.mounts import makes_up_inodes
 from framefeed.read.openings import Opening
-from framefeed.read.streams import Stream
+from framefeed.read.streams import Stream, kept_bytes
 
 
 class Store(Protocol):
@@ -53,8 +53,11 @@ class File(NamedTuple):
         )
 
     def read(self, offset: int, nbytes: int) -> bytes:
-        """With one request. There are fewer bytes where the file ends."""
-        memory = bytearray(max(min(nbytes, self.size - offset), 0))
+        """With at most one request. There are fewer bytes where the file ends."""
+        nbytes = max(min(nbytes, self.size - offset), 0)
+        if self.store is not LOCAL and (content := kept_bytes(self, offset, nbytes)) is not None:
+            return content
+        memory = bytearray(nbytes)
         self.store.read(self, [(offset, memoryview(memory))])
         return bytes(memory)
 

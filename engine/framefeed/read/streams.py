@@ -32,6 +32,13 @@ def _kept(file: "File", number: int) -> bytes | None:
     return _pages.get((file, number))
 
 
+def kept_bytes(file: "File", offset: int, nbytes: int) -> bytes | None:
+    """If they lie in one page that has been fetched."""
+    number, skip = divmod(offset, PAGE_BYTES)
+    content = (_kept(file, number) or b"")[skip : skip + nbytes]
+    return content if len(content) == nbytes else None
+
+
 def _fetch(file: "File", first: int, count: int) -> bytes:
     content = file.read(first * PAGE_BYTES, count * PAGE_BYTES)
     keep_pages(file, first, content)

@@ -15,7 +15,6 @@ from framefeed.formats import zips
 from framefeed.formats.deflated import MOST_EXPANSION, Deflated
 from framefeed.read import paths
 from framefeed.read.stores import File
-from framefeed.read.streams import PAGE_BYTES
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -30,11 +29,7 @@ class Content(NamedTuple):
     size: int
 
     def read(self, start: int, nbytes: int) -> bytes:
-        if self.size > PAGE_BYTES or paths.is_local(self.file.name):
-            return self.file.read(self.offset + start, nbytes)
-        with self.file.open() as stream:  # Its page has been fetched already.
-            stream.seek(self.offset + start)
-            return stream.read(nbytes)
+        return self.file.read(self.offset + start, nbytes)
 
 
 @dataclass(frozen=True)
