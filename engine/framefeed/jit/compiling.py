@@ -1,9 +1,10 @@
 """Compiling with Numba, and its disk cache."""
 
+import gc
 import hashlib
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -58,10 +59,24 @@ class _Cache(FunctionCache):  # type: ignore[misc]
             super().save_overload(signature, result)
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Compiling makes so many objects that the collector would walk all of torch's many times."""
+    with global_compiler_lock:  # So that no other compiling thread, and no fork, sees it paused.
+        enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if enabled:
+                gc.enable()
+
+
 def _cached(make: Callable[[Any], Any], function: Any, variant: str = "") -> Any:
     # Cache files and symbols are named after the function, so each variant needs its own name.
     function.__qualname__ = f"{function.__name__}_{variant}{_edition()}"
     made = make(function)
+    made.compile = _without_collections()(made.compile)
     with suppress(RuntimeError):  # There is nowhere to write a cache.
         made._cache = _Cache(function)
     return made
