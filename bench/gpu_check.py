@@ -60,11 +60,12 @@ def sections(folder, data, large_file, on_gpu):
     return [
         Section("Doctor", doctor, 60),
         Section("Kernels", measure("kernels", folder), 45, no_gpu),
-        Section("Cold, end to end", measure("cold"), 60, no_gpu),
-        Section("Direct against pinned reads", measure("crossover"), 45, needs("kvikio")),
-        Section("Warm, end to end", measure("warm"), 40, no_gpu),
-        Section("Beside a training step", measure("training"), 40, no_gpu),
-        Section("Graph capture", measure("capture"), 30, no_gpu),
+        Section("Neighbour lists", measure("neighbors", folder), 40, no_gpu),
+        Section("Cold, end to end", measure("cold"), 50, no_gpu),
+        Section("Direct against pinned reads", measure("crossover"), 40, needs("kvikio")),
+        Section("Warm, end to end", measure("warm"), 35, no_gpu),
+        Section("Beside a training step", measure("training"), 30, no_gpu),
+        Section("Graph capture", measure("capture"), 20, no_gpu),
         Section("compute-sanitizer", checked, 40, no_sanitizer),
         Section("GPU tests", tests, 150, needs("pytest", "hypothesis")),
     ]

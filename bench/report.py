@@ -15,7 +15,11 @@ from bench.harness import CORES, RESULTS_VARIABLE, Result, Rival, figure
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "build" / "bench"
 MODULES = {
-    "atoms": "Atomistic frames",
+    "atom_text": "Extended XYZ, the first pass",
+    "atom_records": "ASE's databases and trajectories, the first pass",
+    "atom_files": "Atomistic files, opened again",
+    "neighbors": "Neighbour lists and MACE",
+    "atoms": "DeePMD frames",
     "deepmd_scale": "Many DeePMD systems",
     "deepmd_files": "Very many files",
     "deepmd_trainer": "DeePMD's trainer",
@@ -27,12 +31,21 @@ MODULES = {
     "binning": "Binning and masking",
     "folders": "Feature folders",
     "graphs": "Atomic graphs",
+    "buckets": "Streaming from a bucket",
+    "bucket_opening": "Opening a bucket",
     "general": "General-purpose loaders",
     "overheads": "Ordering, waiting, start-up and growth",
     "host_work": "Host work for a GPU",
     "growth": "Memory as data grows",
 }
 _PEERS = (
+    "ase",
+    "extxyz",
+    "vesin",
+    "matscipy",
+    "mace-torch",
+    "obstore",
+    "litdata",
     "deepmd-kit",
     "ptyrad",
     "nvalchemi-toolkit",

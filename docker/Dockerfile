@@ -5,6 +5,8 @@ FROM nvcr.io/nvidia/pytorch:${TAG}-py3
 WORKDIR /opt/framefeed
 COPY . .
 RUN python docker/install.py
+# The result serves machines with the same kind of processor as the one that builds the image.
+RUN python docker/warm.py
 
 # For direct reads without GDS: kvikio's default of one thread keeps one read in flight.
 ENV KVIKIO_NTHREADS=8

@@ -38,7 +38,9 @@ def main():
         constraints.flush()
         pip = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "-c", constraints.name]
         tests = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
-        subprocess.run([*pip, "-e", str(root), *wanted, *tests, *sys.argv[1:]], check=True)
+        subprocess.run(
+            [*pip, "-e", f"{root}[formats,remote]", *wanted, *tests, *sys.argv[1:]], check=True
+        )
 
 
 if __name__ == "__main__":

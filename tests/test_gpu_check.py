@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from bench import gpu_check, gpu_kernels, gpu_streaming, gpu_training
+from bench import gpu_check, gpu_kernels, gpu_neighbors, gpu_streaming, gpu_training
 from bench.gpu_check import Section
 from bench.gpu_measure import MEASUREMENTS
 from bench.harness import Result
@@ -66,7 +66,7 @@ def test_every_measurement_and_the_doctor_get_their_path(tmp_path):
     paths = {section.command[-2]: section.command[-1] for section in planned(tmp_path)}
     assert paths["doctor"] == str(tmp_path / "data")
     assert {name: paths[name] for name in MEASUREMENTS} == {
-        name: str(tmp_path if name == "kernels" else tmp_path / "data/large")
+        name: str(tmp_path if name in ("kernels", "neighbors") else tmp_path / "data/large")
         for name in MEASUREMENTS
     }
 
@@ -111,6 +111,8 @@ def test_results_are_printed_while_their_section_runs(tmp_path):
 def test_every_kernel_is_measured(simulated, tmp_path):
     results = list(gpu_kernels.kernels(tmp_path, 1 << 16, rounds=1, repeats=1))
     assert [result.target for result in results] == [0.8] * 5 + [None] * 6
+    lists = gpu_neighbors.neighbors(tmp_path, [(2, 20, 0.07)], rounds=1, repeats=1)
+    assert [result.against for result in lists] == ["device-to-device copy", "the full list"]
     launched = {variant.kernel for variant, _ in simulated.launches}
     assert launched == {path.stem for path in KERNELS.glob("*.cu")}
 

@@ -12,8 +12,9 @@ from framefeed.cli.main import app
 from tests.support import ROOT
 
 PINNED = ROOT / "tests/fixtures/interface.json"
+PEERS = "deepmd", "mace", "nvalchemi", "omniloader", "ptyrad", "pyg"
 MODULES = ["framefeed", "framefeed.dali"]
-MODULES += [f"framefeed.compat.{peer}" for peer in ("deepmd", "nvalchemi", "omniloader", "ptyrad")]
+MODULES += [f"framefeed.compat.{peer}" for peer in PEERS]
 
 
 def _parameters(function):

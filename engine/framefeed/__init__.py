@@ -1,4 +1,4 @@
-"""Stream .npy frames into torch batches, on the GPU or on a tuned CPU path.
+"""Stream scientific data files into torch batches, on the GPU or on a tuned CPU path.
 
 The public interface is the names below, `framefeed.dali` and `framefeed.compat`. Every other
 module is private, and may change in any release.
