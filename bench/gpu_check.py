@@ -51,6 +51,7 @@ def sections(folder, data, large_file, on_gpu):
 
     marks = "gpu and not hosts" + " and not extras" * bool(needs("nvidia.dali", "kvikio"))
     tests = [python, "-m", "pytest", "-q", "-m", marks, "--maxfail=20", "--tb=line"]
+    tests += ["--continue-on-collection-errors"]  # Some modules need the `formats` extra.
     tests += ["-n", "auto", "--maxprocesses", "6"] if installed("xdist") else []
     sanitizer = shutil.which("compute-sanitizer")
     # Without torch's cache each tensor is an allocation, whose bounds the sanitizer knows.

@@ -5,6 +5,10 @@ import re
 from bench.harness import Rival, figure
 
 HEADLINES = {
+    "extxyz, 25 atoms, batch 32: open, parse and one epoch": "Extended XYZ, first epoch",
+    ".extxyz, 40,000 frames: opened again, one epoch": "Extended XYZ, opened again",
+    "Neighbours, 192-atom water": "Loading with neighbour lists, 192 atoms",
+    "MACE's input, 20-atom crystals": "From the file to MACE's input",
     "192 atoms, batch 32": "DeePMD frames of 192 atoms",
     "dp --pt train, 7 to 10 atoms, batch 32": "Whole `dp --pt train` steps, small network",
     "Resident graphs, 4 edges per atom, batch 64": "Graphs held in memory",
@@ -15,6 +19,7 @@ HEADLINES = {
     "Plain 64 KB frames, warm": "Plain patterns, cached file",
     "Plain 64 KB frames, cold": "Plain patterns, cold file",
     "Feature folder, batch 32": "Feature folder",
+    "36 KB frames from a bucket, Blocks(64, 8)": "First epoch from a bucket, 30 ms away",
 }
 """A workload of the benchmarks, and what the README calls it."""
 _TABLE = re.compile(r"(?m)^\| Workload \|.*\n(\|.*\n)+")
