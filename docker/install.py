@@ -37,7 +37,7 @@ def main():
         constraints.write("\n".join(pins))
         constraints.flush()
         pip = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "-c", constraints.name]
-        tests = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
+        tests = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "lmdb"]
         subprocess.run(
             [*pip, "-e", f"{root}[formats,remote]", *wanted, *tests, *sys.argv[1:]], check=True
         )

@@ -9,7 +9,7 @@ _PACKAGES = {
     "kvikio": ("kvikio", "kvikio-cu12", "kvikio-cu13"),
     "cupy": ("CuPy", "cupy-cuda12x", "cupy-cuda13x"),
 }
-_EXTRAS = dict.fromkeys(["imagecodecs", "lmdb", "mrcfile", "msgpack", "tifffile"], "formats")
+_EXTRAS = dict.fromkeys(["imagecodecs", "mrcfile", "msgpack", "tifffile"], "formats")
 _EXTRAS["obstore"] = "remote"
 
 

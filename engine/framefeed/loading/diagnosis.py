@@ -16,7 +16,7 @@ from framefeed.devices.cuda.routing import cufile_state
 from framefeed.devices.transport import orders_on_streams
 from framefeed.loading import checks
 from framefeed.loading.options import Options, choose_device, settle
-from framefeed.read import direct, gds, mounts
+from framefeed.read import direct, gds, mounts, paths
 
 _DISTRIBUTIONS = {
     "NumPy": "numpy",
@@ -30,6 +30,8 @@ _DISTRIBUTIONS = {
 
 def diagnose(path: Path) -> dict[str, Any]:
     """A JSON-safe report for data at `path`, a file or a folder, to which nothing is written."""
+    if not paths.is_local(name := paths.name_of(path)):
+        raise ValueError(f"doctor explains local storage, but {name} is remote. Leave it out.")
     os.stat(path)
     device = choose_device("auto")
     on_gpu = device.type == "cuda"

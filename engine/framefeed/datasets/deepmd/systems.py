@@ -87,7 +87,7 @@ def _systems_at(address: str, wanted: Wanted, nested: bool) -> list[System]:
     places = paths.each(lambda match: _places(*match, wanted, nested), matches, itemgetter(0))
     found = {place.name: place for place in chain(*places)}  # A glob may match one and its parent.
     if not found:
-        hint = " It is an LMDB database, which dpdata can write as deepmd/npy/mixed."
+        hint = " It is an LMDB database: open it with ff.open_atoms."
         raise DataError(
             f"{address} holds no DeePMD system: a directory or HDF5 group with type.raw and set.* "
             f"in it.{hint * paths.is_readable(os.path.join(address, 'data.mdb'))}"
