@@ -38,9 +38,9 @@ def _additions(member: Contents, lacked: list[str], models: dict[str, Column]) -
         if name not in own:
             value = is_mask and name.removesuffix("_mask") in own
             shape = tuple(side or 0 for side in tail)
-            added[name] = _constant(own[key], model.axis, shape, model.dtype, value)
+            added[name] = constant_beside(own[key], model.axis, shape, model.dtype, value)
         if key == "positions" and not is_mask and f"{name}_mask" not in models:
-            added[f"{name}_mask"] = _constant(own[key], None, (), "bool", name in own)
+            added[f"{name}_mask"] = constant_beside(own[key], None, (), "bool", name in own)
     return added
 
 
@@ -51,13 +51,19 @@ def _is_flagged(name: str, models: dict[str, Column]) -> bool:
     )
 
 
-def _constant(atoms: Column, axis: str | None, shape: Shape, dtype: str, value: bool) -> Column:
-    """One value throughout, with this shape for each frame of `atoms` or for each of its rows."""
+def constant_run(frames: int, shape: Shape, dtype: str, value: bool = False) -> Run:
+    """One value throughout."""
     recipe = (Rows(Element(dtype), dtype, 1, broadcast=True),)
-    constant = np.full(1, value, carrier(dtype))
+    return Run(frames, np.full(1, value, carrier(dtype)), shape, recipe)
+
+
+def constant_beside(
+    atoms: Column, axis: str | None, shape: Shape, dtype: str, value: bool = False
+) -> Column:
+    """One value throughout, with this shape for each frame of `atoms` or for each of its rows."""
     counts = replace(atoms, index=None).rows(atoms.starts[:-1]).tolist()
     runs = (
-        Run(frames, constant, (count, *shape) if axis == ATOM else shape, recipe)
+        constant_run(frames, (count, *shape) if axis == ATOM else shape, dtype, value)
         for frames, count in zip(np.diff(atoms.starts).tolist(), counts, strict=True)
     )
     return column_of(runs, index=atoms.index, axis=axis)

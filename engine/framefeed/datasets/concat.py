@@ -3,17 +3,18 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
 from torch.utils.data import Subset
 
 from framefeed.base.errors import DataError
 from framefeed.datasets.absent import with_every_label
-from framefeed.datasets.contents import Contents, Numbering
+from framefeed.datasets.contents import ATOM, Contents, Numbering
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.fields import common_type
 from framefeed.datasets.texts import join_texts
 from framefeed.ops import Cast
 from framefeed.order.membership import Membership
-from framefeed.plan.column import Column, join_fields
+from framefeed.plan.column import Column, join_fields, pieces
 from framefeed.plan.spec import FRAME_INDEX
 
 
@@ -40,10 +41,10 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
         )
     members = with_every_label(members)
     fields = dict.fromkeys(name for member in members for name in member.columns)
-    pieces = {name: _pieces(members, name) for name in fields}
+    ready = {name: _pieces(members, name) for name in fields}
     numbers, total = _numbers(members)
     has_subsets = any(member.numbering is not None for member in members)
-    columns = join_fields(pieces | ({FRAME_INDEX: numbers} if has_subsets else {}))
+    columns = join_fields(ready | ({FRAME_INDEX: numbers} if has_subsets else {}))
     numbering = Numbering(columns.pop(FRAME_INDEX), total) if has_subsets else None
     units = {member.units for member in members}
     named = [member.names for member in members if member.names is not None]
@@ -108,4 +109,18 @@ def _pieces(members: Sequence[Contents], field: str) -> list[Column]:
                 f"but {column.shape} in {_label(members, number)}."
             )
         columns.append(column if column.dtype == dtype else column.transformed(Cast(dtype), field))
-    return [replace(column, axis=model.axis, fill=model.fill) for column in columns]
+    axis = _common_axis([member for member in members if len(member)], field, model.axis)
+    return [replace(column, axis=axis, fill=model.fill) for column in columns]
+
+
+def _common_axis(members: Sequence[Contents], field: str, first: str | None) -> str | None:
+    """What is per atom in some members stays so only if it has a row for each atom in all."""
+    others = [member for member in members if member.columns[field].axis != ATOM]
+    if first == "" or len(others) == len(members):
+        return first
+    for member in others:
+        atoms = member.sized_field()
+        for frames in pieces(len(member)):
+            if not np.array_equal(member.sizes(frames, field), member.sizes(frames, atoms)):
+                return ""
+    return ATOM

@@ -75,6 +75,10 @@ def read_starts(array: StoredArray) -> Ints:
             f"{array.name} holds {array.dtype} of shape {array.shape}, but a flat list of "
             f"integers was expected. {_OFFSETS}"
         )
+    if isinstance(array.holder, File) and not array.gap:  # An executor takes longer to set up.
+        stored = np.empty(array.size, array.dtype)
+        array.holder.store.read(array.holder, [(array.offset, stored.view(np.uint8).data)])
+        return stored.astype(np.int64, copy=False)
     recipe = conversion(stored_element(array.dtype, array.name, None), "int64")
     whole = column_of(frame_runs(array, (), array.shape, False, recipe))
     return ValueReader(whole).read(np.zeros(1, np.int64))

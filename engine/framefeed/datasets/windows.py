@@ -34,7 +34,7 @@ class Windows:
 
     def decode(self, frames: Ints) -> tuple[Array, Ints]:
         firsts, counts = self.spans(frames)
-        rows = np.unique(_counted_from(firsts, counts))
+        rows = np.unique(counted_from(firsts, counts))
         memory, offsets = self.rows.decode(rows)
         # Decoders lay neighbouring rows side by side.
         return memory, offsets[np.searchsorted(rows, firsts)]
@@ -70,13 +70,15 @@ class _Reader(NamedTuple):
         for member in np.unique(members).tolist():
             own = members == member
             firsts[own], counts[own] = self.sources[member].spans(frames[own])
-        targets = _counted_from(targets, counts, self.sources[0].rows.frame_bytes)
-        rows = _counted_from(firsts, counts)
+        targets = counted_from(targets, counts, self.sources[0].rows.frame_bytes)
+        rows = counted_from(firsts, counts)
         return self.of_rows.read(members.repeat(counts), rows, targets, workers, remote)
 
 
-def _counted_from(firsts: Ints, counts: Ints, step: int = 1) -> Ints:
+def counted_from(firsts: Ints, counts: Ints, step: int = 1) -> Ints:
     """`counts[i]` numbers from each `firsts[i]`, end to end."""
     ends = np.cumsum(counts)
-    numbers: Ints = np.arange(ends[-1]) * step + np.repeat(firsts - (ends - counts) * step, counts)
+    numbers: Ints = np.arange(counts.sum()) * step + np.repeat(
+        firsts - (ends - counts) * step, counts
+    )
     return numbers

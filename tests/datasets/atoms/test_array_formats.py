@@ -279,6 +279,20 @@ def test_deepmd_systems_keep_their_order_of_atoms_and_are_read_in_place(tmp_path
     assert "coord" in ff.open(tmp_path / "d").fields
 
 
+def test_deepmd_labels_that_are_all_nan_are_zero_and_masked(tmp_path, executor):
+    write_system(tmp_path / "a", [0, 0], (3,), ["H"])
+    write_system(tmp_path / "b", [0], (1,), ["H"], energy=1)
+    forces = np.array([[1] * 6, [np.nan] * 6, [np.nan, *[2] * 5]])
+    saved(tmp_path / "a/set.000/force.npy", forces)
+    saved(tmp_path / "a/set.000/energy.npy", [np.nan, 1, 2])
+    batch = load(ff.open_atoms(tmp_path), collate="pack", **executor)
+    forces[1] = 0
+    assert_same(batch["forces"], np.append(forces, np.zeros(3)).reshape(-1, 3))
+    assert batch["forces_mask"].tolist() == [True, False, True, False]
+    assert batch["energy"][:3].tolist() == [0, 1, 2]
+    assert batch["energy_mask"].tolist() == [False, True, True, True]
+
+
 def test_deepmd_systems_of_text_and_of_mixed_type(tmp_path, executor):
     write_system(tmp_path / "mixed", [0, 0], (2,), ["O", "H"])
     saved(tmp_path / "mixed/set.000/real_atom_types.npy", [[1, 0], [0, -1]])

@@ -242,7 +242,8 @@ def test_metadata_makes_subsets(written):
         ({"rename": {"ref_v": "stress"}}, ff.DataError, r"'ref_v' of .*0.xyz has the shape \(2,\)"),
         ({"rename": {"ref_v": "forces"}}, ff.DataError, "forces needs 3 for each atom"),
         ({"rename": {"ref_v": "x", "energy": "x"}}, ff.DataError, "frames of .*0.xyz have both"),
-        ({"rename": {"positions": "pos"}}, ff.DataError, "0.xyz has no positions"),
+        ({"rename": {"positions": "pos"}}, ValueError, "rename takes away .positions"),
+        ({"rename": {"cell": "box"}}, ValueError, "rename takes away .cell"),
         ({"rename": ["energy"]}, TypeError, "rename must be like"),
         ({"fields": [1]}, TypeError, "fields must be a list of names"),
         ({"dtype": torch.int32}, ValueError, "dtype must be one of"),
@@ -264,3 +265,67 @@ def test_paths_that_hold_no_atoms_are_explained(written, tmp_path):
         ff.open_atoms(f"{written(frame(1), name='a.xyz')}#3")
     with pytest.raises(FileNotFoundError):
         ff.open_atoms(tmp_path / "absent.xyz")
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_values_on_the_comment_line_stay_per_atom_beside_single_atoms(written, executor, apart):
+    single = frame(1, "q=0.5 e_per_atom=1"), frame(1, "e_per_atom=2")
+    others = frame(2, 'q="1 2" e_per_atom=3'), frame(4, 'q="3 4 5 6" e_per_atom=4')
+    paths = [written(*single), written(*others)] if apart else written(*single, *others)
+    batch = load(ff.open_atoms(paths), collate="pack", **executor)
+    assert batch["q"].tolist() == [0.5, 0, 1, 2, 3, 4, 5, 6]
+    assert batch["q_mask"].tolist() == [True, False, True, True]
+    assert batch["e_per_atom"].tolist() == [1, 2, 3, 4]
+
+
+def test_the_numbers_of_single_atoms_alone_belong_to_their_frames(written):
+    assert ff.open_atoms(written(frame(1, "e_per_atom=1"))).fields["e_per_atom"].shape == ()
+
+
+def test_a_charge_of_atoms_and_one_of_frames_stay_apart_between_files(written):
+    batch = packed([written(frame(2, charge=[3, 4])), written(frame(2, "charge=1", charge=[5, 6]))])
+    assert (batch["atom_charge"].tolist(), batch["charge"].tolist()) == ([3, 4, 5, 6], [0, 1])
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_concat_keeps_a_field_per_atom_only_if_it_has_a_row_for_each_atom(written, step):
+    def joined(*frames):
+        return load(ff.concat([ff.open_atoms(written(f)) for f in frames][::step]), collate="pack")
+
+    four = frame(4, 'q="1 1 1 1"')
+    batch = joined(four, frame(3, 'q="2 2 2"'))
+    assert batch["q"].tolist() == [1, 1, 1, 1, 2, 2, 2][::step] and "q_ptr" not in batch
+    assert joined(four, frame(5, 'q="2 2 2"'))["q_ptr"].diff().tolist() == [4, 3][::step]
+
+
+def test_rename_takes_a_label_by_its_usual_name(written):
+    batch = packed(written(frame(1, "Energy=2")), rename={"energy": "y"})
+    assert batch["y"].tolist() == [2] and "energy" not in batch
+
+
+def test_a_damaged_label_is_refused_under_any_name(written):
+    path = written(frame(1, "e=1"), frame(1, "e=None"), frame(1, "e=*****"))
+    with pytest.raises(ff.DataError, match=r"in frame 2 of .*0.xyz it is the text '\*+'"):
+        ff.open_atoms(path, rename={"e": "energy"})
+
+
+def test_text_that_looks_like_a_number_is_in_the_metadata(written):
+    paths = [written(frame(1, "t=bulk"), frame(1, "t=300"), frame(1)), written(frame(1, "t=0.5"))]
+    dataset = pickle.loads(pickle.dumps(ff.open_atoms(paths)))
+    assert dataset.metadata("t").tolist() == ["bulk", "300", "", "0.5"]
+
+
+def test_columns_that_are_not_declared_get_a_warning_at_every_opening(written):
+    damaged = frame(1, forces=[4, 5, 6]).replace("Properties", "Propertis")
+    path = written(frame(1).replace("\n", " \r\n"), damaged)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="0.xyz, line 6: '4.0 5.0 6.0' is not read"):
+            assert len(ff.open_atoms(path)) == 2
+
+
+def test_links_to_directories_are_followed_once(written, tmp_path):
+    for energy, name in enumerate(["train/a.xyz", "elsewhere/b.xyz", "valid/c.xyz"]):
+        written(frame(1, f"energy={energy}"), name=name)
+    for name, place in {"more": "../elsewhere", "same": "more", "here": ".", "up": ".."}.items():
+        (tmp_path / "train" / name).symlink_to(place)
+    assert packed(tmp_path / "train")["energy"].tolist() == [0, 1]

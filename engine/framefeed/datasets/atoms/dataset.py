@@ -12,9 +12,9 @@ from framefeed.datasets.atoms.labels import KNOWN, suppliers
 from framefeed.datasets.atoms.registry import Address, open_all
 from framefeed.datasets.atoms.shaping import Target, column_in, mask_in, target_of
 from framefeed.datasets.atoms.stored import STRUCTURE, Opened, Stored
+from framefeed.datasets.atoms.words import require_numbers, texts_of
 from framefeed.datasets.contents import Contents
 from framefeed.datasets.dataset import Dataset
-from framefeed.datasets.texts import join_texts
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, join_fields
 from framefeed.read.stores import opening
@@ -49,6 +49,8 @@ def open_atoms(
         isinstance(name, str) for pair in rename.items() for name in pair
     ):
         raise TypeError(f'rename must be like {{"REF_energy": "energy"}}, not {rename!r:.200}.')
+    if lost := sorted(rename.keys() & {*STRUCTURE} - {*rename.values()}):
+        raise ValueError(f"rename takes away {lost[0]!r}, which every frame has under that name.")
     with opening(storage_options):
         return _dataset_of(open_all(paths, cache), asked, rename, precision)
 
@@ -60,17 +62,18 @@ def _dataset_of(
     if not filled:
         raise DataError(f"There are no frames in {_label(files)}.")
     _require_renamed_keys(filled, rename)
-    supplied = [suppliers(opened, rename) for opened in filled]
+    supplied = suppliers(filled, rename)
     for opened, own in zip(filled, supplied, strict=True):
         if lacking := [field for field in STRUCTURE[:2] if not own.get(field)]:
             raise DataError(f"{opened.name} has no {lacking[0]}, which every frame needs.")
+        require_numbers(opened, own, rename)
     names, lengths = zip(*(part for opened in files for part in opened.parts), strict=True)
     return Dataset(
         Contents(
             join_fields(_columns(filled, supplied, asked, precision)),
             names,
             Membership.from_lengths(lengths),
-            texts=join_texts([(opened.texts, opened.frames) for opened in filled]),
+            texts=texts_of(filled),
             units=_common_units(filled),
         )
     )
@@ -83,7 +86,7 @@ def _label(files: Sequence[Opened]) -> str:
 def _require_renamed_keys(files: Sequence[Opened], rename: Mapping[str, str]) -> None:
     keys = {stored.key for opened in files for stored in opened.keys}
     for key in rename.keys() - keys:
-        if not any(key in suppliers(opened, {}) for opened in files):
+        if not any(own.get(key) for own in suppliers(files, {})):
             raise DataError(
                 f"rename names {key!r}, but there are no numbers under that key in "
                 f"{_label(files)}. {did_you_mean(key, keys)}"

@@ -54,11 +54,28 @@ _SPELLINGS = {
 _BATCH_KEYS = ("frame_index", "atom_ptr", "atom_mask")
 
 
-def suppliers(opened: Opened, rename: Mapping[str, str]) -> dict[str, list[Stored]]:
-    """The keys behind each field. Where there are several, no frame has two of them."""
+def suppliers(files: Sequence[Opened], rename: Mapping[str, str]) -> list[dict[str, list[Stored]]]:
+    """The keys behind each field, in each file. Where there are several, no frame has two."""
+    of_frames = {stored.key for opened in files for stored in opened.keys if not stored.follows}
+    return [_renamed(opened, _distinct_keys(opened, of_frames), rename) for opened in files]
+
+
+def _renamed(
+    opened: Opened, keys: Mapping[str, Stored], rename: Mapping[str, str]
+) -> dict[str, list[Stored]]:
+    """A label's name in `rename` stands for its aliases, if the file has no such key."""
+    for label in rename.keys() & _SPELLINGS.keys() - keys.keys():
+        aliases = _fields(opened, keys, {})[label]
+        rename = {stored.key: rename[label] for stored in aliases} | dict(rename)
+    return _fields(opened, keys, rename)
+
+
+def _fields(
+    opened: Opened, keys: Mapping[str, Stored], rename: Mapping[str, str]
+) -> dict[str, list[Stored]]:
     fields: dict[str, list[Stored]] = defaultdict(list)
     free = []
-    for key, stored in _distinct_keys(opened):
+    for key, stored in keys.items():
         if key not in rename:
             free.append((key, stored))
         elif _overlaps(stored, others := fields[rename[key]]):
@@ -77,13 +94,13 @@ def suppliers(opened: Opened, rename: Mapping[str, str]) -> dict[str, list[Store
     return dict(fields) | {key: [stored] for key, stored in free}
 
 
-def _distinct_keys(opened: Opened) -> list[tuple[str, Stored]]:
+def _distinct_keys(opened: Opened, of_any_frames: set[str]) -> dict[str, Stored]:
     """Each key under its own name, unless that is taken.
 
-    A per-atom `charge` is `atom_charge` if frames have a `charge` too, and a per-atom `energy` is
-    always `atom_energy`. A key that batches use for something else starts with `file_`.
+    A per-atom `charge` is `atom_charge` if frames of any file have a `charge`, and a per-atom
+    `energy` is always `atom_energy`. A key that batches use otherwise starts with `file_`.
     """
-    of_frames = {stored.key for stored in opened.keys if stored.layout != "atom"}
+    of_frames = of_any_frames | {stored.key for stored in opened.keys if stored.layout != "atom"}
     of_frames |= {label for label, known in KNOWN.items() if not known.per_atom}
     of_atoms = {stored.key for stored in opened.keys if stored.layout == "atom"}
     taken = {*_BATCH_KEYS, *(f"{key}_mask" for key in (*of_frames, *of_atoms, *_SPELLINGS))}
@@ -97,7 +114,7 @@ def _distinct_keys(opened: Opened) -> list[tuple[str, Stored]]:
         while key in taken or key in named:
             key = f"file_{key}"
         named[key] = stored
-    return list(named.items())
+    return named
 
 
 def _candidates(

@@ -53,7 +53,7 @@ def _is_lmdb(path: str) -> bool:
 SYSTEMS = "DeePMD system"
 """The one format that has no tables."""
 FORMATS = {
-    "XYZ": Format(xyz.recognises, xyz.tables, xyz.UNITS),
+    "XYZ": Format(xyz.recognises, xyz.tables),
     "ASE database": Format(ase_db.recognises, ase_db.tables, ase_db.UNITS),
     "ASE trajectory": Format(ase_traj.recognises, ase_traj.tables, ase_traj.UNITS),
     "aselmdb": Format(ase_lmdb.recognises, ase_lmdb.tables, ase_lmdb.UNITS),
@@ -88,10 +88,10 @@ def format_of(path: str) -> str | None:
     return first or (SYSTEMS if deepmd_systems.recognises(path) else None)
 
 
-def found_in(path: str, enter: bool = True) -> Iterator[Found]:
+def found_in(path: str, entered: dict[str, None] | None = None) -> Iterator[Found]:
     """The path itself, or the atomistic files below it in sorted order.
 
-    A link to a directory is followed if that is one of these.
+    A link to a directory is followed, unless that has been `entered` or holds the first that was.
     """
     try:
         known = format_of(path)
@@ -100,11 +100,15 @@ def found_in(path: str, enter: bool = True) -> Iterator[Found]:
         return
     if known is not None:
         yield Found(path, known)
-    elif enter and paths.is_folder(path):
+    elif paths.is_folder(path):
+        real = os.path.realpath(path).rstrip("/") + "/"
+        if entered and (real in entered or next(iter(entered)).startswith(real)):
+            return
+        entered = entered or {}
+        entered[real] = None
         for name in sorted(paths.names_in(path)):
             if not name.startswith("."):
-                inner = f"{path}/{name}"
-                yield from found_in(inner, not os.path.islink(inner))
+                yield from found_in(f"{path}/{name}", entered)
 
 
 def find(addresses: Address | Sequence[Address]) -> list[Found]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from framefeed.base.dtypes import INTEGERS, Array, Shape
 from framefeed.base.errors import DataError
+from framefeed.datasets.absent import constant_beside, constant_run
 from framefeed.datasets.atoms.labels import KNOWN, Known
 from framefeed.datasets.atoms.stored import Opened, Stored, rows_as_frames
 from framefeed.datasets.contents import ATOM
@@ -16,7 +17,7 @@ from framefeed.datasets.deepmd.dataset import flag_column
 from framefeed.formats.memory import in_memory
 from framefeed.ops import Cast
 from framefeed.ops.stages import Rows
-from framefeed.plan.column import Column, join
+from framefeed.plan.column import Column, column_of, join
 from framefeed.plan.selection import select
 
 _FROM_VOIGT = np.array([0, 5, 4, 5, 1, 3, 4, 3, 2], np.int32)
@@ -43,8 +44,11 @@ def target_of(field: str, found: Sequence[Stored], precision: str) -> Target:
         "bool" if dtypes == {"bool"} else "int64" if dtypes <= {"bool", *INTEGERS} else precision
     )
     shapes = list(dict.fromkeys(shape or () for s in found for shape in s.column.shapes))
+    follows = all(stored.follows for stored in found)
+    if follows and any(shape[:1] > (1,) for shape in shapes):
+        shapes = [shape or (1,) for shape in shapes]  # Text gives one atom's values as a number.
     first = shapes[0]
-    if all(stored.follows for stored in found) and len({shape[1:] for shape in shapes}) == 1:
+    if follows and all(shapes) and len({shape[1:] for shape in shapes}) == 1:
         by_chance = shapes == [first] and first in _TENSOR_SHAPES
         said = any(stored.layout == "atom" for stored in found)
         if said or not by_chance or any(word in field.lower() for word in _OF_ATOMS):
@@ -58,8 +62,7 @@ def column_in(opened: Opened, field: str, found: Sequence[Stored], target: Targe
     """Zeros, but in the frames that have one of the keys `found`."""
     columns = [_converted(opened, field, stored, target) for stored in found]
     if not found or not _has_right_zeros(found[0], target):
-        zeros = opened.zeros_for_atoms if target.axis else opened.zeros
-        column = zeros(target.shape, target.dtype)
+        column = _zeros(opened, target)
     else:
         column, columns, found = columns[0], columns[1:], found[1:]
     for stored, other in zip(found, columns, strict=True):
@@ -67,10 +70,17 @@ def column_in(opened: Opened, field: str, found: Sequence[Stored], target: Targe
     return replace(column, axis=target.axis, ragged=target.axis == "")
 
 
+def _zeros(opened: Opened, target: Target) -> Column:
+    if target.axis != ATOM:
+        return column_of([constant_run(opened.frames, target.shape, target.dtype)])
+    atoms = next(s.column for s in opened.keys if s.key == "positions" and s.follows)
+    return constant_beside(atoms, ATOM, target.shape, target.dtype)
+
+
 def _has_right_zeros(stored: Stored, target: Target) -> bool:
-    """Whether the frames that lack a key are stored in the shape that the target gives them."""
+    """Whether the frames that lack a key are stored as the zeros that the target gives them."""
     layouts = {ATOM: "atom", "": "other", None: stored.layout}
-    return stored.mask is None or stored.layout == layouts[target.axis]
+    return stored.mask is None or (stored.layout == layouts[target.axis] and not stored.has_nan)
 
 
 def mask_in(opened: Opened, found: Sequence[Stored]) -> Column:
@@ -95,6 +105,8 @@ def _converted(opened: Opened, field: str, stored: Stored, target: Target) -> Co
             f"{stored.key!r} of {opened.name} has the shape {column.shape}, but {field} needs "
             f"{known.wanted()}. Give it another name with rename, or leave it out of fields."
         )
+    if target.axis == ATOM:
+        column = replace(column, shapes=tuple(shape or (1,) for shape in column.shapes))
     ranks = {len(shape or ()) for shape in column.shapes}
     if not known and target.axis == "" and ranks != {len(target.shape)}:
         raise DataError(

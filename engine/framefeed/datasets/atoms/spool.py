@@ -15,15 +15,11 @@ import numpy as np
 from framefeed.base.dtypes import Array, Ints, Shape
 from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.growing import Counts, Npy, Text, read_values
-from framefeed.datasets.atoms.stored import STRUCTURE
+from framefeed.datasets.atoms.stored import STRUCTURE, all_nan
 from framefeed.datasets.atoms.table import Table, Values
+from framefeed.datasets.windows import counted_from
 
 MOST_KEYS = 4096
-
-
-def _spread(starts: Ints, sizes: Ints) -> Ints:
-    """The ranges with these starts and sizes, end to end."""
-    return np.repeat(starts - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())
 
 
 def _without_nan_frames(values: Values, counts: Ints) -> Values:
@@ -31,9 +27,7 @@ def _without_nan_frames(values: Values, counts: Ints) -> Values:
     if data.dtype.kind != "f" or values.key in STRUCTURE or not np.isnan(data).any():
         return values
     rows = counts[values.frames] if values.per_atom else np.ones(len(values.frames), np.int64)
-    numbers = np.cumsum(~np.isnan(data).reshape(len(data), -1).all(axis=1))
-    kept = np.diff(np.append(0, numbers)[np.append(0, np.cumsum(rows))]) > 0
-    kept |= rows == 0
+    kept = ~all_nan(data, rows * math.prod(data.shape[1:]))
     return values._replace(frames=values.frames[kept], data=data[np.repeat(kept, rows)])
 
 
@@ -53,7 +47,7 @@ class _Key:
         """How many each table gave."""
         self._frames = 0
         self._follows = True
-        """Whether every value so far had a row for each atom."""
+        """Whether every value so far had a row for each atom. One number does, for one atom."""
 
     def _file(self, role: str) -> Npy:
         return Npy(self._stem.with_suffix(f".{role}.npy"))
@@ -68,14 +62,15 @@ class _Key:
         self._pieces[table] += 1
         self._frames += len(frames)
         if not self._per_atom:
-            self._follows &= bool(row) and bool((counts[values.frames] == row[0]).all())
+            self._follows &= bool((counts[values.frames] == (row or (1,))[0]).all())
 
     def finish(self, tables: Counts) -> dict[str, Any]:
         """The key's line of the manifest."""
         shapes = list(dict.fromkeys(form.row for form in self._forms))
         dtype = np.result_type(*(form.dtype for form in self._forms))
         tails = {shape if self._per_atom else shape[1:] for shape in shapes}
-        if self._follows and len(tails) == 1 and (self._per_atom or len(shapes) > 1):
+        lengths = {shape[:1] or (1,) for shape in shapes}
+        if self._follows and len(tails) == 1 and (self._per_atom or len(lengths) > 1):
             layout, shape = "atom", (tables.atoms, *tails.pop())
         elif len(shapes) == 1:
             layout, shape = "frame", (tables.frames, *shapes[0])
@@ -109,7 +104,7 @@ class _Key:
                     sizes[frames], kind[frames] = self._kinds(row, counts[frames], shapes)
             flat, starts = np.zeros(sizes.sum(), dtype), np.cumsum(sizes) - sizes
             for _, frames, data in pieces:
-                flat[_spread(starts[frames], sizes[frames])] = data
+                flat[counted_from(starts[frames], sizes[frames])] = data
             values.append(flat)
             mask.append(present)
             if kinds:
@@ -151,6 +146,7 @@ class Spool:
         self._counts = Counts(folder / "starts.npy")
         self._keys: dict[tuple[str, bool], _Key] = {}
         self._texts: dict[str, Text] = {}
+        self._warning = ""
 
     def add(self, table: Table) -> None:
         for values in table.values:
@@ -162,6 +158,7 @@ class Spool:
                 self._texts[key] = Text(self._stem())
             self._texts[key].add(self._counts.frames, texts)
         self._counts.add(table.counts)
+        self._warning = self._warning or table.warning
 
     def _stem(self) -> Path:
         if (number := len(self._keys) + len(self._texts)) == MOST_KEYS:
@@ -173,6 +170,7 @@ class Spool:
         counts = self._counts
         return {
             "frames": counts.frames,
+            "warning": self._warning,
             "keys": [self._keys[known].finish(counts) for known in sorted(self._keys)],
             "texts": {key: self._texts[key].finish(counts.frames) for key in sorted(self._texts)},
             "starts": counts.file.finish(np.int64, (counts.frames + 1,)),

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from framefeed.base.dtypes import Array, Element, Shape, carrier, stored_element
+from framefeed.base.dtypes import Array, Ints, stored_element
 from framefeed.datasets.runs import conversion, frame_runs
 from framefeed.datasets.values import ValueReader
 from framefeed.formats.arrays import StoredArray
-from framefeed.ops.stages import Rows
-from framefeed.plan.column import Column, Run, column_of, pieces
+from framefeed.formats.memory import in_memory
+from framefeed.plan.column import Column, column_of, pieces
 
 STRUCTURE = ("positions", "atomic_numbers", "cell", "pbc")
+_VALUES_AT_ONCE = 1 << 16
 
 
 class Stored(NamedTuple):
@@ -31,6 +32,8 @@ class Stored(NamedTuple):
     """The number of frames that have it."""
     mask: Column | None = None
     """Which they are, unless all do."""
+    has_nan: bool = False
+    """Whether the others may hold NaN in place of zeros."""
 
     def present(self) -> Array:
         if self.mask is None:
@@ -53,27 +56,35 @@ class Opened:
     def frames(self) -> int:
         return sum(frames for _, frames in self.parts)
 
-    def zeros(self, shape: Shape, dtype: str) -> Column:
-        return column_of([zero_run(self.frames, shape, dtype)])
-
-    def zeros_for_atoms(self, tail: Shape, dtype: str) -> Column:
-        """It shares the index of the positions."""
-        atoms = next(s.column for s in self.keys if s.key == "positions" and s.follows)
-        counts = replace(atoms, index=None).rows(atoms.starts[:-1]).tolist()
-        lengths = np.diff(atoms.starts).tolist()
-        runs = (zero_run(n, (rows, *tail), dtype) for n, rows in zip(lengths, counts, strict=True))
-        return column_of(runs, index=atoms.index)
-
-
-def zero_run(frames: int, shape: Shape, dtype: str) -> Run:
-    recipe = (Rows(Element(dtype), dtype, 1, broadcast=True),)
-    return Run(frames, np.zeros(1, carrier(dtype)), shape, recipe)
-
 
 def rows_as_frames(array: StoredArray) -> Column:
     element = stored_element(array.dtype, array.name)
     recipe = conversion(element, element.name)
     return column_of(frame_runs(array, array.shape[:1], array.shape[1:], False, recipe))
+
+
+def with_nan_masked(stored: Stored) -> Stored:
+    """A label that is read in place, as lacked by the frames that hold it as all NaN."""
+    column = stored.column
+    if stored.key in STRUCTURE or not column.dtype.startswith("float"):
+        return stored
+    sizes = np.array([math.prod(shape or ()) for shape in column.shapes])[column.runs["shape"]]
+    reader, step = ValueReader(column), max(_VALUES_AT_ONCE // max(sizes.max(), 1), 1)
+    present = stored.present()
+    for start in range(0, len(column), step):
+        frames = np.arange(start, min(start + step, len(column)))
+        present[frames] &= ~all_nan(reader.read(frames), sizes[column.run_of(frames)])
+    if (having := int(present.sum())) == stored.having:
+        return stored
+    mask = rows_as_frames(in_memory(present, f"the mask of {stored.key}"))
+    return stored._replace(having=having, mask=mask, has_nan=True)
+
+
+def all_nan(values: Array, sizes: Ints) -> Array:
+    """Which frames have values, and all of them NaN. Their `sizes` values lie end to end."""
+    ends = np.searchsorted(np.flatnonzero(np.isnan(values)), np.cumsum(sizes))
+    found: Array = (np.diff(ends, prepend=0) == sizes) & (sizes > 0)
+    return found
 
 
 def read_rows(array: StoredArray, start: int, stop: int) -> Array:

@@ -55,8 +55,8 @@ def symbol_of(number: int) -> str:
 def _labels(files: Sequence[Opened]) -> dict[str, dict[str, Any]]:
     """The keys that supply each label, and the number of frames that have it."""
     labels: dict[str, dict[str, Any]] = defaultdict(lambda: {"keys": [], "frames": 0})
-    for opened in files:
-        for label, found in suppliers(opened, {}).items():
+    for supplied in suppliers(files, {}):
+        for label, found in supplied.items():
             for stored in found if label not in STRUCTURE else ():
                 labels[label]["frames"] += stored.having
                 labels[label]["keys"] = sorted({*labels[label]["keys"], stored.key})

@@ -32,6 +32,8 @@ class Table(NamedTuple):
     """By key, then by frame."""
     done: float
     """The share of the file that has been read, with this table."""
+    warning: str = ""
+    """Where values were passed over, and why. The first is given whenever the file is opened."""
 
 
 Reader: TypeAlias = Callable[[str, str, int], Iterator[Table]]

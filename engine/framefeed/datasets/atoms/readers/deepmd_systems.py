@@ -8,7 +8,7 @@ import torch
 from framefeed.base.dtypes import Element
 from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.elements import SYMBOLS
-from framefeed.datasets.atoms.stored import Opened, Stored
+from framefeed.datasets.atoms.stored import Opened, Stored, with_nan_masked
 from framefeed.datasets.contents import ATOM
 from framefeed.datasets.dataset import contents
 from framefeed.datasets.deepmd.dataset import TYPE_COUNTS, dataset_of, flag_column
@@ -51,6 +51,8 @@ def opened(addresses: Sequence[str]) -> Opened:
         mask = None if all(has) else flag_column(has, lengths, "bool")
         layout = "atom" if per_atom else "frame"
         keys.append(Stored(_NAMES.get(key, key), column, layout, per_atom, having, mask))
+    if all(map(paths.is_local, addresses)):  # From a bucket, this would fetch every label.
+        keys = list(map(with_nan_masked, keys))
     return Opened(systems[0].name, parts, keys, units="Å, eV")
 
 

@@ -9,7 +9,13 @@ import numpy as np
 from framefeed.base.dtypes import Array, Element
 from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.readers import conformers
-from framefeed.datasets.atoms.stored import Opened, Stored, read_rows, rows_as_frames
+from framefeed.datasets.atoms.stored import (
+    Opened,
+    Stored,
+    read_rows,
+    rows_as_frames,
+    with_nan_masked,
+)
 from framefeed.datasets.atoms.table import Table
 from framefeed.datasets.runs import conversion
 from framefeed.formats import npz
@@ -83,17 +89,12 @@ def tables(path: str, name: str, threads: int) -> Iterator[Table]:
 
 
 def opened(path: str, parsed: Callable[[], Opened]) -> Opened:
-    """In place if its arrays lie flat and no label is NaN, which would have to read as zero."""
+    """In place if its arrays lie flat."""
     own, shared = _arrays(path, path)
     members = npz.members(path)
     said = [_unit(path, key) for key in ("r_unit", "e_unit") if key in members]
     units = ", ".join(said) if len(said) == 2 else "Å, kcal/mol"
-    labels = [array for key, array in own.items() if key != "positions"]
-    if (
-        "atomic_numbers" in own
-        or not all(map(_is_flat, own.values()))
-        or any(map(_has_nan, labels))
-    ):
+    if "atomic_numbers" in own or not all(map(_is_flat, own.values())):
         return replace(parsed(), units=units)
     frames, atoms, _ = own["positions"].shape
     columns = {key: rows_as_frames(array) for key, array in own.items()}
@@ -101,7 +102,7 @@ def opened(path: str, parsed: Callable[[], Opened]) -> Opened:
         recipe = conversion(Element(value.dtype.name), value.dtype.name)
         columns[key] = column_of([Run(frames, value.astype(value.dtype.name), value.shape, recipe)])
     keys = [
-        Stored(key, column, "frame", column.shape[:1] == (atoms,), frames)
+        with_nan_masked(Stored(key, column, "frame", column.shape[:1] == (atoms,), frames))
         for key, column in columns.items()
     ]
     return Opened(path, [(path, frames)], keys, units=units)
@@ -116,12 +117,3 @@ def _unit(path: str, key: str) -> str:
 
 def _is_flat(array: StoredArray) -> bool:
     return isinstance(array.holder, File) and array.holder.store is LOCAL and not array.fortran
-
-
-def _has_nan(array: StoredArray) -> bool:
-    assert isinstance(array.holder, File)
-    step = conformers.TABLE_BYTES // array.dtype.itemsize
-    with array.holder.open() as stream:
-        stream.seek(array.offset)
-        counts = (min(step, array.size - start) for start in range(0, array.size, step))
-        return any(np.isnan(np.fromfile(stream, array.dtype, count)).any() for count in counts)

@@ -10,8 +10,6 @@ from framefeed.datasets.atoms.readers.xyz.frames import parse
 from framefeed.datasets.atoms.readers.xyz.pieces import read_pieces
 from framefeed.datasets.atoms.table import Table
 
-UNITS = None
-
 _MOST_THREADS = 8  # One thread cuts the pieces, and cannot feed more. Each costs memory.
 
 

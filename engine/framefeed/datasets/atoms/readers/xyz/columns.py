@@ -10,6 +10,7 @@ import numpy as np
 from framefeed.base.dtypes import Array, Ints
 from framefeed.datasets.atoms.elements import SYMBOLS
 from framefeed.datasets.atoms.readers.xyz.pieces import Piece
+from framefeed.datasets.atoms.stored import STRUCTURE
 from framefeed.datasets.atoms.table import Values
 from framefeed.jit.compiling import compiled
 from framefeed.jit.text import (
@@ -29,7 +30,6 @@ FLOAT, INTEGER, ATOMIC_NUMBER, BOOLEAN, SKIPPED, SYMBOL = range(6)
 
 _KINDS = {"R": FLOAT, "I": INTEGER, "L": BOOLEAN, "S": SKIPPED}
 _EXPECTED = ("a number", "a whole number", "an atomic number", "T or F", "a word", "an element")
-_STRUCTURE = ("positions", "atomic_numbers", "cell", "pbc")
 
 
 class Column(NamedTuple):
@@ -43,7 +43,7 @@ Layout = tuple[Column, ...]
 
 def own_key(key: str) -> str:
     """A file's key, kept apart from those of the structure."""
-    return f"file_{key}" if key in _STRUCTURE else key
+    return f"file_{key}" if key in STRUCTURE else key
 
 
 def _element_numbers() -> Array:
@@ -95,8 +95,11 @@ def _find(columns: list[Column], width: int, *names: str) -> int | None:
 
 def read_columns(
     piece: Piece, starts: Ints, counts: Ints, layouts: Mapping[Layout, Ints]
-) -> list[Values]:
-    """Read `counts` lines from each of `starts`. `layouts` gives the frames that have each."""
+) -> tuple[list[Values], str]:
+    """Read `counts` lines from each of `starts`. `layouts` gives the frames that have each.
+
+    With the values comes a warning, if lines have more columns than their layout.
+    """
     holders: dict[Column, Array] = {}
     for layout, frames in layouts.items():
         # A value takes two bytes at least. This keeps a false width from claiming memory.
@@ -111,14 +114,17 @@ def read_columns(
         places[column] = np.cumsum(np.concatenate([[size], sizes]))
         size = places[column][-1]
     cells = np.empty(size, np.int64)
+    warning = ""
     for layout, frames in layouts.items():
         targets = np.stack([places[_stored(column)][frames] for column in layout], axis=1)
-        _read_layout(piece, starts[frames], counts[frames], layout, targets, cells)
-    return [
+        own = _read_layout(piece, starts[frames], counts[frames], layout, targets, cells)
+        warning = warning or own
+    values = [
         Values(column.key, np.flatnonzero(held), _typed(column, cells, places[column]), True)
         for column, held in holders.items()
         if column.kind != SKIPPED
     ]
+    return values, warning
 
 
 def _stored(column: Column) -> Column:
@@ -134,12 +140,18 @@ def _typed(column: Column, cells: Ints, places: Ints) -> Array:
 
 def _read_layout(
     piece: Piece, starts: Ints, counts: Ints, layout: Layout, targets: Ints, cells: Ints
-) -> None:
+) -> str:
     _, kinds, widths = map(np.array, zip(*layout, strict=True))
     outputs = targets, cells, cells.view(np.float64)
     at, index = _read_lines(piece.text, starts, counts, kinds, widths, _ELEMENT_NUMBERS, *outputs)
     if at < 0:
-        return
+        return ""
+    if index == len(layout):
+        return (
+            f"line {piece.line_of(at)}: {piece.rest_of_line(at)!r} is not read, as the frame "
+            f"declares only {widths.sum()} columns. If these are labels, name them on the comment "
+            "line, as in Properties=species:S:1:pos:R:3:forces:R:3."
+        )
     column, word = layout[index], re.split("[ \t]", piece.rest_of_line(at))[0]
     found = repr(word) if word else f"the end of the line. Each atom needs {widths.sum()} columns"
     if column.kind == SYMBOL and word.isdigit():
@@ -163,7 +175,8 @@ def _read_lines(
     floats: Array,
 ) -> Any:
     """Store each frame's columns from its `targets` on. Give the place and the column of the first
-    wrong value, or -1."""
+    wrong value, else of the first beyond the columns, else -1."""
+    surplus = -1
     for frame in range(len(starts)):
         at = starts[frame]
         for row in range(counts[frame]):
@@ -194,5 +207,9 @@ def _read_lines(
                             integers[cell] = whole
                     if not (good and is_space(text[np.uint64(at)])):
                         return start, column
+            if text[at] != NEWLINE:
+                at = skip_blanks(text, at)
+                if surplus < 0 and text[at] != NEWLINE:
+                    surplus = at
             at = at + 1 if text[at] == NEWLINE else next_line(text, at, len(text))
-    return -1, -1
+    return surplus, len(kinds)

@@ -30,7 +30,7 @@ def parse(piece: Piece) -> Table:
     forms, extended = read_comments(piece)
     counts = piece.frames["atom_count"].copy()
     layouts = _layouts(piece, _take(forms, "Properties", lambda form: form.is_text))
-    values = read_columns(piece, piece.frames["atoms"], counts, layouts)
+    values, warning = read_columns(piece, piece.frames["atoms"], counts, layouts)
     cell, pbc = _cells(piece, _take(forms, "Lattice", _like_vectors))
     for form in _take(forms, "pbc", lambda form: True):
         if form.is_text or form.data.shape[1:] not in ((), (1,), (3,)):
@@ -45,7 +45,7 @@ def parse(piece: Piece) -> Table:
             texts[form.key].update(zip(form.frames.tolist(), form.data.tolist(), strict=True))
         else:
             values.append(Values(own_key(form.key), form.frames, _as_ase_reads(form), False))
-    return Table(counts, values, dict(texts), piece.done)
+    return Table(counts, values, dict(texts), piece.done, warning)
 
 
 def _take(forms: list[Form], key: str, fits: Callable[[Form], bool | Array]) -> list[Form]:
@@ -115,7 +115,7 @@ def _cells(piece: Piece, lattices: list[Form]) -> tuple[Array, Array]:
     counts = piece.frames["vector_count"]
     if counts.any():
         layouts: dict[Layout, Ints] = {_VECTORS: np.flatnonzero(counts)}
-        (vectors,) = read_columns(piece, piece.frames["vectors"], counts, layouts)
+        (vectors,), _ = read_columns(piece, piece.frames["vectors"], counts, layouts)
         listed = np.arange(3) < counts[:, None]
         cell[listed], given[listed] = vectors.data, True
     return cell, given

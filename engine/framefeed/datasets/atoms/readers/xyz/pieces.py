@@ -48,10 +48,12 @@ class Piece:
     frames: Array
     done: float
 
+    def line_of(self, at: int) -> int:
+        return self.first_line + int(np.count_nonzero(self.text[:at] == NEWLINE))
+
     def error(self, at: int, problem: str) -> DataError:
         """An error that names the line of the byte `at`."""
-        line = self.first_line + np.count_nonzero(self.text[:at] == NEWLINE)
-        return DataError(f"{self.name}, line {line}: {problem}")
+        return DataError(f"{self.name}, line {self.line_of(at)}: {problem}")
 
     def rest_of_line(self, at: int) -> str:
         """As much of it as a message can show."""
