@@ -329,3 +329,31 @@ def test_links_to_directories_are_followed_once(written, tmp_path):
     for name, place in {"more": "../elsewhere", "same": "more", "here": ".", "up": ".."}.items():
         (tmp_path / "train" / name).symlink_to(place)
     assert packed(tmp_path / "train")["energy"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_label_that_ase_wrote_as_none_is_absent_and_not_one(written, apart):
+    frames = frame(2, "e s q done"), frame(2, f'e=-2.5 s="{VOIGT}" q="7 8" done=F')
+    paths = [*map(written, frames)] if apart else written(*frames)
+    batch = packed(paths, rename={"e": "energy", "s": "stress"})
+    assert (batch["energy"].tolist(), batch["q"].tolist()) == ([0, -2.5], [0, 0, 7, 8])
+    assert_same(batch["stress"], np.stack([np.zeros((3, 3)), SYMMETRIC]))
+    assert batch["energy_mask"].tolist() == batch["stress_mask"].tolist() == [False, True]
+    assert batch["done"].tolist() == [True, False]
+
+
+def test_a_cell_without_pbc_gets_a_warning(tmp_path):
+    np.savez(tmp_path / "a.npz", R=np.ones((2, 1, 3)), z=[8], cell=np.eye(3))
+    with pytest.warns(UserWarning, match="a.npz has a cell but no pbc"):
+        assert not packed(tmp_path / "a.npz")["pbc"].any()
+
+
+def test_a_label_with_too_few_frames_is_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", R=np.ones((2, 1, 3)), z=[8], stress=np.ones((1, 6)))
+    with pytest.raises(ff.DataError, match=r"a.npz#stress has shape \(1, 6\), but R has 2 frames"):
+        ff.open_atoms(tmp_path / "a.npz")
+
+
+def test_a_flag_of_frames_stays_beside_a_column_of_that_name(written):
+    batch = packed(written(frame(2, "spin=T", spin=[1, 2])))
+    assert (batch["spin"].tolist(), batch["atom_spin"].tolist()) == ([True], [1, 2])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import sqlite3
 import struct
@@ -12,7 +13,7 @@ import pytest
 
 import framefeed as ff
 from framefeed.datasets.atoms.readers import ase_db, ase_lmdb, ase_traj, deepmd_lmdb
-from tests.datasets.atoms.lmdb_files import aselmdb, deepmd
+from tests.datasets.atoms.lmdb_files import aselmdb, deepmd, written_lmdb
 
 READERS = (ase_db, ase_lmdb, ase_traj, deepmd_lmdb)
 ASE_FILES = ["10_mptraj_systems.db", "schnetpack_qm9.db", "HeAlO.traj", "alexandria.aselmdb"]
@@ -364,3 +365,11 @@ def test_open_atoms_opens_each_real_file(name, real_data, tmp_path):
     for ours, read in zip(ff.open_atoms(path, cache=tmp_path), frames_of(path), strict=True):
         for key in read.keys() - {"stress", "source", "alexandria_id"}:
             np.testing.assert_array_equal(ours[key], read[key], err_msg=key)
+
+
+def test_a_file_called_lmdb_is_read_as_aselmdb_unless_it_holds_pickles(tmp_path):
+    row = {"numbers": [8], "positions": [[1, 2, 3]], "energy": -1.5}
+    assert ff.open(aselmdb(tmp_path / "a.lmdb", [row]))[0]["energy"] == -1.5
+    path = written_lmdb(tmp_path / "b.lmdb", {"0": pickle.dumps(row)}, subdir=False)
+    with pytest.raises(ff.DataError, match="b.lmdb is an LMDB of pickles"):
+        ff.open(path)

@@ -8,11 +8,12 @@ import torch
 
 from framefeed.base.dtypes import name_of
 from framefeed.base.errors import DataError, did_you_mean, one_of
+from framefeed.base.warn import warn
 from framefeed.datasets.atoms.labels import KNOWN, suppliers
 from framefeed.datasets.atoms.registry import Address, open_all
 from framefeed.datasets.atoms.shaping import Target, column_in, mask_in, target_of
 from framefeed.datasets.atoms.stored import STRUCTURE, Opened, Stored
-from framefeed.datasets.atoms.words import require_numbers, texts_of
+from framefeed.datasets.atoms.words import require_numbers, texts_of, without_hidden_flags
 from framefeed.datasets.contents import Contents
 from framefeed.datasets.dataset import Dataset
 from framefeed.order.membership import Membership
@@ -58,14 +59,13 @@ def open_atoms(
 def _dataset_of(
     files: Sequence[Opened], asked: Sequence[str] | None, rename: Mapping[str, str], precision: str
 ) -> Dataset:
-    filled = [opened for opened in files if opened.frames]
+    filled = without_hidden_flags([opened for opened in files if opened.frames], rename)
     if not filled:
         raise DataError(f"There are no frames in {_label(files)}.")
     _require_renamed_keys(filled, rename)
     supplied = suppliers(filled, rename)
     for opened, own in zip(filled, supplied, strict=True):
-        if lacking := [field for field in STRUCTURE[:2] if not own.get(field)]:
-            raise DataError(f"{opened.name} has no {lacking[0]}, which every frame needs.")
+        _check_structure(opened.name, own)
         require_numbers(opened, own, rename)
     names, lengths = zip(*(part for opened in files for part in opened.parts), strict=True)
     return Dataset(
@@ -81,6 +81,16 @@ def _dataset_of(
 
 def _label(files: Sequence[Opened]) -> str:
     return files[0].name + " or the other files" * (len(files) > 1)
+
+
+def _check_structure(name: str, supplied: _Suppliers) -> None:
+    if lacking := [field for field in STRUCTURE[:2] if not supplied.get(field)]:
+        raise DataError(f"{name} has no {lacking[0]}, which every frame needs.")
+    if supplied.get("cell") and not supplied.get("pbc"):
+        warn(
+            f"{name} has a cell but no pbc, so its frames are taken as not periodic. To say which "
+            "axes are, store three flags called pbc beside the cell."
+        )
 
 
 def _require_renamed_keys(files: Sequence[Opened], rename: Mapping[str, str]) -> None:

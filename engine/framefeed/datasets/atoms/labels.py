@@ -44,7 +44,7 @@ KNOWN = {
     "stress": Known((3, 3), sizes=(6, 9)),
     "virial": Known((3, 3), sizes=(6, 9)),
 }
-_SPELLINGS = {
+SPELLINGS = {
     "energy": ("energy", "energies"),
     "forces": ("forces", "force"),
     "stress": ("stress", "stresses"),
@@ -64,7 +64,7 @@ def _renamed(
     opened: Opened, keys: Mapping[str, Stored], rename: Mapping[str, str]
 ) -> dict[str, list[Stored]]:
     """A label's name in `rename` stands for its aliases, if the file has no such key."""
-    for label in rename.keys() & _SPELLINGS.keys() - keys.keys():
+    for label in rename.keys() & SPELLINGS.keys() - keys.keys():
         aliases = _fields(opened, keys, {})[label]
         rename = {stored.key: rename[label] for stored in aliases} | dict(rename)
     return _fields(opened, keys, rename)
@@ -86,7 +86,7 @@ def _fields(
         else:
             others.append(stored)
     free = [(key, stored) for key, stored in free if key not in fields]
-    for label in _SPELLINGS.keys() - fields.keys():
+    for label in SPELLINGS.keys() - fields.keys():
         for key, stored in _candidates(label, free, opened.aliases):
             if not _overlaps(stored, fields[label]):
                 fields[label].append(stored)
@@ -103,7 +103,7 @@ def _distinct_keys(opened: Opened, of_any_frames: set[str]) -> dict[str, Stored]
     of_frames = of_any_frames | {stored.key for stored in opened.keys if stored.layout != "atom"}
     of_frames |= {label for label, known in KNOWN.items() if not known.per_atom}
     of_atoms = {stored.key for stored in opened.keys if stored.layout == "atom"}
-    taken = {*_BATCH_KEYS, *(f"{key}_mask" for key in (*of_frames, *of_atoms, *_SPELLINGS))}
+    taken = {*_BATCH_KEYS, *(f"{key}_mask" for key in (*of_frames, *of_atoms, *SPELLINGS))}
     named: dict[str, Stored] = {}
     for stored in opened.keys:
         key = stored.key
@@ -121,7 +121,7 @@ def _candidates(
     label: str, free: Sequence[tuple[str, Stored]], aliases: Mapping[str, str]
 ) -> list[tuple[str, Stored]]:
     """The exact name, then those others that have the label's shape."""
-    ranks = {spelling: rank for rank, spelling in enumerate(_SPELLINGS[label])}
+    ranks = {spelling: rank for rank, spelling in enumerate(SPELLINGS[label])}
     others = [
         (key, stored)
         for key, stored in free

@@ -44,12 +44,6 @@ class Format(NamedTuple):
     """Opens a path in place, or else calls for its cache entry."""
 
 
-def _is_lmdb(path: str) -> bool:
-    return (
-        paths.is_file(f"{path}/data.mdb") if paths.is_folder(path) else deepmd_lmdb.recognises(path)
-    )
-
-
 SYSTEMS = "DeePMD system"
 """The one format that has no tables."""
 FORMATS = {
@@ -57,7 +51,7 @@ FORMATS = {
     "ASE database": Format(ase_db.recognises, ase_db.tables, ase_db.UNITS),
     "ASE trajectory": Format(ase_traj.recognises, ase_traj.tables, ase_traj.UNITS),
     "aselmdb": Format(ase_lmdb.recognises, ase_lmdb.tables, ase_lmdb.UNITS),
-    "DeePMD LMDB": Format(_is_lmdb, deepmd_lmdb.tables, deepmd_lmdb.UNITS),
+    "DeePMD LMDB": Format(deepmd_lmdb.recognises, deepmd_lmdb.tables, deepmd_lmdb.UNITS),
     "nvalchemi Zarr": Format(nvalchemi_zarr.recognises, nvalchemi_zarr.tables, None, "zarr"),
     "MD17 npz": Format(md17.recognises, md17.tables, None, "npz", md17.ALIASES, md17.opened),
     "SPICE HDF5": Format(

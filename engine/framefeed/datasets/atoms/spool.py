@@ -17,6 +17,7 @@ from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.growing import Counts, Npy, Text, read_values
 from framefeed.datasets.atoms.stored import STRUCTURE, all_nan
 from framefeed.datasets.atoms.table import Table, Values
+from framefeed.datasets.atoms.words import hides_flags
 from framefeed.datasets.windows import counted_from
 
 MOST_KEYS = 4096
@@ -36,6 +37,9 @@ class _Form(NamedTuple):
     row: Shape
 
 
+_FLAG = _Form("|b1", ())
+
+
 class _Key:
     """One key's values as they came, and notes on whose they are."""
 
@@ -45,9 +49,10 @@ class _Key:
         self._forms: dict[_Form, int] = {}
         self._pieces: Counter[int] = Counter()
         """How many each table gave."""
-        self._frames = 0
-        self._follows = True
-        """Whether every value so far had a row for each atom. One number does, for one atom."""
+        self._frames: Counter[_Form] = Counter()
+        """How many have each form that counts."""
+        self._not_of_atoms: set[_Form] = set()
+        """The forms that did not always have a row for each atom. A number is one row."""
 
     def _file(self, role: str) -> Npy:
         return Npy(self._stem.with_suffix(f".{role}.npy"))
@@ -56,30 +61,33 @@ class _Key:
         _, frames, data, _ = _without_nan_frames(values, counts)
         data = np.ascontiguousarray(data, data.dtype.newbyteorder("="))
         row = data.shape[1:]
-        form = self._forms.setdefault(_Form(data.dtype.str, row), len(self._forms))
+        form = _Form(data.dtype.str, row)
+        number = self._forms.setdefault(form, len(self._forms))
         self._values.append(data)
-        self._notes.append(np.concatenate([[form, len(frames)], frames], dtype=np.int64))
+        self._notes.append(np.concatenate([[number, len(frames)], frames], dtype=np.int64))
         self._pieces[table] += 1
-        self._frames += len(frames)
-        if not self._per_atom:
-            self._follows &= bool((counts[values.frames] == (row or (1,))[0]).all())
+        self._frames[form] += len(frames)
+        if not self._per_atom and (counts[values.frames] != (row or (1,))[0]).any():
+            self._not_of_atoms.add(form)
 
     def finish(self, tables: Counts) -> dict[str, Any]:
         """The key's line of the manifest."""
-        shapes = list(dict.fromkeys(form.row for form in self._forms))
-        dtype = np.result_type(*(form.dtype for form in self._forms))
+        if not self._per_atom and any(hides_flags(*form) for form in self._forms):
+            del self._frames[_FLAG]
+        shapes = list(dict.fromkeys(form.row for form in self._frames))
+        dtype = np.result_type(*(form.dtype for form in self._frames))
+        follows, having = self._not_of_atoms.isdisjoint(self._frames), self._frames.total()
         tails = {shape if self._per_atom else shape[1:] for shape in shapes}
         lengths = {shape[:1] or (1,) for shape in shapes}
-        if self._follows and len(tails) == 1 and (self._per_atom or len(lengths) > 1):
+        if follows and len(tails) == 1 and (self._per_atom or len(lengths) > 1):
             layout, shape = "atom", (tables.atoms, *tails.pop())
         elif len(shapes) == 1:
             layout, shape = "frame", (tables.frames, *shapes[0])
         else:
             layout, shape = "other", ()
-        line = {"key": self._key, "layout": layout, "follows": self._follows}
-        line["having"] = self._frames
+        line = {"key": self._key, "layout": layout, "follows": follows, "having": having}
         in_order = len(self._forms) == 1 and max(self._pieces.values()) == 1
-        if in_order and self._frames == tables.frames:
+        if in_order and having == tables.frames:
             line["values"] = self._values.finish(dtype, shape)
         else:
             line |= self._rewritten(tables, dtype, layout, shape)
@@ -131,10 +139,12 @@ class _Key:
             for table, counts in enumerate(tables):
                 pieces = []
                 for _ in range(self._pieces[table]):
-                    form, length = read_values(notes, np.int64, 2).tolist()
-                    frames, (dtype, row) = read_values(notes, np.int64, length), forms[form]
+                    number, length = read_values(notes, np.int64, 2).tolist()
+                    frames, form = read_values(notes, np.int64, length), forms[number]
                     rows = int(counts[frames].sum()) if self._per_atom else length
-                    pieces.append((row, frames, read_values(values, dtype, rows * math.prod(row))))
+                    data = read_values(values, form.dtype, rows * math.prod(form.row))
+                    if form in self._frames:
+                        pieces.append((form.row, frames, data))
                 yield counts, pieces
 
 

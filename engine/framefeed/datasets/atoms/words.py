@@ -1,6 +1,7 @@
-"""Keys that hold words in some frames and numbers in others."""
+"""Keys that hold numbers in some frames, and text or a bare word in others."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,33 @@ from framefeed.datasets.texts import Texts, join_texts, strings_of
 from framefeed.datasets.values import ValueReader
 from framefeed.formats.memory import in_memory
 from framefeed.plan.column import Column
+
+
+def hides_flags(dtype: str, shape: Sequence[int | None]) -> bool:
+    """Whether, beside such values, a key's single booleans mean that frames lack it.
+
+    ASE writes None as a bare key, which reads as true and would pass for the number 1.
+    """
+    return bool(shape) or np.dtype(dtype).kind == "f"
+
+
+def without_hidden_flags(files: Sequence[Opened], rename: Mapping[str, str]) -> list[Opened]:
+    """For keys that are bare throughout a file. The cache has seen to the others."""
+    hiding = [
+        {s.key for s in opened.keys if hides_flags(s.column.dtype, s.column.shape)}
+        for opened in files
+    ]
+    labels = {key for key, name in rename.items() if name in KNOWN and name != "pbc"}.union(*hiding)
+    kept = []
+    for opened, own in zip(files, hiding, strict=True):
+        # A file that has both under one key has a column of atoms, and a flag of frames.
+        keys = [s for s in opened.keys if s.key in own or s.key not in labels or not _is_flag(s)]
+        kept.append(replace(opened, keys=keys))
+    return kept
+
+
+def _is_flag(stored: Stored) -> bool:
+    return stored.column.dtype == "bool" and not stored.column.shape
 
 
 def require_numbers(

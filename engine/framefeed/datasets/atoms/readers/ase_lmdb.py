@@ -1,7 +1,6 @@
 """ASE's and fairchem's .aselmdb: an LMDB file with one compressed JSON text for each frame."""
 
 import json
-import os
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framefeed.base.dtypes import Array, Shape
+from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.readers.ase_json import PER_ATOM, decode, decoder, listed_array
 from framefeed.datasets.atoms.readers.lmdb_tree import Tree
 from framefeed.datasets.atoms.readers.ranges import Ranges
@@ -20,6 +20,7 @@ from framefeed.datasets.atoms.readers.records import blaming, gathered
 from framefeed.datasets.atoms.table import Table
 from framefeed.formats.codecs import Codec, steps_of
 from framefeed.jit.json_arrays import inflate_rows, lift_arrays
+from framefeed.read import paths
 
 UNITS: str | None = None  # As in ASE's other databases, the labels may be anyone's.
 
@@ -27,6 +28,7 @@ _BOOKKEEPING = ("unique_id", "ctime", "mtime", "user", "calculator", "calculator
 _SHARE_ROWS = 256
 _USUAL_GROWTH = 8  # Rows inflate to about two and a half times their size.
 _PADDING = 32
+_PICKLE = b"\x80"
 
 
 class _Share(NamedTuple):
@@ -38,13 +40,20 @@ class _Share(NamedTuple):
 
 
 def recognises(path: str) -> bool:
-    return path.lower().endswith(".aselmdb") and not os.path.isdir(path)
+    return path.lower().endswith((".aselmdb", ".lmdb")) and not paths.is_folder(path)
 
 
 def tables(path: str, name: str, threads: int) -> Iterator[Table]:
     with Ranges(path) as file, ThreadPoolExecutor(threads, "framefeed") as pool:
         with blaming(name, "its list of rows"):
             tree = Tree(file)
+            first = tree.get(b"0")
+        if first and first.startswith(_PICKLE):
+            raise DataError(
+                f"{name} is an LMDB of pickles, as OC20's are, and those are never loaded. Use the "
+                "data set's extended XYZ or aselmdb files, or convert it with fairchem."
+            )
+        with blaming(name, "its list of rows"):
             empty = tree.entries == (tree.get(b"metadata") is not None)
             ids = range(1, 1 if empty else _decoded(tree[b"nextid"]))
             deleted = set(_decoded(stored) if (stored := tree.get(b"deleted_ids")) else ())

@@ -16,6 +16,7 @@ from framefeed.datasets.atoms.readers.ranges import Ranges
 from framefeed.datasets.atoms.readers.record_values import by_key, packed, table_of, unpacked
 from framefeed.datasets.atoms.readers.records import blaming, gathered
 from framefeed.datasets.atoms.table import Table
+from framefeed.read import paths
 
 UNITS: str | None = "Å, eV"
 
@@ -29,7 +30,9 @@ _PERIODIC = packed([True] * 3)
 
 
 def recognises(path: str) -> bool:
-    return os.path.basename(path) == "data.mdb" or os.path.isfile(f"{path}/data.mdb")
+    if paths.is_folder(path):
+        return paths.is_file(f"{path}/data.mdb")
+    return os.path.basename(path) == "data.mdb"
 
 
 def tables(path: str, name: str, threads: int) -> Iterator[Table]:

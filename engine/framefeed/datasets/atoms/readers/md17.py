@@ -8,6 +8,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Element
 from framefeed.base.errors import DataError
+from framefeed.datasets.atoms.labels import SPELLINGS
 from framefeed.datasets.atoms.readers import conformers
 from framefeed.datasets.atoms.stored import (
     Opened,
@@ -63,7 +64,7 @@ def _arrays(path: str, name: str) -> tuple[dict[str, StoredArray], dict[str, Arr
             shared[key] = _small(path, key)
         elif array.shape[:1] == positions.shape[:1]:
             own[key] = array
-        elif key in ("E", "F", "energies", "forces"):
+        elif key in ALIASES or any(key.lower() in names for names in SPELLINGS.values()):
             raise DataError(
                 f"{name}#{key} has shape {array.shape}, but {r} has {positions.shape[0]:,} frames."
             )
