@@ -72,13 +72,6 @@ class Contents:
             )
         return self.columns[field]
 
-    @property
-    def origin(self) -> tuple[Ints, int] | None:
-        """Each frame's number before any subset, and how many there were."""
-        if self.numbering is None:
-            return None
-        return self.numbering.column.offsets(np.arange(len(self))), self.numbering.total
-
     def subset(self, frames: range | Ints) -> "Contents":
         numbering = self.numbering or Numbering.of(len(self))
         if not isinstance(frames, range):

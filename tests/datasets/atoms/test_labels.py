@@ -357,3 +357,13 @@ def test_a_label_with_too_few_frames_is_refused(tmp_path):
 def test_a_flag_of_frames_stays_beside_a_column_of_that_name(written):
     batch = packed(written(frame(2, "spin=T", spin=[1, 2])))
     assert (batch["spin"].tolist(), batch["atom_spin"].tolist()) == ([True], [1, 2])
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_one_nan_marks_a_value_of_any_shape_as_absent(written, apart):
+    frames = frame(3, "q=nan s=nan done=nan"), frame(2, f'q="7 8" s="{VOIGT}" done=T')
+    batch = packed([*map(written, frames)] if apart else written(*frames), rename={"s": "stress"})
+    assert batch["q"].tolist() == [0, 0, 0, 7, 8]
+    assert_same(batch["stress"], np.stack([np.zeros((3, 3)), SYMMETRIC]))
+    for flags in ("done", "done_mask", "q_mask", "stress_mask"):
+        assert_same(batch[flags], np.array([False, True]))

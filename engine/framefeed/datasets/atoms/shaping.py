@@ -39,6 +39,7 @@ def target_of(field: str, found: Sequence[Stored], precision: str) -> Target:
     """From what all the files hold, so that one small file does not decide."""
     if known := KNOWN.get(field):
         return Target(ATOM if known.per_atom else None, known.shape, known.dtype or precision)
+    found = [stored for stored in found if stored.having] or found
     dtypes = {stored.column.dtype for stored in found}
     dtype = (
         "bool" if dtypes == {"bool"} else "int64" if dtypes <= {"bool", *INTEGERS} else precision
@@ -60,6 +61,7 @@ def target_of(field: str, found: Sequence[Stored], precision: str) -> Target:
 
 def column_in(opened: Opened, field: str, found: Sequence[Stored], target: Target) -> Column:
     """Zeros, but in the frames that have one of the keys `found`."""
+    found = [stored for stored in found if stored.having]
     columns = [_converted(opened, field, stored, target) for stored in found]
     if not found or not _has_right_zeros(found[0], target):
         column = _zeros(opened, target)
@@ -115,7 +117,9 @@ def _converted(opened: Opened, field: str, stored: Stored, target: Target) -> Co
         )
     if column.dtype != target.dtype:
         column = column.transformed(Cast(target.dtype), field)
-    return _reshaped(column, known) if known and not known.per_atom else column
+    if known and not known.per_atom and column.shapes != (known.shape,):
+        return _reshaped(column, known)
+    return column
 
 
 def _reshaped(column: Column, known: Known) -> Column:

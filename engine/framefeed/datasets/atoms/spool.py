@@ -72,7 +72,8 @@ class _Key:
 
     def finish(self, tables: Counts) -> dict[str, Any]:
         """The key's line of the manifest."""
-        if not self._per_atom and any(hides_flags(*form) for form in self._forms):
+        self._frames = +self._frames or self._frames  # A lone NaN may stand for any shape.
+        if not self._per_atom and any(hides_flags(*form) for form in self._frames):
             del self._frames[_FLAG]
         shapes = list(dict.fromkeys(form.row for form in self._frames))
         dtype = np.result_type(*(form.dtype for form in self._frames))

@@ -27,7 +27,7 @@ def hides_flags(dtype: str, shape: Sequence[int | None]) -> bool:
 def without_hidden_flags(files: Sequence[Opened], rename: Mapping[str, str]) -> list[Opened]:
     """For keys that are bare throughout a file. The cache has seen to the others."""
     hiding = [
-        {s.key for s in opened.keys if hides_flags(s.column.dtype, s.column.shape)}
+        {s.key for s in opened.keys if s.having and hides_flags(s.column.dtype, s.column.shape)}
         for opened in files
     ]
     labels = {key for key, name in rename.items() if name in KNOWN and name != "pbc"}.union(*hiding)
