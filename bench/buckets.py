@@ -2,10 +2,10 @@
 
 The server is the tests' own, and shares the cores with its clients. The obstore loops only fetch,
 and drop the bytes; the faster of 32 and 64 threads counts, and for large ranges the best of 16 and
-32 threads and of 2.4 and 9.4 MB. Connections are already open, but framefeed has a new Loader for
-each epoch. LitData reads its own converted copy, with an empty cache, and with no workers or one
-for each core, whichever is faster. Its chunks are 8 MB, which did better than the usual 64.
-Everything runs in a network namespace that has nothing but loopback.
+32 threads and of 2.4 and 9.4 MB. Both they and framefeed have open connections, and only a row that
+says "first epoch" includes making a loader. LitData reads its own converted copy, with an empty
+cache, and with no workers or one for each core, whichever is faster. Its chunks are 8 MB, which did
+better than the usual 64. Everything runs in a network namespace that has nothing but loopback.
 """
 
 import itertools
@@ -84,10 +84,14 @@ def _best(times, name):
 
 
 def shuffled(server, dataset, values):
-    epoch = partial(_epoch, dataset, True, rank=0, world_size=2)
-    order = _checked(epoch(), values)
+    loader = ff.Loader(dataset, BATCH, shuffle=True, device="cpu", rank=0, world_size=2)
+    order = _checked(loader, values)
     contenders = _bare_loops(server, values, order, 1, (32, 64))
-    times = race({("ours",): drained(epoch, len(order)), **contenders}, ROUNDS)
+    times = race(
+        {("ours",): drained(loader.__iter__, len(order)), **contenders},
+        ROUNDS,
+        before=partial(loader.set_epoch, 0),
+    )
     label, bare = f"{LABEL}, fully shuffled", _best(times, "obstore")
     yield Result(label, "obstore, the same ranges", times["ours",], bare, 0.9, rival=Rival.FLOOR)
 
@@ -141,18 +145,18 @@ def _emptied(folder):
 def in_blocks(server, dataset, values, cache):
     epoch = partial(_epoch, dataset, BLOCKS)
     assert sorted(_checked(epoch(), values)) == list(range(FRAMES))
-    contenders = {("ours",): drained(epoch, FRAMES)}
+    later = ff.Loader(dataset, BATCH, shuffle=BLOCKS, device="cpu").__iter__
+    contenders = {("first",): drained(epoch, FRAMES), ("later",): drained(later, FRAMES)}
     for size in (64, 256):
         contenders |= _bare_loops(server, values, range(0, FRAMES, size), size, (16, 32))
     _emptied(cache)
     with ExitStack() as stack:
         contenders |= _litdata(server, cache, stack)
         times = race(contenders, ROUNDS, before=partial(_emptied, cache))
-    result = partial(Result, f"{LABEL}, Blocks(64, 8)", ours=times["ours",])
-    yield result(
-        "obstore, large ranges", theirs=_best(times, "obstore"), target=0.8, rival=Rival.FLOOR
-    )
-    yield result("LitData, first epoch", theirs=_best(times, "litdata"), target=1, rival=Rival.PEER)
+    label, bare = f"{LABEL}, Blocks(64, 8)", _best(times, "obstore")
+    yield Result(label, "obstore, large ranges", times["later",], bare, 0.8, rival=Rival.FLOOR)
+    label, peer = f"{label}, first epoch", _best(times, "litdata")
+    yield Result(label, "LitData", times["first",], peer, 1, rival=Rival.PEER)
 
 
 def per_rank(server, dataset, values):

@@ -2,7 +2,6 @@
 
 import re
 import threading
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -117,19 +116,12 @@ def test_a_windows_bytes_are_fetched_once_in_few_requests(store, batch_size, fra
     assert len(store.requests) <= (65 if batch_size == 16 else 300)
 
 
-@quiet
-def test_the_bytes_between_frames_stay_within_the_buffer(store):
-    values = noise((100_000, 64))
-    dataset = store.plain(values)
-    with ff.Loader(dataset, 256, shuffle=True, device="cpu", buffer_bytes=4 << 20) as loader:
-        next(iter(loader))
-        tracemalloc.start()
-        try:
-            assert len(list(zip(range(2), loader, strict=False))) == 2
-            _, peak = tracemalloc.get_traced_memory()
-        finally:
-            tracemalloc.stop()
-    assert peak < 12 << 20 < values.nbytes
+@pytest.mark.parametrize("buffer_bytes", [1 << 20, 16 << 20])
+def test_the_bytes_between_frames_stay_within_a_sixteenth_of_the_buffer(store, buffer_bytes):
+    values, frames = noise((20_000, 64)), np.arange(0, 20_000, 40)
+    batch = load(store.plain(values), frames, buffer_bytes=buffer_bytes)
+    assert_same(batch["frames"], values[frames])
+    assert buffer_bytes / 32 < store.fetched - values[frames].nbytes <= buffer_bytes / 16
 
 
 @pytest.mark.parametrize(

@@ -31,10 +31,24 @@ from framefeed.read.remote import Remote
 from framefeed.read.sources import Source, is_remote
 from framefeed.read.stores import File
 
-CHUNKS_AHEAD = 3
 _MOST_THREADS = 4096
 _SURELY_FITS = 1 << 24
-_CHUNK_SECONDS = 0.25  # Closing and exiting wait for the chunks that are being loaded.
+
+
+class Reach(NamedTuple):
+    """How far a loader works ahead, where the buffer allows."""
+
+    chunks: int
+    chunk_seconds: float
+    least_threads: int
+
+
+_LOCAL = Reach(3, 0.25, 1)  # Closing and exiting wait for the chunks that are being loaded.
+_REMOTE = Reach(6, 1, 6)  # A chunk that waits for its requests takes a thread, but no core.
+
+
+def _reach_of(spec: BatchSpec) -> Reach:
+    return _REMOTE if any(map(is_remote, spec.sources)) else _LOCAL
 
 
 @dataclass(frozen=True)
@@ -54,7 +68,7 @@ class Stats:
 
 
 def _remote(settings: Settings) -> Remote:
-    return Remote(settings.cache, settings.buffer_bytes // 16, keep=CHUNKS_AHEAD)
+    return Remote(settings.cache, settings.buffer_bytes // 16, keep=_REMOTE.chunks)
 
 
 def _executor(spec: BatchSpec, settings: Settings, remote: Remote) -> Executor:
@@ -62,7 +76,7 @@ def _executor(spec: BatchSpec, settings: Settings, remote: Remote) -> Executor:
     if settings.device.type == "cuda":
         return CudaExecutor(spec, settings.device.index, backend, io, remote=remote)
     # Beside the chunks ahead, the consumer holds the current one and a batch of the one before.
-    return CpuExecutor(spec, backend, io, CHUNKS_AHEAD + 2, remote)
+    return CpuExecutor(spec, backend, io, _reach_of(spec).chunks + 2, remote)
 
 
 class _Tally:
@@ -76,12 +90,14 @@ class _Tally:
         with self.lock:
             self.transforming += seconds
 
-    def add(self, frames: int, seconds: float, routes: dict[str, int], gds: str) -> None:
+    def add(
+        self, frames: int, seconds: float, aim: float, routes: dict[str, int], gds: str
+    ) -> None:
         with self.lock:
             self.frames += frames
             self.quickest = min(self.quickest, seconds)
             # Where even the smallest chunk is slow, smaller ones would only pay that more often.
-            allowed = max(_CHUNK_SECONDS, 4 * self.quickest)
+            allowed = max(aim, 4 * self.quickest)
             self.timely_frames = frames * allowed / max(seconds, 1e-9)
             for route, nbytes in routes.items():
                 if nbytes:
@@ -118,9 +134,8 @@ class _Running:
         self._transforms = (
             Transforms(transforms, settings.device, tally.add_transforming) if transforms else None
         )
-        # A chunk that waits for its requests takes a thread, but no core.
-        waiting = CHUNKS_AHEAD if any(map(is_remote, spec.sources)) else 0
-        self.pool = worker_pool(max(settings.threads, waiting))
+        self.reach = _reach_of(spec)
+        self.pool = worker_pool(max(settings.threads, self.reach.least_threads))
         self.workers = Workers(self.pool, settings.threads)
         self._most_bytes = 0
 
@@ -141,7 +156,8 @@ class _Running:
             identities = partial(wanted.identities, plan.request)
             batches = self._transforms.apply(batches, identities, wanted.stream)
         seconds, gds = time.perf_counter() - began, self.executor.gds
-        return Uncounted(batches, partial(self._tally.add, frames, seconds, routes, gds))
+        aim = self.reach.chunk_seconds
+        return Uncounted(batches, partial(self._tally.add, frames, seconds, aim, routes, gds))
 
 
 class Engine:
@@ -239,6 +255,10 @@ class Engine:
         return (
             self._reads_extents and frames * self.footprint.mean <= self.settings.buffer_bytes / 2
         )
+
+    @property
+    def chunks_ahead(self) -> int:
+        return self._current().reach.chunks
 
     @property
     def sources(self) -> Sequence[Source | None]:

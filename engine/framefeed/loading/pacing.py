@@ -10,7 +10,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Ints
 from framefeed.devices.executor import Batch
-from framefeed.loading.engine import CHUNKS_AHEAD, Engine, Pending, Wanted
+from framefeed.loading.engine import Engine, Pending, Wanted
 from framefeed.loading.footprint import LEEWAY
 from framefeed.order.request import Request
 
@@ -44,7 +44,7 @@ class Pace:
         buffer = engine.settings.buffer_bytes
         fits = window_steps > 1 and engine.holds_window(window_steps * self._batch_frames)
         self._window = window_steps if fits else 1
-        room = min(buffer / (CHUNKS_AHEAD + 1), _CHUNK_BYTES)
+        room = min(buffer / (engine.chunks_ahead + 1), _CHUNK_BYTES)
         self._most_batches = max(min(room // self._batch_bytes, _MOST_BATCHES), self._window)
         self._most_bytes = LEEWAY * max(room, self._window * self._batch_bytes)
 
@@ -130,17 +130,17 @@ def prefetched(
     chunk arrives, and `on_idle` with the free bytes when there is room but nothing left to load.
     """
     queue: deque[tuple[Pending | None, Cut]] = deque()
-    coming, step = next(cuts, None), 0
+    coming, step, most = next(cuts, None), 0, engine.chunks_ahead
 
     def load_ahead(in_use: float) -> None:
         nonlocal coming, step
         room = engine.settings.buffer_bytes - in_use - sum(cut.nbytes for _, cut in queue)
-        while coming and len(queue) < CHUNKS_AHEAD and (not queue or coming.nbytes <= room):
+        while coming and len(queue) < most and (not queue or coming.nbytes <= room):
             steps = range(step, step := step + coming.batches)
             wanted = Wanted(coming.request, identities=partial(_identities, identity, steps))
             queue.append((None if coming.loaded else engine.submit(wanted), coming))
             room, coming = room - coming.nbytes, next(cuts, None)
-        if on_idle and not coming and len(queue) < CHUNKS_AHEAD:
+        if on_idle and not coming and len(queue) < most:
             on_idle(room)
 
     try:
