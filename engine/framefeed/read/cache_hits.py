@@ -78,6 +78,12 @@ class CacheHits:
                     keep.append(memory)
         return addresses, keep
 
+    def hold(self, extents: Records) -> None:
+        """Map the entries that these were just written to, so that no other loader clears them."""
+        with self._lock:
+            for source in np.unique(extents["source"]).tolist():
+                self._map_anew(source)
+
     def _look_up(self, extents: Records, bases: Ints) -> Ints:
         addresses = np.empty(len(extents), np.int64)
         _look_up(extents, bases, self._sizes, addresses)

@@ -206,6 +206,8 @@ class HostReader:
             missing = extents.take(chosen)
             memory, fetched.addresses[chosen] = self._remote.download(self._sources, missing)
             fetched.keep.append(memory)
+            if self._hits is not None:
+                self._hits.hold(missing)
 
     def _decode(self, extents: Records, chosen: Ints, fetched: Fetched) -> None:
         for source, group in by_source(extents, chosen):
