@@ -86,6 +86,10 @@ class _Tally:
         self.routes: Counter[str] = Counter()
         self.lock = threading.Lock()
 
+    def add_waiting(self, seconds: float) -> None:
+        with self.lock:
+            self.waited += seconds
+
     def add_transforming(self, seconds: float) -> None:
         with self.lock:
             self.transforming += seconds
@@ -131,12 +135,11 @@ class _Running:
         self.pid, self.spec, self._tally = os.getpid(), spec, tally
         self.remote = _remote(settings)
         self.executor = _executor(spec, settings, self.remote)
-        self._transforms = (
-            Transforms(transforms, settings.device, tally.add_transforming) if transforms else None
-        )
         self.reach = _reach_of(spec)
         self.pool = worker_pool(max(settings.threads, self.reach.least_threads))
         self.workers = Workers(self.pool, settings.threads)
+        shared = settings.device, tally.add_transforming, self.workers, tally.add_waiting
+        self._transforms = Transforms(transforms, *shared) if transforms else None
         self._most_bytes = 0
 
     def load(self, wanted: Wanted) -> Iterator[Any]:
@@ -247,8 +250,7 @@ class Engine:
         try:
             yield
         finally:
-            with self._tally.lock:
-                self._tally.waited += time.perf_counter() - began
+            self._tally.add_waiting(time.perf_counter() - began)
 
     def holds_window(self, frames: float) -> bool:
         """Whether this many frames can be one chunk, so that their reads merge."""
