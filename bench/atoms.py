@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 import framefeed as ff
-from bench.harness import CORES, Result, Rival, drained, main, on_every_core, race, same
+from bench.harness import CORES, Result, Rival, afresh, drained, main, on_every_core, race, same
 
 ATOMS, FRAMES = 192, 40_000
 SHAPES = {"coord": (ATOMS, 3), "force": (ATOMS, 3), "box": (9,), "energy": (1,), "virial": (9,)}
@@ -112,9 +112,9 @@ def compare(system, label, batch_size, deepmd_target, hand_target):
     }
     times = race(
         {
-            "ours": drained(lambda: loader, FRAMES),
+            "ours": drained(afresh(loader), FRAMES),
             "hand": drained(lambda: hand(np.random.default_rng().permutation(FRAMES)), FRAMES),
-            **({"dali": drained(lambda: through_dali, FRAMES)} if batch_size > 1 else {}),
+            **({"dali": drained(afresh(through_dali), FRAMES)} if batch_size > 1 else {}),
             "floor": floor(order),
             **{workers: drained(batches.__iter__, len(few)) for workers, batches in peers.items()},
         }

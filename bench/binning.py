@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import avg_pool2d
 
 import framefeed as ff
-from bench.harness import CORES, Result, Rival, drained, main, on_every_core, race, same
+from bench.harness import CORES, Result, Rival, afresh, drained, main, on_every_core, race, same
 
 BATCH = 32
 SCAN_BYTES = 512 << 20  # Far more than a processor's cache.
@@ -55,7 +55,7 @@ def binned(path, factors, masked=False, mean=False, target=None):
         for _, batch in zip(range(4), loader, strict=False):
             expected = in_numpy(scan[batch["frame_index"].numpy()], factors, bad, mean)
             same(batch["frames"].double(), expected)
-        times = race({"ours": drained(lambda: loader, len(scan)), "floor": reading(scan)})
+        times = race({"ours": drained(afresh(loader), len(scan)), "floor": reading(scan)})
     times |= race({"torch": in_torch(scan, factors, bad, mean)}, rounds=1)
     label = f"{'Mask, ' * masked}Bin({factors}{', mean=True' * mean})"
     label += f" of {scan.shape[1]}² {scan.dtype}"

@@ -22,7 +22,7 @@ import torch
 from torch.utils.data import default_collate
 
 import framefeed as ff
-from bench.harness import CORES, Result, Rival, drained, main, race, same
+from bench.harness import CORES, Result, Rival, afresh, drained, main, race, same
 
 ELEMENTS = [f"E{number}" for number in range(89)]
 ATOMS, SETS_PER_SYSTEM, FRAMES_PER_SET = range(8, 33), 80, 32
@@ -139,7 +139,7 @@ def reading(folder):
                     )
             times = race(
                 {
-                    "ours": drained(lambda: loader, len(dataset)),
+                    "ours": drained(afresh(loader), len(dataset)),
                     "frames": drained(lambda: map(frame_reader, sample), 32 * len(sample)),
                     **{workers: functools.partial(from_lmdb, workers) for workers in iterators},
                 },

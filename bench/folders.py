@@ -14,7 +14,7 @@ from omniloader import NpyFolderDataset
 from torch.utils.data import DataLoader, default_collate
 
 import framefeed as ff
-from bench.harness import CORES, Result, Rival, drained, main, race, same
+from bench.harness import CORES, Result, Rival, afresh, drained, main, race, same
 from framefeed.compat import omniloader as compat
 
 SAMPLES, FEW, BATCH = 5120, 768, 32
@@ -62,7 +62,7 @@ def run(folder):
     }
     times = race(
         {
-            "ours": drained(lambda: loader, SAMPLES),
+            "ours": drained(afresh(loader), SAMPLES),
             "stand-in": drained(lambda: DataLoader(stand_in, BATCH, sampler=few), FEW),
             **{count: drained(batches.__iter__, FEW) for count, batches in peers.items()},
         },

@@ -9,7 +9,7 @@ import torch
 
 import framefeed as ff
 from bench import atoms
-from bench.harness import CORES, Result, Rival, drained, main, race, same
+from bench.harness import CORES, Result, Rival, afresh, drained, main, race, same
 
 
 def _against_tensordict(label, dataset, arrays, dtype, folder):
@@ -27,7 +27,7 @@ def _against_tensordict(label, dataset, arrays, dtype, folder):
     def batches():
         return (stored[indices].to(dtype) for indices in torch.randperm(frames).split(32))
 
-    times = race({"ours": drained(lambda: loader, frames), "peer": drained(batches, frames)})
+    times = race({"ours": drained(afresh(loader), frames), "peer": drained(batches, frames)})
     return Result(
         label, "TensorDict, memory-mapped", times["ours"], times["peer"], rival=Rival.GENERAL
     )
@@ -62,7 +62,7 @@ def _against_dali(folder, scan):
         )
         for mapped in (True, False)
     }
-    times = race({"ours": drained(lambda: loader, len(scan)), **peers})
+    times = race({"ours": drained(afresh(loader), len(scan)), **peers})
     best = min(times[True], times[False])
     return Result(
         "64 KB frames, a file each", "DALI's NumPy reader", times["ours"], best, rival=Rival.GENERAL

@@ -16,7 +16,7 @@ import torch
 
 import framefeed as ff
 from bench.gpu_kernels import FRAME_BYTES, repeated
-from bench.harness import CORES, Result, drained, evict, figure, race, same
+from bench.harness import CORES, Result, afresh, drained, evict, figure, race, same
 from framefeed.base.optional import installed
 from framefeed.devices.cuda import device as hardware
 from framefeed.read import direct
@@ -61,7 +61,7 @@ def _beside(frames, rivals, rounds, before=None):
     """Race an epoch on each backend with the rivals. Gives the times, and each backend's stats."""
     with ExitStack() as stack:
         loaders = {b: stack.enter_context(shuffled(frames.dataset, backend=b)) for b in backends()}
-        epochs = {name: drained(loader.__iter__, len(frames)) for name, loader in loaders.items()}
+        epochs = {name: drained(afresh(loader), len(frames)) for name, loader in loaders.items()}
         times = race(epochs | rivals, rounds, before)
         stats = {name: loader.stats for name, loader in loaders.items()}
         for loader in loaders.values():
@@ -168,7 +168,7 @@ def crossover(path, rounds=2, sizes=tuple(1 << n for n in range(14, 25, 2))):
             shuffled(dataset, batch, backend="native", io="pread") as pinned,
         ):
             loaders = {"direct": straight, "pinned": pinned}
-            contenders = {k: drained(v.__iter__, len(dataset)) for k, v in loaders.items()}
+            contenders = {k: drained(afresh(v), len(dataset)) for k, v in loaders.items()}
             times = race(contenders, rounds, lambda: evict(path))
             for ours, plain in zip(straight, pinned, strict=True):
                 same(ours["frames"], plain["frames"])

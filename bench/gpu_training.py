@@ -7,7 +7,7 @@ import torch
 
 import framefeed as ff
 from bench.gpu_streaming import BATCH, Frames, backends, shuffled
-from bench.harness import Result, drained, race, same
+from bench.harness import Result, afresh, drained, race, same
 from framefeed.base.optional import installed
 
 _MOST_BYTES, _PATIENCE_SECONDS = 256 << 20, 10
@@ -89,7 +89,7 @@ def _train_beside(loader, frames, rounds, side):
         return len(frames)
 
     steps = range(len(loader))
-    costs = race({"load": drained(loader.__iter__, len(frames)), "mm": lambda: epoch(steps, 1)}, 1)
+    costs = race({"load": drained(afresh(loader), len(frames)), "mm": lambda: epoch(steps, 1)}, 1)
     products = math.ceil(2 * costs["load"] / costs["mm"])
     return race(
         {"fed": lambda: epoch(loader, products), "alone": lambda: epoch(steps, products)}, rounds

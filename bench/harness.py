@@ -116,6 +116,16 @@ def drained(batches, frames):
     return work
 
 
+def afresh(loader):
+    """A loader's batches, with no head start from the epoch before, which would go untimed."""
+
+    def batches():
+        loader.set_epoch(0)
+        return iter(loader)
+
+    return batches
+
+
 def on_every_core(work):
     """A function that runs `work(core)` once for each core, at the same time."""
     pool = ThreadPoolExecutor(CORES)

@@ -17,7 +17,7 @@ import vesin
 from matscipy.neighbours import neighbour_list
 
 import framefeed as ff
-from bench.harness import CORES, Result, Rival, drained, main, on_every_core, race, same
+from bench.harness import CORES, Result, Rival, afresh, drained, main, on_every_core, race, same
 from framefeed.compat.mace import ToMace
 
 CUTOFF, BATCH = 6.0, 32
@@ -75,7 +75,7 @@ def check(loader, peer, positions, cells):
 def lists(folder, name, frames, batch, targets):
     positions, cells = frames
     loader = loader_of(saved(folder, positions, cells), batch, ff.Neighbors(CUTOFF))
-    contenders = {"ours": drained(loader.__iter__, len(cells))}
+    contenders = {"ours": drained(afresh(loader), len(cells))}
     peers = {"vesin": with_vesin, "matscipy": with_matscipy}
     count = PEER_ATOMS // positions.shape[1] // CORES
 
@@ -102,7 +102,7 @@ def growth(folder):
         loader = loader_of(saved(folder, positions, cells), 1, ff.Neighbors(CUTOFF))
         if atoms == 10_000:
             check(loader, with_vesin(), positions, cells)
-        contenders[atoms] = drained(loader.__iter__, frames * atoms)
+        contenders[atoms] = drained(afresh(loader), frames * atoms)
     times = race(contenders)  # Memory is still being touched for the first time in early rounds.
     name = "Neighbours of 100,000 atoms in a frame"
     return Result(name, "10,000 atoms", times[100_000], times[10_000], 1 / 1.3, "µs/atom")

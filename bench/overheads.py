@@ -13,7 +13,6 @@ import statistics
 import subprocess
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,7 @@ import torch
 
 import framefeed as ff
 from bench import atoms
-from bench.harness import Result, drained, evict, main, race, same
+from bench.harness import Result, afresh, drained, evict, main, race, same
 
 _START = """
 import sys, time
@@ -52,12 +51,6 @@ def _loader(system):
     return ff.Loader(ff.open_deepmd(system, fields=atoms.LABELS), 32, shuffle=True, device="cpu")
 
 
-def _first_epoch(loader):
-    """An epoch that follows no other has no head start, so all its work is inside the timing."""
-    loader.set_epoch(0)
-    return loader
-
-
 def ordering(system):
     loader = _loader(system)
 
@@ -65,7 +58,7 @@ def ordering(system):
         cuts = loader._ordered(loader._schedule, 0, loader._shard())
         return sum(len(cut.request().frames) for cut in cuts)
 
-    whole = drained(partial(_first_epoch, loader), atoms.FRAMES)
+    whole = drained(afresh(loader), atoms.FRAMES)
     times = race({"all": whole, "order": order_alone})
     yield Result("Working out the order", "the whole load", times["order"], times["all"], 20)
 
@@ -73,7 +66,7 @@ def ordering(system):
 def waiting(system, frames, limit=1):
     """Over epochs that follow each other, from the third on: the first two have no head start."""
     loader = _loader(system)
-    step = 2 * race({"alone": drained(partial(_first_epoch, loader), frames)})["alone"] * 1e-6
+    step = 2 * race({"alone": drained(afresh(loader), frames)})["alone"] * 1e-6
     shares = []
     for _ in range(2 + 7):
         waited, began, owed = loader.stats.wait_seconds, time.perf_counter(), 0.0
@@ -122,10 +115,7 @@ def growing(folder, system):
     large = atoms.write(folder / "large", 10 * atoms.FRAMES)
     loaders = {1: _loader(system), 10: _loader(large)}
     times = race(
-        {
-            n: drained(partial(_first_epoch, loader), n * atoms.FRAMES)
-            for n, loader in loaders.items()
-        },
+        {n: drained(afresh(loader), n * atoms.FRAMES) for n, loader in loaders.items()},
         5,
     )
     label = "192 atoms, ten times the frames"

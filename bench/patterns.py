@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import framefeed as ff
-from bench.harness import CORES, Result, Rival, drained, main, on_every_core, race, same
+from bench.harness import CORES, Result, Rival, afresh, drained, main, on_every_core, race, same
 
 BATCH = 32
 
@@ -71,8 +71,8 @@ def transformed(folder, label, frames, side, dtype, margin, scale, targets=(None
         same(batch["frames"], peer[batch["frame_index"]], 1e-5)
     times = race(
         {
-            "ours": drained(lambda: loader, frames),
-            "dali": drained(lambda: through_dali, frames),
+            "ours": drained(afresh(loader), frames),
+            "dali": drained(afresh(through_dali), frames),
             "peer": drained(lambda: (peer[indices] for indices in shuffled(frames)), frames),
             "floor": floor(frames, batch["frames"][0].nbytes),
             "both": floor(frames, batch["frames"][0].nbytes, scan),
@@ -125,8 +125,8 @@ def plain(folder, frames=16_384):
     same(next(iter(workers)), peer[workers.sampler[0]])
     times = race(
         {
-            "ours": drained(lambda: loader, frames),
-            "dali": drained(lambda: through_dali, frames),
+            "ours": drained(afresh(loader), frames),
+            "dali": drained(afresh(through_dali), frames),
             "peer": drained(lambda: (peer[indices] for indices in shuffled(frames)), frames),
             "workers": drained(lambda: workers, frames),
             "floor": bare_gather(folder, mapped),

@@ -14,7 +14,7 @@ from framefeed.base.threads import ALONE, Workers
 from framefeed.devices.cuda import device as hardware
 from framefeed.devices.cuda import known
 from framefeed.devices.cuda.control import send_jobs
-from framefeed.devices.cuda.first_use import cause_of_failure
+from framefeed.devices.cuda.first_use import require_kernel
 from framefeed.devices.cuda.lane import Lane
 from framefeed.devices.cuda.launch import launch_of
 from framefeed.devices.cuda.routing import Routing
@@ -221,12 +221,6 @@ def verify(chunk: known.Known, index: int, backend: str = "native", io: str = "p
 
 def require_right(variant: Variant, index: int) -> None:
     """Raise unless this kernel got its known chunk right when it was first tried."""
-
-    def trial() -> None:
-        verify(known.for_kernel(variant), index)
-
-    if cause := cause_of_failure(("kernel", variant, index), trial, WrongBytesError):
-        raise RuntimeError(
-            f'The kernel {variant} does not work on cuda:{index} ({cause}). Use device="cpu", and '
-            "report this with the output of `framefeed doctor`."
-        )
+    require_kernel(
+        variant, index, lambda: verify(known.for_kernel(variant), index), WrongBytesError
+    )
