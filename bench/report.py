@@ -144,7 +144,7 @@ def write_page(folder=ROOT / "docs"):
     introduction = f"""# Benchmarks
 
 `make bench` measures everything here, and writes this page and the README's table. All of it is the
-CPU path with default settings. [Checking a GPU machine](gpu-check.md) has the figures for a GPU.
+CPU path with default settings. To measure a GPU, see [checking a GPU machine](gpu-check.md).
 
 Each time is a median of interleaved rounds on the same cores, after outputs were checked equal. The
 ratio is theirs over ours, so above 1 framefeed is ahead. The range gives the worst and the best

@@ -14,7 +14,7 @@ from framefeed.cli.output import say, say_json
 from framefeed.loading.internal import paths
 
 app = typer.Typer(
-    help="Stream .npy frames into torch batches.",
+    help="Stream scientific data files into torch batches.",
     epilog="Exit codes: 0 success, 1 problems found, 2 bad usage or input.",
     no_args_is_help=True,
     add_completion=False,
