@@ -9,8 +9,10 @@ from datetime import timedelta
 from functools import partial
 
 import pytest
+from typer.testing import CliRunner
 
 import framefeed as ff
+from framefeed.cli.main import app
 from framefeed.read.clients import client_of
 from framefeed.read.stores import File, opening
 from tests.servers import KEY, SECRET
@@ -184,10 +186,18 @@ def test_no_secret_is_in_a_repr_a_state_or_a_cache(server, tmp_path):
             shown = [dataset, dataset.parts, dataset.fields, loader, loader.state_dict()]
         with opening(options):
             shown += [File.at(address), ff.Raw(address, "u1", 1)]
-        assert HUSH not in repr(shown)
+        assert HUSH not in repr([shown, ff.Ragged(address, address)])
     kept = [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
     assert kept
     assert not any(HUSH in str(path) or HUSH.encode() in path.read_bytes() for path in kept)
+
+
+def test_the_doctor_refuses_an_address_and_does_not_show_its_query(server):
+    done = CliRunner().invoke(app, ["doctor", f"{server.http('a.npy')}?sig={HUSH}"])
+    assert done.exit_code
+    assert f"{server.http('a.npy')} is remote" in done.output
+    assert HUSH not in done.output
+    assert server.requests() == []
 
 
 def test_a_version_outlasts_a_signature_but_not_another_query_or_server(server, tmp_path):

@@ -32,6 +32,16 @@ def test_a_first_epoch_fetches_the_data_once_and_a_second_nothing(server, name, 
     assert sum(r.nbytes for r in requests) < 1.1 * os.path.getsize(server.folder / name)
 
 
+def test_a_new_loader_fetches_nothing_that_is_cached(server, name, tmp_path):
+    dataset = ff.open_frames(server.s3(name), storage_options=server.options)
+    for _ in range(2):
+        server.requests()
+        with ff.Loader(dataset, 16, device="cpu", cache=tmp_path) as loader:
+            check_epoch(loader, VALUES)
+            loader.state_dict()
+    assert server.requests() == []
+
+
 def test_a_replaced_object_is_never_mixed_with_its_cached_part(server, tmp_path):
     path = saved(server.folder / "a.npy", VALUES)
     with ff.Feed(ff.open_frames(server.http("a.npy")), device="cpu", cache=tmp_path) as feed:

@@ -10,7 +10,7 @@ import numpy as np
 from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Shape, stored_element
 from framefeed.base.errors import DataError, did_you_mean, whole_number
 from framefeed.base.warn import warn
-from framefeed.datasets.ragged import Ragged, flat_columns
+from framefeed.datasets.ragged import Ragged, flat_columns, values_and_starts
 from framefeed.datasets.runs import conversion, frame_runs, warn_if_slow
 from framefeed.formats.address import stored_arrays
 from framefeed.formats.arrays import StoredArray, require_frame, require_length
@@ -95,7 +95,7 @@ def _open_ragged(
 ) -> OpenField:
     if not all(isinstance(source, Ragged) for source in sources):
         raise TypeError(f"The list of sources for {name!r} mixes ff.Ragged with other kinds.")
-    opened = [source.opened(repr(name)) for source in sources]
+    opened = [values_and_starts(source, repr(name)) for source in sources]
     arrays = [array._replace(known_as=stored_dtype or array.known_as) for array, _ in opened]
     if frames_last or frame_ndim not in (None, len(arrays[0].shape)):
         raise ValueError(

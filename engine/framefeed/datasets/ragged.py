@@ -22,6 +22,7 @@ from framefeed.formats.arrays import MAX_ELEMENTS, StoredArray, require_frame
 from framefeed.formats.blocks.frames import Blocked
 from framefeed.ops.stages import Recipe
 from framefeed.plan.column import Column, Run, column_of
+from framefeed.read import paths
 from framefeed.read.sources import Memory
 from framefeed.read.stores import File
 
@@ -40,18 +41,24 @@ class Ragged:
     values: Any
     offsets: Any
 
-    def opened(self, label: str) -> tuple[StoredArray, Ints]:
-        """The values, and the offsets in memory."""
-        values = _lone_array(self.values, f"{label}.values")
-        given = np.asarray(self.offsets) if _is_numbers(self.offsets) else self.offsets
-        starts = read_starts(_lone_array(given, f"{label}.offsets"))
-        _require_within(values, starts)
-        if starts[0] or starts[-1] < values.shape[0]:
-            warn(
-                f"The offsets of {values.name} run from {starts[0]:,} to {starts[-1]:,}, so some "
-                f"of its {values.shape[0]:,} rows are in no frame. {_OFFSETS}"
-            )
-        return values, starts
+    def __repr__(self) -> str:
+        sources = self.values, self.offsets
+        values, offsets = (paths.name_of(s) if isinstance(s, str) else s for s in sources)
+        return f"Ragged(values={values!r}, offsets={offsets!r})"
+
+
+def values_and_starts(ragged: Ragged, label: str) -> tuple[StoredArray, Ints]:
+    """The values, and the offsets in memory."""
+    values = _lone_array(ragged.values, f"{label}.values")
+    given = np.asarray(ragged.offsets) if _is_numbers(ragged.offsets) else ragged.offsets
+    starts = read_starts(_lone_array(given, f"{label}.offsets"))
+    _require_within(values, starts)
+    if starts[0] or starts[-1] < values.shape[0]:
+        warn(
+            f"The offsets of {values.name} run from {starts[0]:,} to {starts[-1]:,}, so some "
+            f"of its {values.shape[0]:,} rows are in no frame. {_OFFSETS}"
+        )
+    return values, starts
 
 
 def _is_numbers(source: Any) -> bool:

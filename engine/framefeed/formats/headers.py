@@ -7,8 +7,8 @@ from framefeed.base.machine import default_threads
 from framefeed.base.threads import temporary_workers
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.npy import LEAD_BYTES, described, header_length, open_npy, parse_header
+from framefeed.read.errands import overlapped
 from framefeed.read.files import read_leads
-from framefeed.read.overlap import overlapped
 from framefeed.read.stores import File, absolute, is_local
 
 _FEW = 256  # Loading the compiled loop would take longer than opening these.

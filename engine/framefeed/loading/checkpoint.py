@@ -25,6 +25,8 @@ from framefeed.order.shuffle import Blocks
 from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
 from framefeed.plan.spec import BatchSpec
+from framefeed.read.node_cache import NodeCache
+from framefeed.read.remote import Remote
 
 VERSION = 1
 _MOST_EARLY_BYTES = 1 << 28  # Of a frame, stored and delivered.
@@ -51,23 +53,23 @@ class Fingerprint:
     """Of the parts' lengths, the frames that a subset picks, and the stored bytes of two frames of
     the first field. Paths, file times and ops are left out."""
 
-    def __init__(self, data: Contents, frame_bytes: float) -> None:
-        self._data = data
+    def __init__(self, data: Contents, frame_bytes: float, cache: NodeCache | None) -> None:
+        self._data, self._cache = data, cache
         self._sample: list[Array] | None = None
         # The frames are read now, because a job that saves its state may have lost its files. An
         # error is left for the first batch or state to raise.
         if frame_bytes <= _MOST_EARLY_BYTES:
             with suppress(Exception):
-                self._sample = _two_frames(data)
+                self._sample = _two_frames(data, cache)
 
     @cached_property
     def digest(self) -> str:
         data, sample, self._sample = self._data, self._sample, None
         picked = [_numbers(data.numbering.column)] if data.numbering else []
-        return _digest(*data.membership, *picked, *(sample or _two_frames(data)))
+        return _digest(*data.membership, *picked, *(sample or _two_frames(data, self._cache)))
 
 
-def _two_frames(data: Contents) -> list[Array]:
+def _two_frames(data: Contents, cache: NodeCache | None) -> list[Array]:
     if not len(data):
         return []
     column = stored_bytes(next(iter(data.columns.values())))
@@ -80,7 +82,7 @@ def _two_frames(data: Contents) -> list[Array]:
     spec = BatchSpec({"bytes": pair}, "pack")
     plan = Plan(spec, Request.of([np.arange(2)]))
     require_memory(plan.output_bytes, "Reading two frames for the loader's state")
-    chunk = CpuExecutor(spec, "native", "pread", keep=0).load(plan, ALONE)
+    chunk = CpuExecutor(spec, "native", "pread", keep=0, remote=Remote(cache)).load(plan, ALONE)
     return [next(chunk.batches)["bytes"].numpy()]
 
 

@@ -102,7 +102,7 @@ class Loader(IterableDataset[Batch]):
         self._dataset, self._options, self._batch_sampler = dataset, options, batch_sampler
         self._engine = Engine(contents(dataset).columns, options)
         self._fingerprint = checkpoint.Fingerprint(
-            contents(dataset), self._engine.footprint.largest
+            contents(dataset), self._engine.footprint.largest, self._engine.settings.cache
         )
         self._place = Place(batch_sampler)
         self._head_start = HeadStart(self._engine, options.batch_transforms)

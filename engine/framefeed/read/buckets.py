@@ -22,8 +22,8 @@ from framefeed.base.errors import DataError
 from framefeed.base.optional import require
 from framefeed.read import clients
 from framefeed.read.addresses import choosing_pairs, is_http, split_address
+from framefeed.read.errands import interruptibly
 from framefeed.read.failures import BAD_NAME, explained, is_cut_short
-from framefeed.read.overlap import interruptibly
 from framefeed.read.stores import File, short_read
 from framefeed.read.streams import PAGE_BYTES, keep_pages
 

@@ -19,7 +19,7 @@ from framefeed.jit.intrinsics import call, view
 from framefeed.jit.records import ALIGNMENT, Records
 from framefeed.read import system
 from framefeed.read.extents import by_source
-from framefeed.read.mappings import _map, _unmap
+from framefeed.read.mappings import system_map, system_unmap
 from framefeed.read.node_cache import PAGE, NodeCache, marks_of
 
 _MOST_MAPPINGS = 16_000  # For the process. Local files may take half of what the system allows.
@@ -39,10 +39,12 @@ class _Mapping:
                 raise OSError("The entry is not whole.")
             os.utime(stream.fileno())
             self.inode = status.st_ino
-            self.address = _map(None, size, mmap.PROT_READ, mmap.MAP_SHARED, stream.fileno(), 0)
+            self.address = system_map(
+                None, size, mmap.PROT_READ, mmap.MAP_SHARED, stream.fileno(), 0
+            )
         if self.address == -1:
             raise OSError("The entry cannot be mapped.")
-        weakref.finalize(self, _unmap, self.address, size).atexit = False
+        weakref.finalize(self, system_unmap, self.address, size).atexit = False
 
 
 _held: weakref.WeakSet[_Mapping] = weakref.WeakSet()

@@ -14,12 +14,12 @@ from framefeed.read.stores import File
 from framefeed.read.system import LIBC
 
 # Python's mmap keeps a descriptor open for each mapping, and a dataset may have thousands of files.
-_map = ctypes.CFUNCTYPE(
+system_map = ctypes.CFUNCTYPE(
     ctypes.c_ssize_t,
     *(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64),
     use_errno=True,
 )(("mmap", LIBC))
-_unmap = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(("munmap", LIBC))
+system_unmap = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(("munmap", LIBC))
 
 _claims: dict[int, int] = {}
 """The files that each living `Mappings` may map."""
@@ -65,7 +65,7 @@ class Mappings:
 def _map_file(file: File) -> tuple[int, int]:
     descriptor = os.open(file.name, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        address = _map(None, file.size or 1, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        address = system_map(None, file.size or 1, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
         if address == -1:
             code = ctypes.get_errno()
             raise OSError(code, f'{os.strerror(code)} while mapping; try io="pread"', file.name)
@@ -77,4 +77,4 @@ def _map_file(file: File) -> tuple[int, int]:
 def _unmap_all(mapped: dict[int, tuple[int, int]]) -> None:
     del _claims[id(mapped)]
     for mapping in mapped.values():
-        _unmap(*mapping)
+        system_unmap(*mapping)

@@ -16,8 +16,8 @@ from typing import NamedTuple, TypeVar
 
 from framefeed.base.errors import DataError
 from framefeed.read.addresses import is_http, restored, split_address
+from framefeed.read.errands import overlapped
 from framefeed.read.listings import Folder
-from framefeed.read.overlap import overlapped
 from framefeed.read.stores import File, current_opening
 from framefeed.read.stores import absolute as absolute
 from framefeed.read.stores import is_local as is_local

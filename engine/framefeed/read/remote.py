@@ -15,7 +15,6 @@ from framefeed.read.errands import Errands
 from framefeed.read.extents import Reads, gaps_between, merge_extents
 from framefeed.read.node_cache import PAGE, NodeCache, Piece
 
-_IN_FLIGHT = 64
 _NEAR_BYTES = 64 << 10
 """A request costs more than this many bytes that nobody wants."""
 _UNWANTED_SHARE = 1 / 32
@@ -35,7 +34,7 @@ class Remote:
     def __init__(
         self, cache: NodeCache | None = None, spare_bytes: int = _SPARE_BYTES, keep: int = 0
     ) -> None:
-        self.cache, self.errands = cache, Errands(_IN_FLIGHT)
+        self.cache, self.errands = cache, Errands()
         self._spare_bytes, self._buffers = min(spare_bytes, _SPARE_BYTES), Pool(keep)
         self.requests = self.fetched_bytes = 0
         self._counting = threading.Lock()

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from framefeed.read.overlap import overlapped
+from framefeed.read.errands import overlapped
 
 if TYPE_CHECKING:
     from framefeed.read.stores import File

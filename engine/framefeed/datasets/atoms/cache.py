@@ -13,6 +13,7 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from framefeed.base.cache import cache_folder
+from framefeed.base.locks import lock_for
 from framefeed.base.machine import default_threads
 from framefeed.base.progress import progress_bar
 from framefeed.datasets.atoms.entry import open_entry, read_manifest, write_manifest
@@ -66,7 +67,8 @@ def _opened(entry: Path, origin: Origin) -> Opened | None:
 
 def _built(entry: Path, origin: Origin, reader: Reader) -> Opened:
     entry.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{entry}.lock"):
+    # Remote files are opened many at once, but each parse takes all the cores.
+    with lock_for(origin if paths.is_local(origin.path) else _built), FileLock(f"{entry}.lock"):
         if opened := _opened(entry, origin):
             return opened
         _remove(entry)

@@ -100,9 +100,9 @@ def found_in(path: str, entered: dict[str, None] | None = None) -> Iterator[Foun
             return
         entered = entered or {}
         entered[real] = None
-        for name in sorted(paths.names_in(path)):
-            if not name.startswith("."):
-                yield from found_in(f"{path}/{name}", entered)
+        inner = [f"{path}/{name}" for name in sorted(paths.names_in(path)) if name[0] != "."]
+        for found in paths.each(lambda name: list(found_in(name, entered)), inner):
+            yield from found
 
 
 def find(addresses: Address | Sequence[Address]) -> list[Found]:
@@ -110,12 +110,15 @@ def find(addresses: Address | Sequence[Address]) -> list[Found]:
     if not listed:
         raise ValueError("The list of paths is empty.")
     found: list[Found] = []
+    paths.look_ahead([paths.name_of(address) for address in listed if isinstance(address, str)])
     for address in listed:
         if not isinstance(address, str | os.PathLike):
             raise TypeError(f"open_atoms takes paths, not {address!r:.80}.")
         matches = expand(address)
         locks = {f"{path}-lock" for path, _ in matches}  # LMDB leaves one beside each file.
-        own = [file for match in matches if match[0] not in locks for file in _found_at(*match)]
+        matches = [match for match in matches if match[0] not in locks]
+        each = paths.each(lambda match: _found_at(*match), matches, lambda match: match[0])
+        own = [file for files in each for file in files]
         warn_of_order(paths.name_of(address), [(file.path, None) for file in own])
         found += dict.fromkeys(own)  # A pattern may match both a file and its directory.
     return found
@@ -148,7 +151,7 @@ def open_all(addresses: Address | Sequence[Address], cache: Folder) -> list[Open
         if is_system:
             files.append(deepmd_systems.opened([found.path for found in group]))
         else:
-            files += [_open(found, cache) for found in group]
+            files += paths.each(partial(_open, cache=cache), list(group), lambda found: found.path)
     return files
 
 

@@ -22,6 +22,7 @@ from framefeed.formats.blocks.layout import Layout
 from framefeed.formats.codecs import raise_interruption, steps_of
 from framefeed.jit import blocks as loops
 from framefeed.jit.records import EXTENT, Records, filled
+from framefeed.read import paths
 from framefeed.read.host import HostReader
 from framefeed.read.remote import Remote
 from framefeed.read.stores import File, is_local
@@ -53,7 +54,8 @@ class Reader:
     def __init__(self, layout: Layout, members: Sequence[Member], io: str) -> None:
         self._layout, self._members, self._io = layout, members, io
         self._steps, self._axes = steps_of(layout.codecs), np.array(list(layout.axes), loops.AXIS)
-        self._tables = [member.array.table() for member in members]
+        arrays = [member.array for member in members]
+        self._tables = paths.each(BlockArray.table, arrays, lambda array: array.name)
         self._first_files = [0, *accumulate(len(table.files) for table in self._tables)]
         described = map(_member_record, members, self._tables, self._first_files)
         self._records = np.array(list(described), loops.MEMBER)

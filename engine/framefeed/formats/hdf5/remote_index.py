@@ -9,7 +9,7 @@ import re
 import struct
 from typing import Any, NamedTuple
 
-from framefeed.read.overlap import overlapped
+from framefeed.read.errands import overlapped
 from framefeed.read.stores import File
 
 _HEADER_BYTES = 1024  # The start of a dataset's header, which holds its layout.
