@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from framefeed.base.threads import ALONE, Workers
+from framefeed.base.threads import Workers
 from framefeed.datasets.atoms.neighbors import Neighbors, bound
 from framefeed.devices.cuda import device as hardware
 from framefeed.devices.executor import Batch
@@ -61,8 +61,8 @@ class Transforms:
         functions: Sequence[Transform],
         device: torch.device,
         count: Callable[[float], None],
-        workers: Workers = ALONE,
-        count_wait: Callable[[float], None] = lambda seconds: None,
+        workers: Workers,
+        count_wait: Callable[[float], None],
     ) -> None:
         """`count` is told the seconds that a portion took, and `count_wait` those it was late."""
         self._count, self._workers, self._count_wait = count, workers, count_wait
@@ -88,7 +88,7 @@ class Transforms:
         seeds = map(_seed, identities()) if self._is_random else repeat(0)
         with self._on_stream():  # The batches are guarded for the stream that takes them.
             waiting = list(zip(batches, seeds, strict=False))
-        first = self._run(_take(waiting, len(waiting) if self._workers is ALONE else self._portion))
+        first = self._run(_take(waiting, self._portion))
         return self._hand_over(first, waiting, stream, os.getpid())
 
     def _on_stream(self) -> AbstractContextManager[None]:
