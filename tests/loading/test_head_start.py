@@ -77,10 +77,13 @@ def after_two_epochs(loader, loads):
     return third_epoch()
 
 
-@pytest.mark.parametrize("kind", ["file", "compressed", "resident"])
+@pytest.mark.parametrize("kind", ["file", "compressed", "ragged", "resident"])
 def test_the_first_chunk_is_loaded_early_and_only_once(path, loads, kind):
     if kind == "compressed":
         path = write(path.with_suffix(".h5"), VALUES, chunks=(1, 6), compression="gzip")
+    if kind == "ragged":
+        rows = write(path.with_suffix(".h5"), VALUES.ravel(), chunks=(9,), compression="gzip")
+        path = {"frames": ff.Ragged(rows, np.arange(41) * 6)}
     with loader_of(ff.open_frames(path), resident=kind == "resident") as loader:
         third = after_two_epochs(loader, loads)
         assert (loader.stats.frames, loader.epoch, loader.state_dict()["position"]) == (80, 2, 0)

@@ -61,6 +61,16 @@ def test_no_warning_where_little_is_decoded_again(tmp_path, frames, block, compr
     assert not warnings_of(dataset, shuffle=True)
 
 
+@pytest.mark.parametrize("options", [{"compression": "lzf"}, {"scaleoffset": 0}])
+def test_ragged_frames_are_counted_by_their_rows(tmp_path, options):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (1 << 22, 128), "u2", chunks=(1 << 14, 128), **options)
+    dataset = ff.open_frames({"x": ff.Ragged(path, np.arange(0, (1 << 22) + 1, 512))})
+    (message,) = warnings_of(dataset, shuffle=True)
+    assert "a.h5#/x is stored in blocks of 32 frames" in message
+    assert not warnings_of(dataset, shuffle=advice_in(message))
+
+
 def test_where_no_setting_helps_the_warning_says_so(tmp_path):
     (message,) = warnings_of(scan(tmp_path / "a.h5", (256, 256), (16, 16)), shuffle=True)
     assert "No ff.Blocks setting" in message

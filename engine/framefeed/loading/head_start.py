@@ -11,6 +11,7 @@ from itertools import chain
 import numpy as np
 
 from framefeed.datasets.atoms.neighbors import Neighbors
+from framefeed.datasets.windows import Windows
 from framefeed.formats.blocks import OwnFiles
 from framefeed.formats.blocks.frames import Blocked
 from framefeed.loading.engine import Engine, Uncounted, Wanted
@@ -52,6 +53,7 @@ class HeadStart:
         """
         files: list[File] = []
         for source in self._engine.sources:
+            source = source.rows if isinstance(source, Windows) else source
             if is_remote(source) or len(files) > _MOST_FILES:
                 return None
             if isinstance(source, File):

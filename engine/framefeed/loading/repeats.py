@@ -4,7 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from framefeed.base.warn import warn
+from framefeed.datasets.windows import Windows
 from framefeed.formats import cache
 from framefeed.formats.blocks.frames import Blocked
 from framefeed.formats.decoders import Indexed
@@ -14,6 +17,7 @@ from framefeed.plan.column import Column
 _MOST_REPEATS = 4
 _SPANS_IN_A_RUN = 4  # A run starts anywhere, so it shares a block at each end with another run.
 _LEAST_WINDOW = 4
+_SAMPLED_FRAMES = 1024
 
 
 class _Sharing(NamedTuple):
@@ -31,7 +35,7 @@ class _Sharing(NamedTuple):
 def warn_of_repeats(columns: Mapping[str, Column], shuffle: bool | Blocks, resident: bool) -> None:
     """Give one warning if, in this order, the cache of decoded blocks would be of little use."""
     for column in columns.values() if shuffle and not resident else ():
-        shared = list(filter(None, map(_sharing, column.sources)))
+        shared = _sharings(column)
         if not shared:
             continue
         largest, nbytes = max(shared, key=lambda s: s.nbytes), sum(s.nbytes for s in shared)
@@ -45,14 +49,26 @@ def warn_of_repeats(columns: Mapping[str, Column], shuffle: bool | Blocks, resid
             return
 
 
-def _sharing(source: object) -> _Sharing | None:
+def _sharings(column: Column) -> list[_Sharing]:
+    ragged = [source.rows for source in column.sources if isinstance(source, Windows)]
+    shared = [_sharing(source) for source in column.sources]
+    if ragged and len(column):
+        sample = np.linspace(0, len(column) - 1, _SAMPLED_FRAMES).astype(np.int64)
+        rows = max(float(column.rows(sample).mean()), 1)
+        shared += [_sharing(source, rows) for source in ragged]
+    return list(filter(None, shared))
+
+
+def _sharing(source: object, rows: float = 1) -> _Sharing | None:
+    """A ragged frame takes about `rows` of those that the source counts as frames."""
     if not isinstance(source, Blocked | Indexed) or math.prod(source.shared) == 1:
         return None
     counts, sides = source.counts, source.shared
     outermost = next(axis for axis, side in enumerate(sides) if side > 1)
     span = sides[outermost] * math.prod(counts[outermost + 1 :])
     nbytes = math.prod(counts) * source.frame_bytes
-    return _Sharing(source.name, math.prod(sides), span, source.frame_bytes, nbytes)
+    frames, span = math.ceil(math.prod(sides) / rows), math.ceil(span / rows)
+    return _Sharing(source.name, frames, span, round(source.frame_bytes * rows), nbytes)
 
 
 def _repeats(sharing: _Sharing, nbytes: int, shuffle: bool | Blocks) -> float:
