@@ -45,6 +45,15 @@ def test_deepmd_files_equal_the_same_frames_converted_for_nvalchemi(tmp_path, ta
         assert_same_batch(*(dataset.load_batches([[3, 0, 2, 1]])[0] for dataset in (ours, theirs)))
 
 
+def test_torchs_subset_of_deepmd_data_is_taken(tmp_path):
+    arrays = write_system(tmp_path / "a", [0, 0, 1], (3,), ["H", "O"], True)
+    subset = torch.utils.data.Subset(ff.open_deepmd(tmp_path), [2, 0])
+    with compat.Dataset(subset, device="cpu") as ours:
+        (batch,) = ours.load_batches([[0, 1]])
+    assert batch.atomic_numbers.tolist() == [1, 1, 8] * 2
+    np.testing.assert_array_equal(batch.positions, arrays["coord"][[2, 0]].reshape(-1, 3))
+
+
 def test_real_water_runs_through_its_dataloader(real_data):
     system = real_data / "deepmd/water/data_0"
     dataset = compat.Dataset(ff.open_deepmd(system, dtype=torch.float32), device="cpu")

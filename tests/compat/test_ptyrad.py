@@ -43,6 +43,11 @@ def test_every_kind_of_index(executor, preload):
             assert_same(loader[index], expected)
 
 
+def test_torchs_subset_of_a_dataset_is_taken():
+    subset = torch.utils.data.Subset(ff.open_frames(X), [7, 2, 5])
+    assert_same(MeasDataLoader(subset, device="cpu")[:], X[[7, 2, 5]])
+
+
 @pytest.mark.parametrize("index", [10, -11, [0, 10], torch.tensor([99]), np.ones(9, bool)], ids=str)
 def test_out_of_range_is_an_index_error(index):
     with pytest.raises(IndexError):

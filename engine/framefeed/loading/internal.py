@@ -13,6 +13,7 @@ from framefeed.datasets.atoms import cache as atom_cache
 from framefeed.datasets.atoms import registry as atom_files
 from framefeed.datasets.columns import columns_of, decoded_column, from_columns, ragged_columns
 from framefeed.datasets.contents import ATOM, is_atomistic
+from framefeed.datasets.dataset import as_dataset
 from framefeed.datasets.deepmd.dataset import dataset_of, wanted_keys
 from framefeed.datasets.deepmd.labels import Label
 from framefeed.datasets.deepmd.systems import System, find_systems, key_of
@@ -39,8 +40,8 @@ __all__ = [  # noqa: RUF022
     "Array", "Batch", "Ints", "Shape", "Stats", "as_array", "did_you_mean", "one_of", "selection",
     "to_numpy", "whole_number",
     # Datasets as columns.
-    "ATOM", "Column", "columns_of", "decoded_column", "from_columns", "is_atomistic",
-    "ragged_columns",
+    "ATOM", "Column", "as_dataset", "columns_of", "decoded_column", "from_columns",
+    "is_atomistic", "ragged_columns",
     # Files as a peer's options name them.
     "File", "atom_files", "dataset_of", "folders", "is_plain", "key_of",
     "recognised", "stored_arrays", "systems_at",

@@ -19,7 +19,7 @@ from torch.utils.data import (
 )
 
 from framefeed.base.indices import batch_frames
-from framefeed.datasets.dataset import Dataset, contents
+from framefeed.datasets.dataset import Dataset, as_dataset, contents
 from framefeed.devices.executor import Batch
 from framefeed.loading import checkpoint, lightning
 from framefeed.loading.engine import Engine, Stats
@@ -69,6 +69,7 @@ class Loader(IterableDataset[Batch]):
         cache: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
     ) -> None:
+        dataset = as_dataset(dataset)
         given = Ordering(batch_size, shuffle, seed, drop_last, weights, rank, world_size, even)
         ordering = checked(given, contents(dataset))
         if batch_sampler is None:

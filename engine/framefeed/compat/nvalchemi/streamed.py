@@ -13,7 +13,7 @@ from framefeed.compat.nvalchemi.batches import ATOMS, LEVELS, NEIGHBOURS, SYSTEM
 from framefeed.compat.nvalchemi.fields import NUMBERS
 from framefeed.compat.nvalchemi.protocol import Graphs
 from framefeed.compat.nvalchemi.stores import Store, address_of, open_store
-from framefeed.loading.internal import Batch, Column, columns_of, did_you_mean, one_of
+from framefeed.loading.internal import Batch, Column, as_dataset, columns_of, did_you_mean, one_of
 
 _DEFAULTS = ("atomic_masses", "atom_categories", "velocities")
 
@@ -43,7 +43,7 @@ class Dataset(Graphs):
     ) -> None:
         self._tables: dict[str, torch.Tensor] = {}
         if (address := address_of(dataset)) is None:
-            store = self._as_store(dataset, atomic_numbers, field_levels or {})
+            store = self._as_store(as_dataset(dataset), atomic_numbers, field_levels or {})
         elif atomic_numbers is None and field_levels is None:
             store = open_store(dataset, address, storage_options)
         else:

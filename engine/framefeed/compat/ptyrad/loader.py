@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Subset
 
 from framefeed import Cast, DataError, Dataset, Feed, Pad, Resample, open_frames
 from framefeed.compat.ptyrad.lookahead import Lookahead
 from framefeed.loading.internal import (
     Array,
     as_array,
+    as_dataset,
     choose_device,
     columns_of,
     from_columns,
@@ -78,8 +80,10 @@ class MeasDataLoader:
         meas_scale_factors: Any = None,
     ) -> None:
         scan = meas_arr
-        if not isinstance(scan, Scan):
-            scan = Scan(scan if isinstance(scan, Dataset) else open_frames(scan, frame_ndim=2))
+        if isinstance(scan, Dataset | Subset):
+            scan = Scan(as_dataset(scan))
+        elif not isinstance(scan, Scan):
+            scan = Scan(open_frames(scan, frame_ndim=2))
         if scan.resident is not None:
             preload_data = scan.resident
         elif preload_data is None:

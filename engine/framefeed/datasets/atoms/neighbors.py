@@ -55,7 +55,7 @@ class Neighbors:
         cutoff: Any = self.cutoff
         cutoff = cutoff.item() if getattr(cutoff, "ndim", None) == 0 else cutoff
         if not isinstance(cutoff, Real):
-            raise TypeError(f"cutoff must be a number, not {cutoff!r}.")
+            raise TypeError(f"cutoff must be a number, not {cutoff!r:.80}.")
         if not _LEAST_CUTOFF <= float(cutoff) <= _MOST_CUTOFF:
             raise ValueError(
                 f"cutoff must be between {_LEAST_CUTOFF:g} and {_MOST_CUTOFF:g}, not {cutoff}."
