@@ -117,6 +117,14 @@ def test_a_lasting_fault_names_the_address_and_the_cause(bucket, fault, cause):
         load(dataset, [30])
 
 
+def test_a_reply_with_less_than_its_range_is_refused(bucket):
+    dataset = opened(bucket)
+    bucket.fail("understated")
+    for step in (lambda: opened(bucket), lambda: load(dataset)):
+        with pytest.raises(ff.DataError, match="a.npy: a read of .* returned only"):
+            step()
+
+
 def test_a_server_that_is_gone_is_named(tmp_path):
     with Server(tmp_path) as server:
         pass

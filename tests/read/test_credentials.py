@@ -7,6 +7,7 @@ import pickle
 import traceback
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -61,6 +62,25 @@ def test_only_a_full_set_of_variables_counts_as_credentials(monkeypatch, scheme,
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert ("skip_signature" not in config_of(scheme)) == signs
+
+
+def test_azures_own_switch_for_a_role_is_no_request_for_one(monkeypatch):
+    monkeypatch.setenv("AZURE_CREDENTIAL_TYPE", "managed_identity")
+    assert config_of("az")["skip_signature"] == "true"
+    assert config_of("az", account_key="ZHVtbXk=")["credential_type"] == "auto"
+    assert "credential_type" not in config_of("az", instance_role=True)
+
+
+def test_keys_in_the_options_are_not_sent_with_the_environments_token(server, monkeypatch):
+    saved(server.folder / "a.npy", VALUES)
+    monkeypatch.setenv("AWS_SESSION_TOKEN", HUSH)
+    server.set(private=f"Credential={KEY}/")
+    dataset = ff.open(server.s3("a.npy"), storage_options=server.options)
+    assert_same(load(dataset)["frames"], VALUES)
+    server.set(private=HUSH)  # Only a request with the token is let in.
+    with pytest.raises(PermissionError):
+        load(dataset)
+    ff.open(server.s3("a.npy"), storage_options=server.options | {"session_token": HUSH})
 
 
 def test_keys_come_from_options_or_variables_or_a_provider(server, monkeypatch):
@@ -175,6 +195,25 @@ def test_keys_in_a_buckets_address_are_refused_and_not_shown(server):
     with pytest.raises(ValueError, match="s3://bucket has an @") as caught:
         ff.open(address, storage_options=server.options)
     assert HUSH not in all_that_is_said(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        (f"s3://bucket/a.npy?X-Amz-Signature={HUSH}", "a.npy has a signed query"),
+        (f"s3://key:{HUSH}/{HUSH}@bucket/a.npy", "Give keys in storage_options"),
+        (f"s3a://key:{HUSH}@bucket/a.npy", "must start with.*s3a://bucket/a.npy"),
+        (f"HTTP://127.0.0.1/a.npy?sig={HUSH}", "must start with"),
+        (f" http://127.0.0.1/a.npy?sig={HUSH}", "must start with"),
+    ],
+)
+def test_a_misspelt_address_is_refused_without_its_secret(server, address, cause):
+    for opener in (ff.open, ff.open_frames, ff.open_deepmd, ff.open_folder, ff.open_atoms):
+        with pytest.raises((ValueError, FileNotFoundError), match=cause) as caught:
+            opener(address, storage_options=server.options)
+        assert HUSH not in all_that_is_said(caught.value)
+    assert HUSH not in repr(ff.Ragged([address], Path(address)))
+    assert server.requests() == []
 
 
 def test_no_secret_is_in_a_repr_a_state_or_a_cache(server, tmp_path):

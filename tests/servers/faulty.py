@@ -69,7 +69,8 @@ class Server:
 
     def fail(self, fault, times=1 << 30, key=""):
         """Answer the next requests that have `key` in their path or query with a fault: a status,
-        "reset", "short" (half a body), "stall", "stall in body" or "ignore range"."""
+        "reset", "short" (half a body), "stall", "stall in body", "ignore range", or
+        "understated" (half a body, with a length that agrees)."""
         self._call("fail", fault=fault, times=times, key=key)
 
     def heal(self):

@@ -168,6 +168,9 @@ class Connection(asyncio.Protocol):
             self.transport.abort()
             return
         is_cut = fault in ("short", "stall in body")
+        if fault == "understated":
+            reply = reply.replace(b"Length: %d" % len(body), b"Length: %d" % (len(body) // 2))
+            is_cut = True
         self.transport.write(reply + (body[: len(body) // 2] if is_cut else body))
         if fault == "short":
             self.transport.close()

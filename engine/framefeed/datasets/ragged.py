@@ -22,7 +22,7 @@ from framefeed.formats.arrays import MAX_ELEMENTS, StoredArray, require_frame
 from framefeed.formats.blocks.frames import Blocked
 from framefeed.ops.stages import Recipe
 from framefeed.plan.column import Column, Run, column_of
-from framefeed.read import paths
+from framefeed.read.addresses import without_secrets
 from framefeed.read.sources import Memory
 from framefeed.read.stores import File
 
@@ -42,9 +42,7 @@ class Ragged:
     offsets: Any
 
     def __repr__(self) -> str:
-        sources = self.values, self.offsets
-        values, offsets = (paths.name_of(s) if isinstance(s, str) else s for s in sources)
-        return f"Ragged(values={values!r}, offsets={offsets!r})"
+        return without_secrets(f"Ragged(values={self.values!r}, offsets={self.offsets!r})")
 
 
 def values_and_starts(ragged: Ragged, label: str) -> tuple[StoredArray, Ints]:

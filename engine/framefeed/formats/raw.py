@@ -14,6 +14,7 @@ from framefeed.base.warn import warn
 from framefeed.formats import empad
 from framefeed.formats.arrays import StoredArray, require_shape
 from framefeed.read import paths
+from framefeed.read.addresses import without_secrets
 from framefeed.read.stores import File
 
 _EMPAD = 'ff.Raw(path, "float32", (128, 128), gap=1024)'
@@ -31,10 +32,8 @@ class Raw:
     gap: int = 0
 
     def __repr__(self) -> str:
-        name = paths.name_of(self.path)
-        path = self.path if paths.is_local(name) else name
-        return (
-            f"Raw(path={path!r}, dtype={self.dtype!r}, frame_shape={self.frame_shape}, "
+        return without_secrets(
+            f"Raw(path={self.path!r}, dtype={self.dtype!r}, frame_shape={self.frame_shape}, "
             f"header={self.header}, gap={self.gap})"
         )
 

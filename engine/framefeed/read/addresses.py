@@ -1,5 +1,6 @@
 """The text of an address: its scheme, its bucket, and the parts of it that are secret."""
 
+import errno
 import os
 import re
 from typing import TYPE_CHECKING
@@ -17,6 +18,10 @@ _SIGNING = re.compile(
     "|sig|s[eiprstv]|spr|srt|sk[estv]|sk[ot]id|download|dl|raw)=",
     re.IGNORECASE,
 )
+_ANY_SCHEME = re.compile(r"\s*([a-z][\w+.-]*)://", re.IGNORECASE)
+_SECRETS = re.compile(r"(?:(?<=://)|(?<=:/)(?!/))([^/\s]*:\S*|[^/\s]*)@|\?[^#\s'\"]*=[^#\s'\"]*")
+_SIGNATURE = re.compile("[?&](x-amz-|x-goog-|sig=|signature=)", re.IGNORECASE)
+_HOST = re.compile(r"([^:]*|\[.*\])(:\d*)?")
 
 
 def is_local(name: str) -> bool:
@@ -48,6 +53,30 @@ def password_of(name: str) -> str:
     """The `user:password@` of an address, or nothing."""
     parts = _ADDRESS.fullmatch(name)
     return (parts and parts[2]) or ""
+
+
+def without_secrets(text: str) -> str:
+    """Any text, such as a `repr`, with the passwords and queries of its addresses left out."""
+    return _SECRETS.sub("", text) if ":/" in text else text
+
+
+def require_well_formed(text: str) -> None:
+    """Refuse an address whose secrets would be taken for part of its name, and so be shown."""
+    if not (scheme := _ANY_SCHEME.match(text)) or os.path.lexists(scheme[0]):
+        return
+    shown = without_secrets(text)
+    if is_local(text):
+        known = ", ".join(f"{name}://" for name in _BUCKET_SCHEMES)
+        raise FileNotFoundError(errno.ENOENT, f"An address must start with one of {known}", shown)
+    if not _HOST.fullmatch(split_address(text)[0].partition("://")[2]):
+        raise ValueError(
+            f"A {scheme[0]} address has a colon with no port. Give keys in storage_options, and "
+            "write a password's /, ? and # as %2F, %3F and %23."
+        )
+    if not is_http(text) and _SIGNATURE.search(text):
+        raise ValueError(
+            f"{shown} has a signed query. Give its https:// address, or keys in storage_options."
+        )
 
 
 def choosing_pairs(query: str) -> list[str]:

@@ -76,6 +76,8 @@ class Bucket:
             if file.size:
                 raise
             return file
+        if len(lead) != (wanted := min(file.size, PAGE_BYTES)):
+            raise short_read(file, 0, wanted, len(lead))
         keep_pages(file, 0, bytes(lead))
         return file
 

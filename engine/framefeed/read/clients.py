@@ -56,11 +56,25 @@ def _config(scheme: str, given: dict[str, Any]) -> dict[str, Any]:
     """With no credentials obstore would ask a metadata address, so it is told not to sign."""
     credentials = _credentials(scheme, given)
     config = {**given, **credentials}
-    if not _is_set(config.pop("instance_role", None)) and not credentials:
-        config["skip_signature"] = True
+    if not _is_set(config.pop("instance_role", None)):
+        if not credentials:
+            config["skip_signature"] = True
+        elif str(_setting(scheme, given, "credential_type")).lower() == "managed_identity":
+            config["credential_type"] = "auto"  # Or else Azure would ask, whatever keys it has.
+    if scheme == "s3" and _has_foreign_token(given):
+        keys = {key: given[key] for key in ("access_key_id", "secret_access_key")}
+        config.setdefault("credential_provider", lambda: keys | {"token": None, "expires_at": None})
     if scheme == "s3" and "endpoint" in given and "AWS_ENDPOINT_URL_S3" in os.environ:
         config["aws_endpoint_url_s3"] = given["endpoint"]  # Or else the variable would win.
     return config
+
+
+def _has_foreign_token(given: Mapping[str, Any]) -> bool:
+    """Whether obstore would sign with the options' keys, and add the token of the environment's."""
+    variables, tokens = _variables("s3"), {"session_token", "token"}
+    is_other = given.get("access_key_id") not in (None, variables.get("access_key_id"))
+    is_whole = "secret_access_key" in given and not tokens & given.keys()
+    return is_other and is_whole and bool(tokens & variables.keys())
 
 
 def _credentials(scheme: str, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from framefeed.base.errors import DataError
-from framefeed.read.addresses import is_http, restored, split_address
+from framefeed.read.addresses import is_http, require_well_formed, restored, split_address
 from framefeed.read.errands import overlapped
 from framefeed.read.listings import Folder
 from framefeed.read.stores import File, current_opening
@@ -44,6 +44,7 @@ class Entry(NamedTuple):
 def name_of(address: str | os.PathLike[str]) -> str:
     """What the user passed, as the name to use and to show: it has no `~`, and no secret."""
     text = restored(os.fsdecode(address))
+    require_well_formed(text)
     if is_local(text):
         return os.path.expanduser(text)
     name = current_opening().name_of(text)

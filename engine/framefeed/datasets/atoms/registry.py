@@ -26,6 +26,7 @@ from framefeed.datasets.atoms.stored import Opened
 from framefeed.datasets.atoms.table import Reader
 from framefeed.formats.address import expand, warn_of_order
 from framefeed.read import paths
+from framefeed.read.addresses import without_secrets
 from framefeed.read.stores import File
 
 Address: TypeAlias = str | os.PathLike[str]
@@ -113,7 +114,7 @@ def find(addresses: Address | Sequence[Address]) -> list[Found]:
     paths.look_ahead([paths.name_of(address) for address in listed if isinstance(address, str)])
     for address in listed:
         if not isinstance(address, str | os.PathLike):
-            raise TypeError(f"open_atoms takes paths, not {address!r:.80}.")
+            raise TypeError(f"open_atoms takes paths, not {without_secrets(repr(address)):.80}.")
         matches = expand(address)
         locks = {f"{path}-lock" for path, _ in matches}  # LMDB leaves one beside each file.
         matches = [match for match in matches if match[0] not in locks]
