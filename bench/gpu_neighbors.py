@@ -36,6 +36,7 @@ def _nvalchemi(positions, atom_ptr, cells, pbc):
     """Its list in the same form, by the method that it chooses."""
     from nvalchemiops.torch.neighbors import neighbor_list
 
+    cells, pbc = cells.view(-1, 3, 3), pbc.view(-1, 3)  # Packing joins their rows.
     options = {"cell": cells, "pbc": pbc, "return_neighbor_list": True}
     if len(cells) > 1:
         frames = torch.arange(len(cells), device=cells.device).repeat_interleave(atom_ptr.diff())
