@@ -27,10 +27,11 @@ def small_model(stats):
     )  # fmt: skip
 
 
-def train(path, device="auto", epochs=4):
+def train(path, device="auto", epochs=4, prefix=""):
     from mace.modules import WeightedEnergyForcesLoss
 
-    atoms = ff.open_atoms(path)
+    labels = {prefix + label: label for label in ("energy", "forces")}
+    atoms = ff.open_atoms(path, fields=labels.values(), rename=labels)
     stats = ff.atom_statistics(atoms, cutoff=CUTOFF)
     model, loss_of = small_model(stats), WeightedEnergyForcesLoss(forces_weight=10)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -54,4 +55,5 @@ if __name__ == "__main__":
     parser.add_argument("path")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--prefix", default="", help="of the labels in the file, such as REF_")
     train(**vars(parser.parse_args()))

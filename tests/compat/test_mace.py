@@ -152,6 +152,25 @@ def test_each_receiver_has_its_nearest_senders_and_absent_labels_no_weight(mixed
     assert batch.stress_weight.tolist() == [1, 0, 1, 0, 1] and not batch.virials_weight.any()
 
 
+def test_a_molecule_has_a_volume_to_divide_by_and_a_crystal_keeps_its_cell(mixed):
+    cells = ours(ff.open_atoms(mixed), ff.Neighbors(CUTOFF), ToMace(ELEMENTS)).cell.view(-1, 3, 3)
+    assert cells.det().abs().min() >= 1
+    assert_same(cells[::2], ours(ff.open_atoms(mixed))["cell"][::2])
+
+
+def test_a_users_own_arrays_give_what_their_file_gives(mixed):
+    transforms = ff.Neighbors(CUTOFF), ToMace(ELEMENTS)
+    atoms = ff.open_atoms(mixed).subset([0, 1, 2])
+    packed, expected = ours(atoms), ours(atoms, *transforms)
+    bounds = packed["atom_ptr"].numpy()
+    arrays = {k: ff.Ragged(packed[k].numpy(), bounds) for k in ("positions", "atomic_numbers")}
+    arrays |= {"cell": packed["cell"], "pbc": packed["pbc"][:, 0], "energy": packed["energy"]}
+    arrays["config_weight"] = expected.weight.view(3, 1, 1)
+    found = ours(ff.open_frames(arrays), *transforms)
+    for key in ("ptr", "edge_index", "shifts", "cell", "pbc", "node_attrs", "energy", "weight"):
+        assert_same(found[key], expected[key])
+
+
 def test_an_element_that_the_model_lacks_is_named(mixed):
     with pytest.raises(ff.DataError, match=r"Frame 0 has an atom of number 8, .* are \[1, 6\]"):
         ours(ff.open_atoms(mixed), ff.Neighbors(CUTOFF), ToMace([1, 6]))
@@ -170,3 +189,15 @@ def test_the_pipeline_learns_a_real_file(real_data):
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     first, last = map(float, re.findall(r"loss (\S+)", output))
     assert last < 0.8 * first and len(script.read_text().splitlines()) < 60
+
+
+@pytest.mark.extras
+@pytest.mark.slow
+def test_the_pipeline_takes_maces_own_names_with_their_prefix(real_data, capsys):
+    from pipelines.mace import train
+
+    path = real_data / "atoms/au_alloys_ref_keys.xyz"
+    with pytest.raises(ff.DataError, match="REF_(energy|forces)"):
+        train(path, "cpu", 1)
+    train(path, "cpu", 1, "REF_")
+    assert np.isfinite(float(capsys.readouterr().out.split()[-1]))

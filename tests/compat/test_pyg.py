@@ -3,12 +3,13 @@
 import importlib
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import framefeed as ff
 from tests.datasets.atoms.structures import MIXED, write_extxyz
-from tests.support import assert_same, load, write_system
+from tests.support import assert_same, load, noise, write_system
 
 
 def graph_of(dataset, indices, *transforms, device="cpu"):
@@ -49,6 +50,23 @@ def test_deepmd_frames_need_no_list(tmp_path):
     assert_same(graph[0].pos, arrays["coord"][2].reshape(3, 3))
     assert_same(graph[1].force, arrays["force"][0].reshape(3, 3))
     assert graph.edge_index is None
+
+
+@pytest.mark.extras
+def test_a_users_own_arrays_come_apart_into_their_frames():
+    positions, cells = noise((5, 3), "f8"), np.stack([9 * np.eye(3), 8 * np.eye(3)])
+    arrays = {"positions": ff.Ragged(positions, [0, 2, 5]), "cell": cells, "pbc": np.ones(2, bool)}
+    second = graph_of(ff.open_frames(arrays), [0, 1], ff.Neighbors(2))[1]
+    assert_same(second.pos, positions[2:])
+    assert_same(second.cell, cells[1])
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("name", ["z", "pos", "batch", "ptr"])
+def test_a_field_cannot_take_the_place_of_one_of_pygs_keys(tmp_path, name):
+    dataset = ff.open_atoms(write_extxyz(tmp_path / "x.xyz", MIXED))
+    with pytest.raises(ValueError, match=f"needs the name '{name}'"):
+        graph_of(dataset.with_fields({name: np.arange(5)}), [0, 1])
 
 
 def test_without_pyg_the_import_says_what_to_install(monkeypatch):

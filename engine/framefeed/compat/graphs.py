@@ -8,15 +8,18 @@ import torch
 from framefeed.loading.internal import Batch
 
 
-def require_keys(batch: Batch, user: str, *keys: str) -> None:
-    """Say what a batch lacks, and which option would have supplied it."""
+def atom_bounds(batch: Batch, user: str, positions: str, *keys: str) -> torch.Tensor:
+    """Each frame's first atom. If the batch lacks a key, say which option would supply it."""
     if not isinstance(batch, Mapping):
         raise TypeError(f"{user} takes a dict of tensors, not a {type(batch).__name__}.")
     fixes = {"atom_ptr": 'Use collate="pack".', "edge_index": f"Put ff.Neighbors before {user}."}
-    for key in keys:
+    # Arrays that `open_frames` joins have bounds of their own.
+    bounds = next(filter(batch.__contains__, ("atom_ptr", f"{positions}_ptr")), "atom_ptr")
+    for key in (positions, bounds, *keys):
         if key not in batch:
             fix = fixes.get(key, "Open the data with ff.open_atoms.")
             raise ValueError(f"{user} needs {key}, but the batch has {list(batch)}. {fix}")
+    return batch[bounds]
 
 
 def frame_of_each(bounds: torch.Tensor, rows: int) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 
 from framefeed import DataError
-from framefeed.compat.graphs import frame_of_each, incoming_edges, require_keys
+from framefeed.compat.graphs import atom_bounds, frame_of_each, incoming_edges
 from framefeed.loading.internal import Batch, whole_number
 
 __all__ = ["ToMace"]
@@ -50,16 +50,19 @@ class ToMace:
         self._dtype = dtype or torch.get_default_dtype()
 
     def __call__(self, batch: Batch) -> MaceBatch:
-        require_keys(batch, "ToMace", "atom_ptr", "positions", "atomic_numbers", "edge_index")
-        positions, ptr = batch["positions"].to(self._dtype), batch["atom_ptr"]
+        ptr = atom_bounds(batch, "ToMace", "positions", "atomic_numbers", "edge_index")
+        positions = batch["positions"].to(self._dtype)
         atoms, frames = len(positions), len(ptr) - 1
         zeros, ones = positions.new_zeros, positions.new_ones(frames)
         cell = batch["cell"].to(self._dtype) if "cell" in batch else zeros(frames, 3, 3)
+        cell = _with_volume(cell.reshape(frames, 3, 3))
         graph = MaceBatch(batch, ptr=ptr, batch=frame_of_each(ptr, atoms), cell=cell.reshape(-1, 3))
         # The model turns on the gradient of positions, which may be a view of a whole chunk.
         graph.update(incoming_edges(batch, cell), positions=positions.detach())
         graph["node_attrs"] = self._one_hot(batch, graph["batch"])
-        graph["head"] = batch["head"].long() if "head" in batch else ptr.new_zeros(frames)
+        graph["head"] = batch.get("head", ptr.new_zeros(frames)).long().reshape(frames)
+        if "pbc" in batch:
+            graph["pbc"] = batch["pbc"].reshape(frames, -1).expand(frames, 3).contiguous()
         graph["weight"] = self._weight(batch, ones, "config_weight")
         graph["magforces_weight"] = absent = zeros(frames)  # Some losses ask for it regardless.
         shapes = {"energy": (frames,), "forces": (atoms, 3)}
@@ -76,7 +79,7 @@ class ToMace:
     def _weight(self, batch: Batch, weight: torch.Tensor, *factors: str) -> torch.Tensor:
         """The product of those factors that the batch has. One that a frame lacks is 1."""
         for key in filter(batch.__contains__, factors):
-            factor = batch[key].to(self._dtype)
+            factor = batch[key].to(self._dtype).reshape(weight.shape)
             mask = batch.get(f"{key}_mask")
             weight = weight * (factor if mask is None else factor.where(mask, 1))
         return weight
@@ -95,3 +98,10 @@ class ToMace:
                 f"elements are {self._elements.tolist()}."
             )
         return matches.to(self._dtype)
+
+
+def _with_volume(cell: torch.Tensor) -> torch.Tensor:
+    """Unit vectors for zero ones, which no shift uses. Older MACE releases divide virials by a
+    molecule's volume too, and zero would make every gradient of the batch NaN."""
+    units = torch.eye(3, dtype=cell.dtype, device=cell.device)
+    return cell.where(cell.any(2, keepdim=True), units)

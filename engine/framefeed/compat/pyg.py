@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from framefeed.compat.graphs import frame_of_each, incoming_edges, require_keys
+from framefeed.compat.graphs import atom_bounds, frame_of_each, incoming_edges
 from framefeed.loading.internal import Batch
 
 try:
@@ -25,10 +25,15 @@ def to_pyg(batch: Batch) -> Any:
     Positions become `pos` and atomic numbers `z`. Edges run from the neighbour to the atom, and
     an edge's vector is `pos[target] - pos[source] + shifts`. Other keys keep their names.
     """
-    require_keys(batch, "to_pyg", "atom_ptr", "coord" if "coord" in batch else "positions")
+    ptr = atom_bounds(batch, "to_pyg", "coord" if "coord" in batch else "positions")
+    names = ["batch", "ptr", *(_RENAMED.get(key, key) for key in batch)]
+    if len(set(names)) < len(names):
+        raise ValueError(
+            f"to_pyg needs the name {max(names, key=names.count)!r} for one of PyG's own keys, but "
+            f"the batch has {list(batch)}. Rename that field, or leave it out."
+        )
     values = {_RENAMED.get(k, k): v for k, v in batch.items() if not k.endswith("_ptr")}
-    positions, ptr = values["pos"], batch["atom_ptr"]
-    frames = len(ptr) - 1
+    positions, frames = values["pos"], len(ptr) - 1
     if "edge_index" in batch:
         cell = batch.get("cell", batch.get("box"))
         cell = positions.new_zeros(frames, 9) if cell is None else cell.to(positions.dtype)
@@ -36,15 +41,15 @@ def to_pyg(batch: Batch) -> Any:
     graph = pyg.Batch(**values, batch=frame_of_each(ptr, len(positions)), ptr=ptr)
     # With these, as after `from_data_list`, a batch can be indexed and taken apart.
     graph._num_graphs = frames
-    graph._slice_dict = _bounds(batch, values)
+    graph._slice_dict = _bounds(batch, values, ptr)
     unmoved = torch.zeros(frames, dtype=torch.int64, device="cpu")
     graph._inc_dict = {key: ptr[:-1] if key == "edge_index" else unmoved for key in values}
     return graph
 
 
-def _bounds(batch: Batch, values: Batch) -> Batch:
+def _bounds(batch: Batch, values: Batch, ptr: torch.Tensor) -> Batch:
     """Where each frame's rows are. Keys that are not known go by their number of rows."""
-    ptr, bounds = batch["atom_ptr"], {}
+    bounds = {}
     each_frame = torch.arange(len(ptr), device="cpu")
     by_rows = {len(batch.get("unit_shifts", ())): batch.get("edge_ptr"), len(values["pos"]): ptr}
     for key, tensor in values.items():
