@@ -48,3 +48,22 @@ def test_an_error_late_in_a_chunk_comes_at_its_batch_and_waiting_for_it_is_count
         with pytest.raises(KeyError, match="planted"):
             next(batches)
         assert feed.stats.wait_seconds > waited
+
+
+def in_place(batch):
+    batch["frames"] += 1000
+    return int(batch["frames"]), swollen(batch)
+
+
+def test_a_batch_is_transformed_once_where_no_more_threads_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    def held_up(batch):
+        time.sleep(0.002)  # The only thread is then busy, and the pool tries for another.
+        return in_place(batch)
+
+    with ff.Feed(DATA, batch_transforms=[held_up], device="cpu", threads=8) as feed:
+        feed.prefetch_fused_batches([[index] for index in range(20)])
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        assert [value for value, _ in feed.get_fused_batches()] == list(range(1000, 1020))

@@ -7,12 +7,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
+from framefeed.base.locks import lock_for
 from framefeed.base.threads import Workers
 from framefeed.datasets.atoms.neighbors import Neighbors, bound
 from framefeed.devices.cuda import device as hardware
@@ -47,6 +49,20 @@ class _Done(NamedTuple):
 
     results: deque[Any]
     errors: list[Exception]
+
+
+class _Portion:
+    """Runs once, as a function may change its batch in place. It is called twice if a pool has
+    queued it but failed to start a thread, or by a parent process and its forked child."""
+
+    def __init__(self, run: Callable[[], _Done]) -> None:
+        self._outcome: Callable[[], _Done] | _Done = run
+
+    def __call__(self) -> _Done:
+        with lock_for(self):
+            if callable(self._outcome):
+                self._outcome = self._outcome()
+            return self._outcome
 
 
 class Transforms:
@@ -121,13 +137,13 @@ class Transforms:
     def _hand_over(
         self, done: _Done, waiting: list[_Seeded], stream: Any, pid: int
     ) -> Iterator[Any]:
-        ahead: deque[tuple[list[_Seeded], Future[_Done] | None]] = deque()
+        ahead: deque[tuple[_Portion, Future[_Done] | None]] = deque()
         try:
             while True:
                 while waiting and not done.errors and len(ahead) < _PORTIONS_AHEAD:
-                    portion = _take(waiting, self._portion)
+                    portion = _Portion(partial(self._run, _take(waiting, self._portion)))
                     is_ours = pid == os.getpid()  # A forked child has none of the threads.
-                    future = self._workers.submit(self._run, portion) if is_ours else None
+                    future = self._workers.submit(portion) if is_ours else None
                     ahead.append((portion, future))
                 while done.results:
                     if self._device is not None:
@@ -144,10 +160,10 @@ class Transforms:
                 if future is not None and pid == os.getpid():
                     future.cancel()
 
-    def _await(self, portion: list[_Seeded], future: "Future[_Done] | None") -> _Done:
+    def _await(self, portion: _Portion, future: "Future[_Done] | None") -> _Done:
         began = time.perf_counter()
         try:
-            return self._run(portion) if future is None else future.result()
+            return portion() if future is None else future.result()
         except CancelledError:
             raise RuntimeError("This object has been closed.") from None
         finally:
