@@ -305,6 +305,15 @@ def test_a_remote_file_is_fetched_once_and_again_when_it_changes(server, cache, 
     )
 
 
+@pytest.mark.parametrize("suffix", ["-wal", "-journal"])
+def test_a_remote_database_with_unfinished_changes_is_refused(server, cache, suffix):
+    (server.folder / "a.db").write_bytes(b"SQLite format 3\0")
+    (server.folder / f"a.db{suffix}").write_bytes(b"changes")
+    for address in (server.s3("a.db"), server.http("a.db")):
+        with pytest.raises(ff.DataError, match=f"unfinished changes in its {suffix} file"):
+            ff.open_atoms(address, cache=cache, storage_options=server.options)
+
+
 def test_the_key_of_a_signed_address_stays_out_of_the_cache(server, cache):
     (server.folder / "a.xyz").write_text(text(100))
     server.set(private="dummy-key")

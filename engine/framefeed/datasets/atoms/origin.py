@@ -28,8 +28,7 @@ class Origin(NamedTuple):
             # Reading an LMDB changes its lock file.
             names = sorted(name for name in below if not name.endswith("/lock.mdb"))
         else:
-            log = f"{os.path.realpath(path)}-wal"  # What SQLite has yet to move into the file.
-            names = [path, log] if os.path.isfile(log) and os.path.getsize(log) else [path]
+            names = [path, *_journals(path)]
         return cls(path, format, list(map(File.at, names)))
 
     def identity(self, version: int) -> str:
@@ -54,11 +53,20 @@ class Origin(NamedTuple):
         """Readers take local paths, so a remote origin is copied to `scratch`."""
         if paths.is_local(self.path):
             return self.path
-        copy = scratch / os.path.basename(self.path)
+        above, own = os.path.split(self.path)
         for file in self.files:
             # A bucket's keys may have `..` in them, which must not lead out of the folder.
-            inner = os.path.normpath(f"/{file.name.removeprefix(self.path).lstrip('/')}")
-            (target := copy / inner[1:]).parent.mkdir(parents=True, exist_ok=True)
+            inner = os.path.normpath(f"/{file.name.removeprefix(above).lstrip('/')}")
+            (target := scratch / inner[1:]).parent.mkdir(parents=True, exist_ok=True)
             with file.open() as stream, target.open("wb") as out:
                 shutil.copyfileobj(stream, out, _FETCH_BYTES)
-        return str(copy)
+        return str(scratch / own)
+
+
+def _journals(path: str) -> list[str]:
+    """What SQLite has yet to move into a database, or to take back from it."""
+    if not path.lower().endswith(".db"):
+        return []
+    stem = os.path.realpath(path) if paths.is_local(path) else path
+    names = f"{stem}-wal", f"{stem}-journal"
+    return [name for name in names if paths.is_readable(name) and File.at(name).size]
