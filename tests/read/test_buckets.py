@@ -244,6 +244,45 @@ def test_ctrl_c_ends_an_opener_that_waits(bucket, name):
             child.kill()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["interrupt", "exit"])
+def test_a_stall_under_h5pys_lock_does_not_keep_a_process_from_ending(bucket, ending):
+    for stem in "ab":
+        with h5py.File(bucket.folder / f"{stem}.h5", "w") as file:
+            for number in range(8):
+                file[f"{number}/x"] = np.zeros((400, 200))
+    code = """
+        import os, signal, sys, threading, time, h5py, framefeed as ff
+        from tests.servers.faulty import Server
+
+        server = Server(sys.argv[1], delay=0.2)
+        options = server.options | {"read_timeout": "1h", "timeout": "1h"}
+
+        def stall():
+            while not any(request.start for request in server.requests()):
+                time.sleep(0.01)
+            server.fail("stall")
+            server.requests()
+            while not server.requests():
+                time.sleep(0.01)
+
+        def opened():
+            try:
+                ff.open_frames(server.s3("*.h5"), storage_options=options)
+            except BaseException:
+                h5py.File(f"{sys.argv[1]}/a.h5").close()
+
+        if sys.argv[2] == "exit":
+            threading.Thread(target=opened, daemon=True).start()
+            stall()
+        else:
+            threading.Thread(target=lambda: (stall(), os.kill(os.getpid(), signal.SIGINT))).start()
+            opened()
+        print("ended")
+        """
+    assert run_python(code, bucket.folder, ending, timeout=60).stdout.split() == ["ended"]
+
+
 @pytest.mark.extras
 def test_minio_reports_a_replaced_object_wrong_keys_and_a_missing_bucket(minio, tmp_path):
     address = minio.upload(saved(tmp_path / "a.npy", VALUES), "faults/a.npy")

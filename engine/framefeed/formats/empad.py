@@ -26,7 +26,7 @@ _MOST_XML_BYTES = 1 << 22
 
 
 def recognises(path: str, lead: bytes) -> bool:
-    return path.lower().endswith(".xml")
+    return paths.unnumbered(path).lower().endswith(".xml")
 
 
 def arrays(path: str, member: str | None) -> list[StoredArray]:

@@ -11,6 +11,7 @@ from framefeed.base.warn import warn
 from framefeed.formats.arrays import StoredArray, require_shape
 from framefeed.formats.gatan_tags import Group, Tags, Value, group_at
 from framefeed.formats.images import choose_image, plain_images
+from framefeed.read import paths
 from framefeed.read.stores import File
 
 _TYPES = {1: "i2", 2: "f4", 3: "c8", 6: "u1", 7: "i4", 9: "i1", 10: "u2", 11: "u4", 12: "f8",
@@ -25,7 +26,7 @@ def recognises(path: str, lead: bytes) -> bool:
     if rest is None:
         return False
     is_marked = rest[:4] == b"\0\0\0\1" and max(rest) == 1
-    return is_marked or path.lower().endswith((".dm3", ".dm4"))
+    return is_marked or paths.unnumbered(path).lower().endswith((".dm3", ".dm4"))
 
 
 def arrays(path: str, member: str | None) -> list[StoredArray]:

@@ -10,6 +10,7 @@ from framefeed.base.errors import DataError
 from framefeed.base.optional import require
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.images import plain_images, refuse_member
+from framefeed.read import paths
 from framefeed.read.stores import File
 
 _HEADER_BYTES = 1024
@@ -23,7 +24,9 @@ _IMOD_SIGNED, _IMOD_FOUR_BITS = 1, 16
 
 def recognises(path: str, lead: bytes) -> bool:
     """Older files lack the mark."""
-    return lead[208:212] in (b"MAP ", b"MAP\0") or path.lower().endswith(_SUFFIXES)
+    return lead[208:212] in (b"MAP ", b"MAP\0") or paths.unnumbered(path).lower().endswith(
+        _SUFFIXES
+    )
 
 
 def arrays(path: str, member: str | None) -> list[StoredArray]:

@@ -19,7 +19,7 @@ _IN_FLIGHT = 64
 _GLANCE_SECONDS = 0.05
 _IDLE_SECONDS = 1
 _this_thread = threading.local()
-_exiting = threading.Event()
+_exiting, _abandoned = threading.Event(), threading.Event()
 # Python joins the workers before it calls `atexit`'s functions. This hook alone comes earlier.
 threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
 
@@ -76,7 +76,7 @@ class Errands:
             future.result()
 
     def _hire(self) -> None:
-        if self._closed or (_exiting.is_set() and is_worker()):
+        if self._closed or _is_unwanted():
             raise CancelledError
         with self._hiring:
             while len(self._threads) < min(len(self._unfinished), _IN_FLIGHT) and not self._closed:
@@ -98,6 +98,18 @@ class Errands:
             self._queue.put(lambda: None)
 
 
+def _is_unwanted() -> bool:
+    """Whether nobody is left to want what this thread waits for."""
+    if outer := getattr(_this_thread, "errands", None):
+        return bool(outer._closed) or _abandoned.is_set()
+    return _exiting.is_set() and is_worker()
+
+
+def abandon_all() -> None:
+    """At exit: errands that wait for others raise CancelledError."""
+    _abandoned.set()
+
+
 def _may_succeed(future: Future[Any]) -> bool:
     return not future.done() or future.exception() is None
 
@@ -110,8 +122,14 @@ def overlapped(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list
         return errands.run(calls)
 
 
+def aside(work: Callable[[], _Result]) -> _Result:
+    """`work` on a thread of its own, so that the caller can give up waiting."""
+    with closing(Errands()) as errands:
+        return errands.run([work])[0]
+
+
 def interruptibly(work: Callable[[], _Result]) -> _Result:
     """Python handles Ctrl-C only on the main thread, and not while that is in a library's call."""
     if threading.current_thread() is not threading.main_thread():
         return work()
-    return overlapped(lambda _: work(), [None])[0]
+    return aside(work)

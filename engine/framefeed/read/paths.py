@@ -51,6 +51,11 @@ def name_of(address: str | os.PathLike[str]) -> str:
     return name if is_glob(name) else re.sub(r"(?<![:/])/+$", "", name)
 
 
+def unnumbered(name: str) -> str:
+    """Without the number that stands for a query, so that it ends as the file's own name does."""
+    return name.partition("?")[0] if is_http(name) else name
+
+
 def is_file(name: str) -> bool:
     """Unlike a local one, a remote name that cannot be looked at is an error."""
     if is_local(name):

@@ -14,6 +14,7 @@ from framefeed.formats.hdf5.dataset import element_of
 from framefeed.formats.hdf5.files import node_at
 from framefeed.formats.hdf5.files import reading as reading
 from framefeed.formats.hdf5.signals import Signal, default_group, signal_of
+from framefeed.read import paths
 from framefeed.read.stores import File, is_local
 from framefeed.read.streams import PAGE_BYTES
 
@@ -26,7 +27,11 @@ def recognises(path: str, lead: bytes) -> bool:
     """The signature may follow a user block of any power of two, as in MATLAB's files."""
     file = File.at(path)
     # Each further look at a remote file is a request, which files of other formats are spared.
-    reach = file.size if is_local(path) or path.lower().endswith(_SUFFIXES) else PAGE_BYTES - 1
+    reach = (
+        file.size
+        if is_local(path) or paths.unnumbered(path).lower().endswith(_SUFFIXES)
+        else PAGE_BYTES - 1
+    )
     with file.open() as stream:
         for at in (0, *(1 << bits for bits in range(9, reach.bit_length()))):
             if stream.seek(at) == at and stream.read(8) == _SIGNATURE:

@@ -4,29 +4,45 @@ HDF5 reads them through a stream, and would take that same stream for any other 
 names. So links and virtual datasets are followed here, and HDF5 is never let to try.
 """
 
+import atexit
 import gc
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import h5py
+from h5py._objects import phil
 
 from framefeed.base.errors import DataError
 from framefeed.formats.hdf5.files import linked_name
 from framefeed.formats.hdf5.remote_virtual import Virtual
 from framefeed.read import paths
+from framefeed.read.errands import abandon_all, aside
 from framefeed.read.stores import File
-from framefeed.read.streams import Stream
+from framefeed.read.streams import Stream, kept_bytes
 
 _MOST_LINKS = 16  # As for HDF5.
+_in_use: set[object] = set()
+
+
+@atexit.register
+def _take_the_lock() -> None:
+    """Python is about to stop other threads where they are. One that had h5py's lock would keep
+    it, and freeing h5py's objects would then hang."""
+    if _in_use:
+        abandon_all()
+        phil.acquire()
 
 
 @contextmanager
 def root_of(path: str, fetched: Mapping[int, bytes]) -> Iterator[Any]:
     """The root group. `fetched` has parts of the file that are at hand, by their offsets."""
     with ExitStack() as stack:
+        _in_use.add(stack)
+        stack.callback(_in_use.discard, stack)
         files = _Files(stack)
         try:
             yield files.root(path, fetched)
@@ -54,7 +70,12 @@ class _Stream(Stream):
         collects = gc.isenabled()
         gc.disable()
         try:
-            return super().readinto(memory)
+            if kept_bytes(self.file, self.tell(), len(memory)) is not None:
+                return super().readinto(memory)
+            # Giving up frees the lock. The request goes on, so it may not have HDF5's memory.
+            count: int = aside(partial(super().readinto, own := bytearray(len(memory))))
+            memory[:count] = memoryview(own)[:count]
+            return count
         except BaseException as error:
             self._failures.append(error)
             raise

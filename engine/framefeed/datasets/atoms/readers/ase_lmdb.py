@@ -40,7 +40,9 @@ class _Share(NamedTuple):
 
 
 def recognises(path: str) -> bool:
-    return path.lower().endswith((".aselmdb", ".lmdb")) and not paths.is_folder(path)
+    return paths.unnumbered(path).lower().endswith((".aselmdb", ".lmdb")) and not paths.is_folder(
+        path
+    )
 
 
 def tables(path: str, name: str, threads: int) -> Iterator[Table]:

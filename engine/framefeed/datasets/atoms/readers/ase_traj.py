@@ -15,6 +15,7 @@ from framefeed.datasets.atoms.readers.ranges import Ranges
 from framefeed.datasets.atoms.readers.record_values import by_key, table_of
 from framefeed.datasets.atoms.readers.records import blaming, gathered
 from framefeed.datasets.atoms.table import Table
+from framefeed.read import paths
 
 UNITS: str | None = "Å, eV"
 
@@ -27,7 +28,7 @@ _NAMES |= {"constraints": "constraints", "info": "info"}
 
 
 def recognises(path: str) -> bool:
-    return path.lower().endswith(".traj") and not os.path.isdir(path)
+    return paths.unnumbered(path).lower().endswith(".traj") and not os.path.isdir(path)
 
 
 def tables(path: str, name: str, threads: int) -> Iterator[Table]:
