@@ -44,7 +44,11 @@ def commands():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(m, marks=[pytest.mark.extras] * m.endswith("nvalchemi")) for m in MODULES]
+    "name",
+    [
+        pytest.param(m, marks=[pytest.mark.extras] * m.endswith(("nvalchemi", "pyg")))
+        for m in MODULES
+    ],
 )
 def test_the_public_interface_is_the_pinned_one(name):
     """Names and optional parameters may be added to the file. None may leave it or change."""

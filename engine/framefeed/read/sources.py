@@ -11,7 +11,7 @@ import torch
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.threads import Workers
 from framefeed.read.remote import Remote
-from framefeed.read.stores import File, is_local
+from framefeed.read.stores import LOCAL, File, is_local
 
 
 class Memory:
@@ -97,6 +97,8 @@ Source: TypeAlias = File | Memory | Decoder | Resident
 
 def is_remote(source: Source | None) -> bool:
     """Whether its bytes come from another store than the file system."""
+    if isinstance(source, File):
+        return source.store is not LOCAL
     if source is None or isinstance(source, Memory | Resident):
         return False
     return not is_local(source.name)
