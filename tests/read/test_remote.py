@@ -217,15 +217,15 @@ def test_ctrl_c_and_exit_do_not_wait_for_stalled_requests(kind):
         dataset[0]
         loader, feed = ff.Loader(dataset, 2, device="cpu"), ff.Feed(dataset, device="cpu")
         for read in (
-            lambda: list(loader),
             lambda: dataset[3],
             lambda: feed.load_batches([range(64)]),
             lambda: ff.Feed(dataset, device="cpu", resident=True),
+            lambda: list(loader),  # Last, since its chunks go on making requests.
         ):
             begun, _ = store.stall()
             press = lambda: (begun.wait(), os.kill(os.getpid(), signal.SIGINT))
-            threading.Thread(target=press).start()
             try:
+                threading.Thread(target=press).start()
                 read()
             except KeyboardInterrupt:
                 print("stopped")
