@@ -175,7 +175,7 @@ class Dataset:
         dataset."""
         if not isinstance(sources, Mapping):
             raise TypeError(
-                f"with_fields takes a dict of field name to source, not {sources!r:.80}."
+                f"with_fields takes a dict of field name to source, not {type(sources).__name__}."
             )
         columns = dict(self._contents.columns)
         for name, source in sources.items():

@@ -96,22 +96,13 @@ def _blocks(blocks: Blocks) -> dict[str, Any]:
     return {key: value for key, value in asdict(blocks).items() if value is not False}
 
 
-class _PerRank(dict[str, Any]):
-    """An identity under `per_rank`. A position then also needs the number of ranks that its epoch
-    began on, which a state records and a schedule takes over."""
-
-    def __init__(self, known: Mapping[str, Any], schedule: Schedule) -> None:
-        super().__init__(known)
-        self.schedule = schedule
-
-
 def identity(schedule: Schedule, fingerprint: str) -> dict[str, Any]:
     """What has to be the same for a position to mean the same batch."""
     ordering, order = schedule.ordering, schedule.order
     batch_size, shuffle, weights = ordering.batch_size, ordering.shuffle, ordering.weights
     if weights is not None and len(weights) > 16:
         weights = _digest(np.array(weights))  # type: ignore[assignment]
-    known = {
+    return {
         "algorithm": STEADY_ALGORITHM if order.steady else ALGORITHM,
         "frames": len(schedule.data),
         "dataset": fingerprint,
@@ -122,13 +113,13 @@ def identity(schedule: Schedule, fingerprint: str) -> dict[str, Any]:
         "weights": weights,
         "stackable_groups": len(order.pools.first_of_group) - 1,
     }
-    return _PerRank(known, schedule) if schedule.per_rank else known
 
 
-def save(known: Mapping[str, Any], epoch: int, position: int) -> dict[str, Any]:
+def save(known: Mapping[str, Any], schedule: Schedule, epoch: int, position: int) -> dict[str, Any]:
+    """Under `per_rank`, a position also needs the number of ranks that its epoch began on."""
     state = {"version": VERSION, "epoch": epoch, "position": position, **copy.deepcopy(dict(known))}
-    if isinstance(known, _PerRank):
-        state["ranks"] = known.schedule.ranks_in(epoch) if position else None
+    if schedule.per_rank:
+        state["ranks"] = schedule.ranks_in(epoch) if position else None
     return state
 
 
@@ -136,7 +127,7 @@ def agrees(state: Any, known: Mapping[str, Any]) -> bool:
     return isinstance(state, Mapping) and all(state.get(key) == known[key] for key in known)
 
 
-def restore(state: Any, known: Mapping[str, Any]) -> tuple[int, int]:
+def restore(state: Any, known: Mapping[str, Any], schedule: Schedule) -> tuple[int, int]:
     """The epoch and position of a saved state, which has to agree with `known`."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError(f"This is not the state of a framefeed Loader: {state!r:.120}")
@@ -159,7 +150,7 @@ def restore(state: Any, known: Mapping[str, Any]) -> tuple[int, int]:
     epoch, position = (
         whole_number(f"The state's {key}", state.get(key), 0) for key in ("epoch", "position")
     )
-    if isinstance(known, _PerRank):
+    if schedule.per_rank:
         ranks = whole_number("The state's ranks", state.get("ranks"), 1) if position else None
-        known.schedule.resume(epoch, ranks)
+        schedule.resume(epoch, ranks)
     return epoch, position

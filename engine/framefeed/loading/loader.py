@@ -226,7 +226,8 @@ class Loader(IterableDataset[Batch]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is: small, JSON-safe, and the same on all ranks."""
-        return checkpoint.save(self._identity(self._schedule), self.epoch, self._place.position)
+        known = self._identity(self._schedule)
+        return checkpoint.save(known, self._schedule, self.epoch, self._place.position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with the batch after the last one handed over, on any number of ranks.
@@ -236,7 +237,7 @@ class Loader(IterableDataset[Batch]):
         schedules = itertools.chain([self._schedule], self._schedule.alternatives())
         agreeing = (s for s in schedules if checkpoint.agrees(state, self._identity(s)))
         schedule = next(agreeing, self._schedule)
-        epoch, position = checkpoint.restore(state, self._identity(schedule))
+        epoch, position = checkpoint.restore(state, self._identity(schedule), schedule)
         if self._batch_sampler is None:
             batches = len(schedule[epoch])
             if position > batches:

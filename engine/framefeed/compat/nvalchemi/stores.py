@@ -24,7 +24,7 @@ def address_of(source: Any) -> str | None:
     """The store that a path or one of nvalchemi's Zarr readers names; None for anything else."""
     store = getattr(source, "store", source)
     if store is not source and not isinstance(store, str | os.PathLike):
-        raise TypeError(f"The reader's store must be a path, not {store!r:.80}.")
+        raise TypeError(f"The reader's store must be a path, not {type(store).__name__}.")
     return os.fspath(store) if isinstance(store, str | os.PathLike) else None
 
 
