@@ -11,7 +11,7 @@ QUICK = not gpu and not extras and not slow and not hosts and not packaging
 LOWEST_TESTS = tests/cli/test_commands.py tests/cli/test_demo.py tests/test_released.py \
 	tests/loading/test_loader.py tests/formats/test_containers.py
 
-.PHONY: run lint test test-all test-lowest test-hosts bench gpu-check
+.PHONY: run lint test test-rest test-all test-lowest test-hosts bench gpu-check
 
 run: .venv/ready
 	.venv/bin/framefeed demo
@@ -24,6 +24,9 @@ lint: .venv/ready
 
 test: .venv/ready
 	.venv/bin/pytest $(PYTEST_FLAGS) -m '$(QUICK)'
+
+test-rest: .venv-all/ready
+	.venv-all/bin/pytest $(PYTEST_FLAGS) -m 'not gpu and not hosts and not ($(QUICK))'
 
 test-all: .venv-all/ready
 	.venv-all/bin/pytest $(PYTEST_FLAGS) -m 'not gpu and not hosts'
