@@ -2,6 +2,7 @@
 
 import bz2
 import os
+import signal
 import sys
 import zlib
 from pathlib import Path
@@ -118,6 +119,12 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FRAMEFEED_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c():
+    """A shell's background job ignores Ctrl-C, and the programs that tests start would too."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

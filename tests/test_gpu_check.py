@@ -48,7 +48,7 @@ def test_without_a_gpu_it_reports_that_and_fails(tmp_path, monkeypatch, users_fi
     arguments = "--data", users_file, "--folder", tmp_path, "--report", report
     assert gpu_check.main(list(map(str, arguments))) == 1
     assert "## Doctor\n\nfinished" in report.read_text()
-    assert report.read_text().count("not run: there is no GPU") == 8
+    assert report.read_text().count("not run: there is no GPU") == 9
     assert set(tmp_path.iterdir()) == {report, users_file.parent}
 
 
