@@ -50,9 +50,9 @@ def sections(folder, data, large_file, on_gpu):
         return [python, "-m", "bench.gpu_measure", name, str(path)]
 
     marks = "gpu and not hosts" + " and not extras" * bool(needs("nvidia.dali", "kvikio"))
-    tests = [python, "-m", "pytest", "-q", "-m", marks, "--maxfail=20", "--tb=line"]
+    tests = [python, "-m", "pytest", "-q", "-m", marks, "--maxfail=20", "--tb=short"]
     tests += ["--continue-on-collection-errors"]  # Some modules need the `formats` extra.
-    tests += ["-n", "auto", "--maxprocesses", "6"] if installed("xdist") else []
+    tests += ["-n", "auto", "--maxprocesses", "12"] if installed("xdist") else []
     sanitizer = shutil.which("compute-sanitizer")
     # Without torch's cache each tensor is an allocation, whose bounds the sanitizer knows.
     checked = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", str(sanitizer), "--error-exitcode", "1"]
