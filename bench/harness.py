@@ -2,6 +2,7 @@
 
 import gc
 import json
+import multiprocessing
 import os
 import statistics
 import sys
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from enum import StrEnum
+from operator import truediv
 from pathlib import Path
 
 import torch
@@ -59,8 +61,8 @@ class Result:
 
     def __post_init__(self):
         if isinstance(self.ours, Median) and isinstance(self.theirs, Median):
-            rounds = zip(self.ours.rounds, self.theirs.rounds, strict=False)
-            self.ratios = [theirs / ours for ours, theirs in rounds]
+            if len(self.ours.rounds) == len(self.theirs.rounds):
+                self.ratios = list(map(truediv, self.theirs.rounds, self.ours.rounds))
 
     def range(self, digits=3):
         ends = (min(self.ratios), max(self.ratios)) if self.ratios else ()
@@ -94,16 +96,24 @@ def race(contenders, rounds=7, before=None):
     A contender is a function that does its work and returns how many frames that was. Each runs
     once untimed first. `before` is called ahead of every run, outside the timing.
     """
-    times = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
-        for name, work in contenders.items():
-            if before:
-                before()
-            gc.collect()
-            began = time.perf_counter()
-            frames = work()
-            times[name].append((time.perf_counter() - began) / frames * 1e6)
-    return {name: Median.of(values[1:]) for name, values in times.items()}
+
+    def timed(work):
+        if before:
+            before()
+        gc.collect()
+        began = time.perf_counter()
+        frames = work()
+        return (time.perf_counter() - began) / frames * 1e6
+
+    def one_round():
+        return {name: timed(work) for name, work in contenders.items()}
+
+    children = set(multiprocessing.active_children())
+    one_round()
+    if set(multiprocessing.active_children()) - children:
+        one_round()  # A peer has forked its workers, so the next write to each page faults.
+    times = [one_round() for _ in range(rounds)]
+    return {name: Median.of([each[name] for each in times]) for name in contenders}
 
 
 def drained(batches, frames):

@@ -95,7 +95,7 @@ def starting(folder, system):
         first, later = (
             statistics.median(_fresh(dataset, cache=cache)[0] for cache in caches) for _ in range(2)
         )
-        yield Result(f"First batch, {label}, kernels to compile", "the limit", first, 6, 1, "s")
+        yield Result(f"First batch, {label}, kernels to compile", "the limit", first, 5, 1, "s")
         yield Result(f"First batch, {label}", "the limit", later, 1, 1, "s")
     small, large = (f"ff.synthetic({length}, {{'x': 3}})" for length in (10**3, 10**9))
     (_, _), (_, little), *runs = map(_fresh, [small, small, large, large, large])
