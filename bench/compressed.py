@@ -125,7 +125,7 @@ def compare(folder, name, values):
     }
     times = race(contenders, rounds=3)
     result = partial(Result, f"Shuffled 192² uint16 HDF5, {name}", ours=times["ours"])
-    yield result("h5py", theirs=times["h5py"], target=3)
+    yield result("h5py", theirs=times["h5py"], target=3, rival=Rival.PEER)
     best = min(times[CORES], times[2 * CORES])
     yield result("h5py in its best DataLoader", theirs=best, target=1.5, rival=Rival.PEER)
     yield result("the bare codec", theirs=times["bare"], target=1 / 1.3, rival=Rival.FLOOR)

@@ -19,7 +19,7 @@ HEADLINES = {
     "Plain 64 KB frames, warm": "Plain patterns, cached file",
     "Plain 64 KB frames, cold": "Plain patterns, cold file",
     "Feature folder, batch 32": "Feature folder",
-    "36 KB frames from a bucket, Blocks(64, 8)": "First epoch from a bucket, 30 ms away",
+    "36 KB frames from a bucket, Blocks(64, 8), first epoch": "First epoch from a bucket",
 }
 """A workload of the benchmarks, and what the README calls it."""
 _TABLE = re.compile(r"(?m)^\| Workload \|.*\n(\|.*\n)+")

@@ -166,7 +166,7 @@ def to_mace(folder):
     for key in ("positions", "node_attrs", "cell", "energy", "forces", "batch", "ptr"):
         same(batch[key], theirs[key])
     gc.freeze()  # Collecting among the graphs before each run would take longer than the run.
-    contenders, some = {"ours": drained(ours.__iter__, MACE_FRAMES)}, graphs[: 64 * BATCH]
+    contenders, some = {"ours": drained(afresh(ours), MACE_FRAMES)}, graphs[: 64 * BATCH]
     for workers in (0, CORES):
         options = {"shuffle": True, "num_workers": workers, "persistent_workers": workers > 0}
         contenders[workers] = drained(DataLoader(some, BATCH, **options).__iter__, len(some))
