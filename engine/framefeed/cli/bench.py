@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import typer
 
 from framefeed import DataError, Dataset, Feed, Loader
-from framefeed.cli.opening import open_path, packing_all
-from framefeed.cli.output import amount, say, say_json, table
+from framefeed.cli.arguments import Data, Device, FrameNdim, Json, open_path, packing_all
+from framefeed.cli.output import amount, show, table
 from framefeed.loading.internal import (
     choose_device,
     engine_of,
@@ -39,14 +41,17 @@ class _Rates(NamedTuple):
 
 
 def bench(
-    path: str,
-    frame_ndim: int | None,
-    batch_size: int,
-    device: str,
-    seconds: float,
-    cold: bool,
-    as_json: bool,
+    path: Data,
+    frame_ndim: FrameNdim = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Frames in a batch.")] = 32,
+    device: Device = "auto",
+    seconds: Annotated[float, typer.Option(min=0.01, help="How long to time each route.")] = 3.0,
+    cold: Annotated[
+        bool, typer.Option("--cold", help="Drop the files from the page cache before each run.")
+    ] = False,
+    as_json: Json = False,
 ) -> int:
+    """Time each read route on your data, and say which to use."""
     dataset = open_path(path, frame_ndim)
     if not len(dataset):
         raise DataError(f"{path} has no frames.")
@@ -59,21 +64,11 @@ def bench(
         settings.append({"backend": "native"})
     prepare = partial(_evict, files) if cold else None
     common = {"batch_size": batch_size, "device": chosen, "collate": packing_all(dataset)}
-    trials: list[Callable[[int], _Rates]] = [
-        partial(_stream, dataset, common | setting, seconds / _ROUNDS, prepare)
-        for setting in settings
+    trials = [
+        partial(_stream, dataset, common | own, seconds / _ROUNDS, prepare) for own in settings
     ]
-    trials.append(lambda _: _read_plainly(files, seconds / _ROUNDS, prepare))
-    rates: list[list[_Rates]] = [[] for _ in trials]
-    with progress_bar("Timing", _ROUNDS * len(trials)) as advance:
-        for number, (trial, results) in itertools.product(
-            range(_ROUNDS), zip(trials, rates, strict=True)
-        ):
-            results.append(trial(number))
-            advance(1)
-    *medians, plain = [
-        _Rates(*map(statistics.median, zip(*results, strict=True))) for results in rates
-    ]
+    rates = _in_turns([*trials, lambda _: _read_plainly(files, seconds / _ROUNDS, prepare)])
+    *medians, plain = [_Rates(*map(statistics.median, zip(*own, strict=True))) for own in rates]
     routes = [
         {"setting": setting, "frames_per_second": rate.frames, "bytes_per_second": rate.nbytes}
         for setting, rate in zip(settings, medians, strict=True)
@@ -84,11 +79,19 @@ def bench(
     report = {"path": path, "device": str(chosen), "batch_size": batch_size, "cold": cold}
     report |= {"routes": routes, "plain_read_bytes_per_second": plain.nbytes, "use": use}
     report |= {"decoded_bytes_per_second": usual.decoded, "decoding_is_the_limit": decoding}
-    if as_json:
-        say_json(report)
-    else:
-        say(*_lines(report))
+    show(report, _lines(report), as_json)
     return 0
+
+
+def _in_turns(trials: Sequence[Callable[[int], _Rates]]) -> list[list[_Rates]]:
+    """The rates of each trial in every round. A trial is given the round's number."""
+    rates: list[list[_Rates]] = [[] for _ in trials]
+    with progress_bar("Timing", _ROUNDS * len(trials)) as advance:
+        for number in range(_ROUNDS):
+            for trial, results in zip(trials, rates, strict=True):
+                results.append(trial(number))
+                advance(1)
+    return rates
 
 
 def _local_routes(dataset: Dataset, on_gpu: bool) -> list[dict[str, str]]:
@@ -174,14 +177,8 @@ def _lines(report: dict[str, Any]) -> list[str]:
     for route in report["routes"]:
         rate = route["bytes_per_second"]
         share = f"{rate / plain:.0%}" if plain else ""
-        rows.append(
-            (
-                _words(route["setting"]),
-                f"{route['frames_per_second']:,.0f}",
-                f"{amount(rate)}/s",
-                share,
-            )
-        )
+        frames = f"{route['frames_per_second']:,.0f}"
+        rows.append((_words(route["setting"]), frames, f"{amount(rate)}/s", share))
     rows.append(("plain read, in order, one thread", "", f"{amount(plain)}/s", ""))
     cache = (
         "dropped from the page cache before each run"

@@ -3,40 +3,62 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 import framefeed as ff
-from framefeed.cli.output import amount, say, say_json, table
+from framefeed.cli.arguments import Json
+from framefeed.cli.output import amount, say, say_json, show, table
 from framefeed.loading.internal import atom_cache, inspection, paths
 
+Folder = Annotated[
+    Path | None,
+    typer.Option(
+        "--cache", metavar="DIR", help="Left out: FRAMEFEED_CACHE, or the user's cache directory."
+    ),
+]
 
-def list_entries(cache: Path | None, as_json: bool) -> int:
+
+def list_entries(cache: Folder = None, as_json: Json = False) -> int:
+    """Show each entry's source, size and state."""
     folder, entries = atom_cache.folder_of(cache), list(map(_described, atom_cache.entries(cache)))
-    if as_json:
-        say_json({"folder": str(folder), "entries": entries})
-        return 0
-    say(f"{folder}: {_total(entries)}")
+    lines = [f"{folder}: {_total(entries)}"]
     if entries:
-        say("", *table([("source", "format", "frames", "size", ""), *map(_row, entries)]))
+        lines += ["", *table([("source", "format", "frames", "size", ""), *map(_row, entries)])]
+    show({"folder": str(folder), "entries": entries}, lines, as_json)
     return 0
 
 
-def clear(sources: Sequence[str], stale: bool, cache: Path | None, as_json: bool) -> int:
+def clear(
+    sources: Annotated[
+        list[str] | None, typer.Argument(help="Only the entries of these files or directories.")
+    ] = None,
+    stale: Annotated[
+        bool, typer.Option("--stale", help="Only those that will not be used again.")
+    ] = False,
+    cache: Folder = None,
+    as_json: Json = False,
+) -> int:
+    """Delete entries. A job that is reading one stops with an error."""
     removed: list[dict[str, Any]] = []
     busy: list[dict[str, Any]] = []
     for entry in list(atom_cache.entries(cache)):
-        named = any(_is_within(entry.source, source) for source in sources)
-        if (named or not sources) and (not stale or entry.is_stale()):
+        named = not sources or any(_is_within(entry.source, source) for source in sources)
+        if named and (not stale or entry.is_stale()):
             described = _described(entry)
             (removed if atom_cache.clear(entry) else busy).append(described)
-    if as_json:
-        say_json({"removed": removed, "being_built": busy})
-    else:
-        say(f"Removed {_total(removed)}.", *(f"Left {e['folder']}: being built." for e in busy))
+    lines = [f"Removed {_total(removed)}.", *(f"Left {e['folder']}: being built." for e in busy)]
+    show({"removed": removed, "being_built": busy}, lines, as_json)
     return 0
 
 
-def build(sources: Sequence[str], cache: Path | None, as_json: bool) -> int:
+def build(
+    sources: Annotated[list[str], typer.Argument(help="Files, globs, directories or addresses.")],
+    cache: Folder = None,
+    as_json: Json = False,
+) -> int:
+    """Parse files ahead of a job."""
     built = []
     # One by one, so that their units may differ.
     for source in (path for given in sources for path in inspection.atom_paths(given)):

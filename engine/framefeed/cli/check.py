@@ -1,6 +1,6 @@
 """`framefeed check`: read everything, and report every fault."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from framefeed import DataError, Dataset, Feed
-from framefeed.cli.opening import open_path, packing_all
-from framefeed.cli.output import say, say_json
+from framefeed.cli.arguments import Data, FrameNdim, Json, open_path, packing_all
+from framefeed.cli.output import show
 from framefeed.loading.internal import columns_of, engine_of, inspection, is_atomistic, progress_bar
 
 _BATCH_BYTES = 16 << 20
+_NOT_FINITE = "{source}: frame {frame}, field {field}: {nan:,} NaN, {infinite:,} infinite"
 
 
 class _Findings:
@@ -23,31 +24,33 @@ class _Findings:
         self.frames = 0
 
 
-def check(path: str, frame_ndim: int | None, as_json: bool) -> int:
+def check(path: Data, frame_ndim: FrameNdim = None, as_json: Json = False) -> int:
+    """Read everything; report each bad file, NaN and infinity."""
     findings = _Findings()
     whole = partial(open_path, path, frame_ndim)
     datasets = inspection.salvage(path, frame_ndim, whole, findings.errors)
     with progress_bar("Reading", sum(map(len, datasets))) as advance:
         for dataset in datasets:
             _read(dataset, findings, advance)
-    errors, values = list(findings.errors), list(findings.not_finite.values())
-    if as_json:
-        damaged = [{"source": name, "frames": frames} for name, frames in findings.damaged.items()]
-        report = {"path": path, "frames_read": findings.frames, "errors": errors}
-        say_json(report | {"damaged": damaged, "not_finite": values})
-    else:
-        say(*errors)
-        for source, frames in findings.damaged.items():
-            say(f"{source}: cannot read frame(s) {_spans(frames)}")
-        for item in values:
-            say(
-                "{source}: frame {frame}, field {field}: {nan:,} NaN, {infinite:,} infinite".format(
-                    **item
-                )
-            )
-        found = f"{len(errors):,} error(s); {len(values):,} case(s) of NaN or infinity"
-        say(f"Read {findings.frames:,} frames: {found if errors or values else 'no problems'}.")
-    return 1 if errors or values else 0
+    report = {
+        "path": path,
+        "frames_read": findings.frames,
+        "errors": list(findings.errors),
+        "damaged": [{"source": name, "frames": own} for name, own in findings.damaged.items()],
+        "not_finite": list(findings.not_finite.values()),
+    }
+    show(report, _lines(findings), as_json)
+    return 1 if findings.errors or findings.not_finite else 0
+
+
+def _lines(findings: _Findings) -> Iterator[str]:
+    errors, values = findings.errors, findings.not_finite.values()
+    yield from errors
+    for source, frames in findings.damaged.items():
+        yield f"{source}: cannot read frame(s) {_spans(frames)}"
+    yield from map(_NOT_FINITE.format_map, values)
+    found = f"{len(errors):,} error(s); {len(values):,} case(s) of NaN or infinity"
+    yield f"Read {findings.frames:,} frames: {found if errors or values else 'no problems'}."
 
 
 def _spans(numbers: list[int]) -> str:
@@ -121,8 +124,5 @@ def _note_values(
     else:
         source, frame = inspection.place_of(columns[field], frame)
     counts = {"nan": int(tensor.isnan().sum()), "infinite": int(tensor.isinf().sum())}
-    findings.not_finite[source, frame, field] = {
-        "source": source,
-        "frame": frame,
-        "field": field,
-    } | counts
+    place = {"source": source, "frame": frame, "field": field}
+    findings.not_finite[source, frame, field] = place | counts

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+import typer
 
 import framefeed as ff
-from framefeed.cli.opening import open_path, packing_all
+from framefeed.cli.arguments import Device, FrameNdim, Json, open_path, packing_all
 from framefeed.cli.output import amount, say, say_json
 from framefeed.cli.samples import write_molecules, write_scan
 from framefeed.loading.internal import engine_of, progress_bar
@@ -20,7 +21,16 @@ _SECONDS, _EPOCHS = 2.0, 50  # Streaming stops at whichever comes first.
 _BATCH_FRAMES, _BATCH_BYTES = 32, 64 << 20
 
 
-def demo(path: str | None, frame_ndim: int | None, device: str, backend: str, as_json: bool) -> int:
+def demo(
+    path: Annotated[
+        str | None, typer.Argument(help="Data to stream. Left out, small data is made up.")
+    ] = None,
+    frame_ndim: FrameNdim = None,
+    device: Device = "auto",
+    backend: Annotated[str, typer.Option(help="auto, dali or native.")] = "auto",
+    as_json: Json = False,
+) -> int:
+    """Stream your data; print the device, backend, route and rate."""
     if path is None and frame_ndim is not None:
         raise ValueError("--frame-ndim describes the file at PATH, but no PATH was given.")
     with tempfile.TemporaryDirectory() as folder:

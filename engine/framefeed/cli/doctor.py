@@ -2,21 +2,26 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 import framefeed as ff
-from framefeed.cli.output import say, say_json, table
+from framefeed.cli.arguments import Json
+from framefeed.cli.output import show, table
 from framefeed.loading.internal import diagnose
 
 
-def doctor(path: Path | None, as_json: bool) -> int:
-    """Print the report for `path`, or the current folder. The exit code is 1 if a check failed."""
+def doctor(
+    path: Annotated[
+        Path | None, typer.Argument(help="Data whose GPUDirect Storage support to explain.")
+    ] = None,
+    as_json: Json = False,
+) -> int:
+    """Show versions, device and route; on a GPU, test every kernel."""
     report = diagnose(Path.cwd() if path is None else path)
     report["versions"] = {"framefeed": ff.__version__, **report["versions"]}
-    if as_json:
-        say_json(report)
-    else:
-        say(*_lines(report))
+    show(report, _lines(report), as_json)
     return 0 if report["ok"] else 1
 
 

@@ -2,12 +2,15 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from framefeed import DataError, Dataset
+from framefeed.cli.arguments import Data, FrameNdim, Json, open_path
 from framefeed.cli.inspect_atoms import atom_lines
-from framefeed.cli.opening import open_path
-from framefeed.cli.output import amount, say, say_json, table
+from framefeed.cli.output import amount, say, show, table
+from framefeed.cli.plot import draw
 from framefeed.loading.internal import NoDefaultError, columns_of, inspection, layout_of
 
 _LAYOUTS = {"frames": "array frames", "deepmd": "DeePMD systems", "folder": "feature folder"}
@@ -17,7 +20,15 @@ _FIELD_HEADINGS = "field", "type", "frame shape", "stored as", "size", ""
 _BLOCK_HEADINGS = "field", "block shape", "codecs", "stored", "compression"
 
 
-def inspect(path: str, frame_ndim: int | None, plot: Path | None, as_json: bool) -> int:
+def inspect(
+    path: Data,
+    frame_ndim: FrameNdim = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the data to a .png, .pdf or .svg.")
+    ] = None,
+    as_json: Json = False,
+) -> int:
+    """Show the layout, frames, fields, types and sizes."""
     report: dict[str, Any] = {"path": path, "layout": layout_of(path)}
     try:
         dataset = open_path(path, frame_ndim)
@@ -30,15 +41,10 @@ def inspect(path: str, frame_ndim: int | None, plot: Path | None, as_json: bool)
         if report["layout"] == "atoms":
             report |= inspection.summary(path, dataset)
         if plot is not None:
-            from framefeed.cli.plot import draw
-
             draw(dataset, plot)
             report["plot"] = str(plot)
     report["members"] = _members(path) if report["layout"] == "frames" else []
-    if as_json:
-        say_json(report)
-    else:
-        say(*_lines(report))
+    show(report, _lines(report), as_json)
     return 0
 
 

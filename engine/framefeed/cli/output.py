@@ -22,6 +22,14 @@ def say_json(report: Any) -> None:
     print(json.dumps(report, indent=2))
 
 
+def show(report: Any, lines: Iterable[str], as_json: bool) -> None:
+    """Print a report, or the lines that put it in words."""
+    if as_json:
+        say_json(report)
+    else:
+        say(*lines)
+
+
 def table(rows: Iterable[Sequence[object]]) -> list[str]:
     """Indented lines with aligned columns."""
     cells = [[printable(cell) for cell in row] for row in rows]

@@ -1,8 +1,25 @@
-"""Opening the path that a command was given."""
+"""The arguments that commands share, and opening the data that they name."""
+
+from typing import Annotated
+
+import typer
 
 import framefeed as ff
 from framefeed import Dataset
 from framefeed.loading.internal import columns_of, layout_of
+
+Data = Annotated[
+    str,
+    typer.Argument(
+        metavar="PATH", help="A file, file#member, a glob in quotes, a directory, or an address."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+FrameNdim = Annotated[
+    int | None,
+    typer.Option(min=0, help="The axes of one frame in an array file: 2 for a 4-D scan."),
+]
 
 
 def open_path(path: str, frame_ndim: int | None) -> Dataset:
