@@ -3,7 +3,8 @@
 import difflib
 import errno
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -18,6 +19,9 @@ MAX_AXES = 32
 # With these, no count of bytes in a file or a chunk overflows the int64 of plans and kernels.
 MAX_ELEMENTS = 1 << 56
 MAX_FRAME_ELEMENTS = 1 << 36
+_MOST_LISTED = 30
+_USUAL_FAULTS = OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, EOFError
+_ABOUT_OFFSETS = errno.EINVAL, errno.EOVERFLOW, errno.EFBIG
 
 
 class NoDefaultError(DataError):
@@ -79,11 +83,20 @@ class StoredArray(NamedTuple):
         return math.prod(self.shape)
 
 
-def blames_content(error: Exception) -> bool:
-    """Whether a library's error is about a file's content, and not the system's or already ours."""
-    about_offsets = errno.EINVAL, errno.EOVERFLOW, errno.EFBIG
-    code = getattr(error, "errno", None)
-    return not isinstance(error, DataError) and (not code or code in about_offsets)
+@contextmanager
+def damage_reported(verdict: str, *faults: type[Exception]) -> Iterator[None]:
+    """Turn what a library raises about a file's content into a DataError.
+
+    `faults` are this library's own errors. Those of the system pass, and so do ours.
+    """
+    faults += _USUAL_FAULTS
+    try:
+        yield
+    except faults as error:
+        code = getattr(error, "errno", None)
+        if isinstance(error, DataError) or (code and code not in _ABOUT_OFFSETS):
+            raise
+        raise DataError(f"{verdict} ({error!s:.300}).") from None
 
 
 def require_shape(name: str, shape: Shape) -> None:
@@ -119,10 +132,13 @@ def choose_member(path: str, member: str | None, names: Collection[str]) -> str:
         return next(iter(names))
     if not names:
         raise DataError(f"{path} holds no arrays of numbers.")
-    listed = ", ".join(sorted(names)[:30]) + (", ..." if len(names) > 30 else "")
-    problem = f"has no array {member!r}" if member else f"holds {len(names)} arrays"
-    example = (
-        difflib.get_close_matches(member or "", names, n=1, cutoff=0)[0] if member else min(names)
-    )
-    error = DataError if member else NoDefaultError
-    raise error(f'{path} {problem}. Name one of {listed}, as in "{path}#{example}".')
+    if not member:
+        raise NoDefaultError(f"{path} holds {len(names)} arrays. {name_one(path, sorted(names))}")
+    (nearest,) = difflib.get_close_matches(member, names, n=1, cutoff=0)
+    raise DataError(f"{path} has no array {member!r}. {name_one(path, sorted(names), nearest)}")
+
+
+def name_one(path: str, choices: Sequence[str], example: str | None = None) -> str:
+    """The advice to pick one of a container's members, such as `example`, or else the first."""
+    listed = ", ".join(choices[:_MOST_LISTED]) + ", ..." * (len(choices) > _MOST_LISTED)
+    return f'Name one of {listed}, as in "{path}#{example or choices[0]}".'

@@ -65,8 +65,7 @@ def _parse(path: str) -> ElementTree.Element:
             f"{path} has {file.size:,} bytes, and the limit for an EMPAD's XML file is "
             f"{_MOST_XML_BYTES:,}."
         )
-    with file.open() as stream:
-        content = stream.read()
+    content = file.read(0, file.size)
     try:
         if "<!ENTITY" in text_of(content):  # They can grow a hundredfold before expat stops them.
             raise ValueError("it defines entities")

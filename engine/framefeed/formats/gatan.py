@@ -10,7 +10,7 @@ from framefeed.base.errors import DataError
 from framefeed.base.warn import warn
 from framefeed.formats.arrays import StoredArray, require_shape
 from framefeed.formats.gatan_tags import Group, Tags, Value, group_at
-from framefeed.formats.images import choose_image, plain_images
+from framefeed.formats.images import choose_image, numbered, plain_images
 from framefeed.read import paths
 from framefeed.read.stores import File
 
@@ -33,23 +33,19 @@ def arrays(path: str, member: str | None) -> list[StoredArray]:
     file = File.at(path)
     tags = Tags(file)
     images = _images(tags)
-    number = choose_image(path, member, _shapes(tags, images))
-    return [_described(f"{path}#{number}" if len(images) > 1 else path, file, tags, images[number])]
+    number, name = choose_image(path, member, (_shape(tags, image) for image in images))
+    return [_described(name, file, tags, images[number])]
 
 
 def members(path: str) -> dict[str, Shape]:
     tags = Tags(File.at(path))
-    return _shapes(tags, _images(tags))
+    return numbered(_shape(tags, image) for image in _images(tags))
 
 
 def _images(tags: Tags) -> list[Group]:
     thumbnails, listed = group_at(tags.root, "Thumbnails"), group_at(tags.root, "ImageList")
     skipped = {tags.number(thumbnails, key, "ImageIndex") for key in thumbnails}
     return [group_at(listed, key) for index, key in enumerate(listed) if index not in skipped]
-
-
-def _shapes(tags: Tags, images: list[Group]) -> dict[str, Shape]:
-    return {str(number): _shape(tags, image) for number, image in enumerate(images)}
 
 
 def _shape(tags: Tags, image: Group) -> Shape:

@@ -1,13 +1,14 @@
 """What the formats of detector images share."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
-from framefeed.formats.arrays import NoDefaultError, StoredArray, require_shape
+from framefeed.formats.arrays import NoDefaultError, StoredArray, name_one, require_shape
 from framefeed.read.stores import File
 
 
@@ -33,18 +34,31 @@ def refuse_member(path: str, member: str | None) -> None:
         raise DataError(f"{path} holds one stack of images, so it has no member {member!r}.")
 
 
-def choose_image(path: str, member: str | None, shapes: dict[str, Shape]) -> int:
-    """The number after the `#`, or that of the only image."""
-    if not shapes:
+def numbered(shapes: Iterable[Shape]) -> dict[str, Shape]:
+    """Images by their selectors, which count from 0."""
+    return {str(number): shape for number, shape in enumerate(shapes)}
+
+
+def choose_image(path: str, member: str | None, shapes: Iterable[Shape]) -> tuple[int, str]:
+    """The number after the `#`, or that of the only image; and that image's name."""
+    if not (images := numbered(shapes)):
         raise DataError(f"{path} holds no images.")
-    if member in shapes or (not member and len(shapes) == 1):
-        return int(member or next(iter(shapes)))
-    listed = [f"#{number} {shape}" for number, shape in shapes.items()]
-    problem = f"has no image {member!r}" if member else f"holds {len(shapes):,} images or stacks"
-    raise (DataError if member else NoDefaultError)(
-        f"{path} {problem}. Name one of {', '.join(listed[:30])}{', ...' * (len(listed) > 30)}, "
-        f'as in "{path}#{next(iter(shapes))}".'
-    )
+    if len(images) == 1 and (not member or member in images):
+        return 0, path
+    if member in images:
+        return int(member), f"{path}#{member}"
+    advice = name_one(path, [f"#{number} {shape}" for number, shape in images.items()], "0")
+    if member:
+        raise DataError(f"{path} has no image {member!r}. {advice}")
+    raise NoDefaultError(f"{path} holds {len(images):,} images or stacks. {advice}")
+
+
+def hyperspy_frame(navigates: list[bool]) -> tuple[int | None, bool]:
+    """A frame's number of axes, and whether frames are last. HyperSpy marks the axes that count
+    frames as those that one navigates along. The number is None if they are mixed with others."""
+    if navigates == sorted(navigates, reverse=True):
+        return navigates.count(False), False
+    return (navigates.count(False), True) if navigates == sorted(navigates) else (None, False)
 
 
 def count_in(text: str | None) -> int:

@@ -32,8 +32,7 @@ def recognises(path: str, lead: bytes) -> bool:
 def arrays(path: str, member: str | None) -> list[StoredArray]:
     refuse_member(path, member)
     file = File.at(path)
-    with file.open() as stream:
-        raw = stream.read(_HEADER_BYTES)
+    raw = file.read(0, _HEADER_BYTES)
     if len(raw) < _HEADER_BYTES:
         raise DataError(f"{path} is truncated: it ends after {len(raw)} bytes, in its MRC header.")
     header = _header(raw, file.size)

@@ -23,7 +23,7 @@ def recognises(path: str, lead: bytes) -> bool:
 def arrays(path: str, member: str | None) -> list[StoredArray]:
     """One member, or the only one."""
     file = File.at(path)
-    with zips.damage_reported(path, "npz"), file.open() as stream:
+    with zips.opened(file, "npz") as stream:
         entries = _entries(file, stream)
         member = choose_member(path, member and member.strip("/").removesuffix(".npy"), entries)
         return [_array(file, stream, entries[member], f"{path}#{member}")]
@@ -31,7 +31,7 @@ def arrays(path: str, member: str | None) -> list[StoredArray]:
 
 def members(path: str) -> dict[str, Shape]:
     file = File.at(path)
-    with zips.damage_reported(path, "npz"), file.open() as stream:
+    with zips.opened(file, "npz") as stream:
         entries = _entries(file, stream).items()
         if not is_local(path):
             prefetch(file, [entry.header_offset for _, entry in entries], _TAIL_BYTES)
@@ -39,8 +39,7 @@ def members(path: str) -> dict[str, Shape]:
 
 
 def _array(file: File, stream: BinaryIO, entry: zipfile.ZipInfo, name: str) -> StoredArray:
-    zips.require_readable(entry, name)
-    start = zips.seek_content(stream, entry.header_offset, entry.filename)
+    start = zips.seek_content(stream, entry, name)
     with zipfile.ZipExtFile(stream, "r", entry) as content:
         if entry.compress_type == zipfile.ZIP_STORED:
             size = min(entry.file_size, entry.compress_size, file.size - start)
@@ -60,9 +59,6 @@ def _directory(file: File, tail: bytes) -> dict[str, zipfile.ZipInfo]:
 
     The `tail` holds checksums, which tell a rewrite within one tick of the file system's clock.
     """
-    with file.open() as stream, zipfile.ZipFile(stream) as archive:
-        return {e.filename[:-4]: e for e in archive.infolist() if _is_array(e.filename)}
-
-
-def _is_array(name: str) -> bool:
-    return name.endswith(".npy") and not name.startswith("__MACOSX/")
+    with file.open() as stream:
+        entries = zips.entries_in(stream)
+    return {name[:-4]: entry for name, entry in entries.items() if name.endswith(".npy")}

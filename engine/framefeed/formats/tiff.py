@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
 from framefeed.base.optional import require
-from framefeed.formats.arrays import StoredArray, blames_content
-from framefeed.formats.images import choose_image, plain_images
+from framefeed.formats.arrays import StoredArray, damage_reported
+from framefeed.formats.images import choose_image, numbered, plain_images
 from framefeed.formats.tiff_pages import dtype_of, image_of, page_arrays
 from framefeed.read.stores import File
 
@@ -33,32 +33,29 @@ def arrays(path: str, member: str | None) -> list[StoredArray]:
     file = File.at(path)
     with _opened(path, file) as tiff:
         stacks = _stacks(tiff)
-        number = choose_image(path, member, _shapes(stacks))
-        return _described(f"{path}#{number}" if len(stacks) > 1 else path, file, stacks[number])
+        number, name = choose_image(path, member, (stack.shape for stack in stacks))
+        return _described(name, file, stacks[number])
 
 
 def members(path: str) -> dict[str, Shape]:
     with _opened(path, File.at(path)) as tiff:
-        return _shapes(_stacks(tiff))
+        return numbered(stack.shape for stack in _stacks(tiff))
 
 
 @contextmanager
 def _opened(path: str, file: File) -> Iterator[Any]:
     """The file by itself: metadata that spreads a series over several files is not followed."""
     tifffile = require("tifffile")
-    try:
-        with (
-            file.open() as stream,
-            tifffile.TiffFile(stream, is_mmstack=False, is_ndtiff=False) as tiff,
-        ):
-            if len(set(re.findall(r'FileName="([^"]*)"', tiff.ome_metadata or ""))) > 1:
-                tiff.is_ome = False
-            _require_whole(path, tiff)
-            yield tiff
-    except Exception as error:  # tifffile has no one error for bad content.
-        if not blames_content(error):
-            raise
-        raise DataError(f"{path} is a truncated or damaged TIFF file ({error!s:.200}).") from None
+    with (
+        # tifffile has no one error for bad content.
+        damage_reported(f"{path} is a truncated or damaged TIFF file", Exception),
+        file.open() as stream,
+        tifffile.TiffFile(stream, is_mmstack=False, is_ndtiff=False) as tiff,
+    ):
+        if len(set(re.findall(r'FileName="([^"]*)"', tiff.ome_metadata or ""))) > 1:
+            tiff.is_ome = False
+        _require_whole(path, tiff)
+        yield tiff
 
 
 def _require_whole(path: str, tiff: Any) -> None:
@@ -84,10 +81,6 @@ def _stacks(tiff: Any) -> list[_Stack]:
         frames = sum(math.prod(stack.shape[:-2]) for stack in stacks)
         return [_Stack((frames, *stacks[0].shape[-2:]), every)]
     return stacks
-
-
-def _shapes(stacks: list[_Stack]) -> dict[str, Shape]:
-    return {str(number): stack.shape for number, stack in enumerate(stacks)}
 
 
 def _shape(series: Any) -> Shape:

@@ -10,7 +10,7 @@ import numpy as np
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
 from framefeed.formats.arrays import StoredArray, require_shape
-from framefeed.formats.blocks import BlockArray, Listing
+from framefeed.formats.blocks import BlockArray, Listing, grid_of
 from framefeed.formats.codecs import Codec, Name
 from framefeed.formats.images import plain_images
 from framefeed.read.stores import File
@@ -84,7 +84,7 @@ def _blocks(
     block = (1, int(model.tilelength), int(model.tilewidth)) if model.is_tiled else (1, *strip)
     offsets = np.array([n for page in pages for n in page.dataoffsets], np.uint64)
     sizes = np.array([n for page in pages for n in page.databytecounts], np.uint64)
-    needed = math.prod(-(-side // n) for side, n in zip(shape, block, strict=True))
+    needed = math.prod(grid_of(shape, block))
     if not len(offsets) == len(sizes) == needed:
         raise DataError(f"{name} lists {len(sizes):,} strips or tiles, but needs {needed:,}.")
     if (end := int((offsets + sizes).max())) > file.size:

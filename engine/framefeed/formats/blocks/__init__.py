@@ -21,6 +21,11 @@ WHOLE_FILE = 2**32 - 2
 """The size of a block in `OwnFiles`, which is known only once its file is looked at."""
 
 
+def grid_of(shape: Shape, block: Shape) -> Shape:
+    """The number of blocks along each axis."""
+    return tuple(-(-side // n) for side, n in zip(shape, block, strict=True))
+
+
 @dataclass(frozen=True)
 class OwnFiles:
     """A file for every block of the grid, looked for only when that block is read."""
@@ -106,8 +111,7 @@ class BlockArray:
 
     @property
     def grid(self) -> Shape:
-        """The number of blocks along each axis."""
-        return tuple(-(-side // n) for side, n in zip(self.shape, self.block, strict=True))
+        return grid_of(self.shape, self.block)
 
     @property
     def block_bytes(self) -> int:

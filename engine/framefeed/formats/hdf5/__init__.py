@@ -7,7 +7,7 @@ from typing import Any
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
-from framefeed.formats.arrays import NoDefaultError, StoredArray, choose_member
+from framefeed.formats.arrays import NoDefaultError, StoredArray, choose_member, name_one
 from framefeed.formats.hdf5 import dectris
 from framefeed.formats.hdf5.dataset import describe as describe
 from framefeed.formats.hdf5.dataset import element_of
@@ -20,7 +20,6 @@ from framefeed.read.streams import PAGE_BYTES
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".nxs", ".emd", ".hspy", ".mat")
-_SIGNALS_LISTED = 30
 
 
 def recognises(path: str, lead: bytes) -> bool:
@@ -91,10 +90,9 @@ def _only_signal(handle: Any, path: str, signals: dict[str, Signal], file: File)
             f"#{group if signal.frames_last else posixpath.join(group, signal.name)}"
             for group, signal in signals.items()
         ]
-        listed = ", ".join(selectors[:_SIGNALS_LISTED]) + ", ..." * (len(signals) > _SIGNALS_LISTED)
         raise NoDefaultError(
-            f"{path} holds {len(signals):,} signals and no default. Name one of {listed}, as in "
-            f'"{path}{selectors[0]}". For a 4-D scan, add frame_ndim=2.'
+            f"{path} holds {len(signals):,} signals and no default. "
+            f"{name_one(path, selectors, selectors[0][1:])} For a 4-D scan, add frame_ndim=2."
         )
     ((group, signal),) = signals.items()
     array = _dataset(handle, path, posixpath.join(group, signal.name), file)

@@ -12,7 +12,7 @@ from typing import Any
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
-from framefeed.formats.arrays import blames_content
+from framefeed.formats.arrays import damage_reported
 from framefeed.read import paths
 
 
@@ -27,14 +27,13 @@ def reading(path: str, fetched: Mapping[int, bytes] = {}) -> Iterator[Any]:
     from framefeed.formats.hdf5.remote import root_of
 
     try:
-        with h5py.File(path, "r") if paths.is_local(path) else root_of(path, fetched) as handle:
+        with (
+            damage_reported(f"{path} is a truncated, damaged or locked HDF5 file"),
+            h5py.File(path, "r") if paths.is_local(path) else root_of(path, fetched) as handle,
+        ):
             yield handle
-    except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
-        if blames_content(error):
-            raise DataError(
-                f"{path} is a truncated, damaged or locked HDF5 file ({error})."
-            ) from None
-        if not isinstance(error, OSError) or error.filename:
+    except OSError as error:
+        if error.filename:
             raise
         locked = "This HDF5 file, or a part of it, is locked by its writer. Wait until that ends"
         reason = locked if error.errno == errno.EAGAIN else error.strerror

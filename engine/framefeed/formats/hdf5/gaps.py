@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from framefeed.formats.arrays import StoredArray
+from framefeed.formats.blocks import grid_of
 from framefeed.formats.hdf5.array import Hdf5Array
 from framefeed.formats.hdf5.files import reading
 
@@ -33,7 +34,7 @@ def _gap(dataset: Any) -> str | None:
 
 
 def _unwritten_blocks(dataset: Any) -> str | None:
-    grid = [-(-side // n) for side, n in zip(dataset.shape, dataset.chunks, strict=True)]
+    grid = grid_of(dataset.shape, dataset.chunks)
     total, length = math.prod(grid), dataset.chunks[0]
     if (missing := total - dataset.id.get_num_chunks()) <= 0:
         return None

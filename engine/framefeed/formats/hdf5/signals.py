@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framefeed.formats.hdf5.files import node_at
+from framefeed.formats.images import hyperspy_frame
 
 _MOST_DEFAULTS = 16  # They may lead in a circle.
 _NEXUS_FRAME_NDIM = {"scalar": 0, "spectrum": 1, "rgb-image": 3, "rgba-image": 3}
@@ -79,11 +80,9 @@ def _hyperspy(group: Any) -> Signal | None:
         return None
     axes = (group.get(f"axis-{i}") for i in range(_rank(group, "data")))
     flags = [_attribute(axis, "navigate") for axis in axes]
-    counting = [flag in ("True", "1") for flag in flags]
-    first, last = counting == sorted(counting, reverse=True), counting == sorted(counting)
-    if not all(flags) or not (first or last):
+    if not all(flags):
         return Signal("data")
-    return _signal(group, "data", counting.count(False), not first)
+    return Signal("data", *hyperspy_frame([flag in ("True", "1") for flag in flags]))
 
 
 def _signal(group: Any, name: str, frame_ndim: int, frames_last: bool = False) -> Signal:

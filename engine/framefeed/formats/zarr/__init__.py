@@ -15,6 +15,7 @@ from framefeed.base.errors import DataError
 from framefeed.formats import zips
 from framefeed.formats.arrays import StoredArray, choose_member
 from framefeed.formats.blocks import BlockArray
+from framefeed.formats.images import hyperspy_frame
 from framefeed.formats.zarr.blocks import list_blocks
 from framefeed.formats.zarr.metadata import numeric_shape, parse
 from framefeed.formats.zarr.trees import METADATA_NAMES, Archive, Content, Folder, Tree, each_in
@@ -104,17 +105,12 @@ def _described(tree: Tree, key: str, name: str) -> StoredArray:
 
 
 def _with_axes(array: StoredArray, tree: Tree, key: str) -> StoredArray:
-    """HyperSpy marks the axes that count frames with `navigate`."""
     groups = [f"{posixpath.dirname(key)}/axis-{axis}" for axis in range(len(array.shape))]
     counting = each_in(tree, lambda group: _attributes(tree, group).get("navigate"), groups)
     if not all(isinstance(flag, bool) for flag in counting):
         return array
-    frame = [False] * counting.count(False)
-    if counting[len(counting) - len(frame) :] == frame:
-        return array._replace(frame_ndim=len(frame))
-    if counting[: len(frame)] == frame:
-        return array._replace(frame_ndim=len(frame), frames_last=True)
-    return array
+    frame_ndim, frames_last = hyperspy_frame(list(map(bool, counting)))
+    return array._replace(frame_ndim=frame_ndim, frames_last=frames_last)
 
 
 def _attributes(tree: Tree, key: str) -> dict[str, Any]:

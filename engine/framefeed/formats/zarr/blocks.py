@@ -10,7 +10,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Shape
 from framefeed.base.errors import DataError
-from framefeed.formats.blocks import WHOLE_FILE, Listing, OwnFiles
+from framefeed.formats.blocks import WHOLE_FILE, Listing, OwnFiles, grid_of
 from framefeed.formats.codecs import crc32c
 from framefeed.formats.zarr.metadata import Metadata, Shards
 from framefeed.formats.zarr.trees import Content, Folder, Tree, each_in
@@ -25,7 +25,7 @@ _UNWRITTEN = np.uint64(2**64 - 1)
 def list_blocks(tree: Tree, key: str, metadata: Metadata, source: File) -> Listing:
     """The blocks of the array at `key`, unless `source`, which held its metadata, has changed."""
     source.confirm()
-    grid = _grid(metadata.shape, metadata.block)
+    grid = grid_of(metadata.shape, metadata.block)
     # In a bucket, looking for one file takes as long as listing a thousand.
     if isinstance(tree, Folder) and is_local(tree.path) and not metadata.shards:
         if (count := math.prod(grid)) in _UNLISTED_BLOCKS:
@@ -33,7 +33,7 @@ def list_blocks(tree: Tree, key: str, metadata: Metadata, source: File) -> Listi
             return Listing(OwnFiles(count, find), every, 0, WHOLE_FILE, every)
     with reopening(source):
         # An archive's directory is not kept beyond this call.
-        contents = _contents(replace(tree), key, metadata)
+        contents = _contents(replace(tree), key, metadata, grid)
     files = list(dict.fromkeys(content.file for _, content in contents))
     ids = {file: number for number, file in enumerate(files)}
     if (shards := metadata.shards) is None:
@@ -58,10 +58,6 @@ def _own_file(
     return None
 
 
-def _grid(shape: Shape, block: Shape) -> Shape:
-    return tuple(-(-side // n) for side, n in zip(shape, block, strict=True))
-
-
 def _number(place: Shape, grid: Shape) -> int:
     number = 0
     for index, side in zip(place, grid, strict=True):
@@ -69,10 +65,9 @@ def _number(place: Shape, grid: Shape) -> int:
     return number
 
 
-def _contents(tree: Tree, key: str, metadata: Metadata) -> list[tuple[Shape, Content]]:
+def _contents(tree: Tree, key: str, metadata: Metadata, grid: Shape) -> list[tuple[Shape, Content]]:
     """Each file that is there, with its place. An array that was shrunk may leave others behind."""
-    grid = _grid(metadata.shape, metadata.block)
-    grid = _grid(grid, metadata.shards.blocks) if metadata.shards else grid
+    grid = grid_of(grid, metadata.shards.blocks) if metadata.shards else grid
     places = {}
     for name in tree.keys_below(key, metadata.key(grid).count("/")):
         place = tuple(map(int, re.findall("[0-9]{1,18}", name)))[: len(grid)]

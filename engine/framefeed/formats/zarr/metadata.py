@@ -9,6 +9,7 @@ import numpy as np
 from framefeed.base.dtypes import NAMES, UNKNOWN_TO_NUMPY, Shape
 from framefeed.base.errors import DataError
 from framefeed.formats.arrays import require_shape
+from framefeed.formats.blocks import grid_of
 from framefeed.formats.codecs import Codec
 
 _PLAIN_CODECS = ("blosc", "crc32c", "fletcher32", "gzip", "lz4", "zlib", "zstd")
@@ -145,7 +146,7 @@ def _shards(options: Any, shard: Shape, block: Shape) -> Shards:
     if (kinds := [kind for kind, _ in steps]) not in (["bytes"], ["bytes", "crc32c"]):
         raise _UnsupportedError(f"a shard index with the codecs {kinds!s:.80}")
     return Shards(
-        tuple(side // n for side, n in zip(shard, block, strict=True)),
+        grid_of(shard, block),
         _one_of(options.get("index_location", "end"), "start", "end") == "start",
         _byte_order(steps[0][1].get("endian", "little")) + "u8",
         "crc32c" in kinds,

@@ -72,18 +72,15 @@ class Archive:
 
     @cached_property
     def entries(self) -> dict[str, zipfile.ZipInfo]:
-        """A key that was written again is in the archive twice, and the later one counts."""
-        with zips.damage_reported(self.file.name, "zip"), self.file.open() as stream:
-            listed = zipfile.ZipFile(stream).infolist()
-        return {e.filename: e for e in listed if not e.filename.startswith("__MACOSX/")}
+        with zips.opened(self.file, "zip") as stream:
+            return zips.entries_in(stream)
 
     def content(self, key: str) -> Content | None:
         if (entry := self.entries.get(key)) is None:
             return None
         name = f"{self.file.name}#{key}"
-        zips.require_readable(entry, name)
-        with zips.damage_reported(self.file.name, "zip"), self.file.open() as stream:
-            start = zips.seek_content(stream, entry.header_offset, key)
+        with zips.opened(self.file, "zip") as stream:
+            start = zips.seek_content(stream, entry, name)
         is_stored = entry.compress_type == zipfile.ZIP_STORED
         if entry.file_size > (self.file.size - start) * (1 if is_stored else MOST_EXPANSION):
             raise DataError(f"{name} claims {entry.file_size:,} bytes, more than the archive has.")
