@@ -10,12 +10,13 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Element, Ints, Shape, stored_element
 from framefeed.base.errors import DataError
+from framefeed.base.locks import lock_for
 from framefeed.datasets.contents import Contents
 from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.fields import common_type
 from framefeed.datasets.runs import absent_run, conversion
 from framefeed.formats.arrays import require_frame
-from framefeed.formats.memory import lock_of, plain_array
+from framefeed.formats.memory import plain_array
 from framefeed.jit.records import ALIGNMENT
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, Run, column_of
@@ -64,7 +65,7 @@ class _Samples:
 
     def read(self, index: int) -> dict[str, tuple[_Kind, bytes]]:
         # The bytes are copied under the lock, because a reader may reuse its arrays.
-        with lock_of(self._reader):
+        with lock_for(self._reader):
             sample = self._reader[index]
             if not isinstance(sample, Mapping) or not all(isinstance(key, str) for key in sample):
                 raise DataError(

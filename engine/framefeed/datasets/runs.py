@@ -13,10 +13,11 @@ from framefeed.base.dtypes import Array, Element, Shape
 from framefeed.base.errors import DataError
 from framefeed.base.warn import warn
 from framefeed.formats import cache
-from framefeed.formats.arrays import ByteStore, StoredArray, Strided
+from framefeed.formats.arrays import StoredArray, Strided
 from framefeed.formats.blocks import BlockArray
 from framefeed.formats.blocks.frames import Blocked
 from framefeed.formats.decoders import Indexed, Interleaved, Regrouped, Streamed
+from framefeed.formats.deflated import Deflated
 from framefeed.formats.hdf5.array import Hdf5Array, Spans
 from framefeed.ops import Orient
 from framefeed.ops.fuse import fuse
@@ -55,7 +56,7 @@ def frame_runs(
         return [empty_run(total, frame, recipe)]
     if isinstance(holder, Memory) and frames_last:
         array = array._replace(holder=Strided(holder))
-    elif isinstance(holder, File | Memory | ByteStore):
+    elif isinstance(holder, File | Memory | Deflated):
         if array.fortran == frames_last or (total == 1 and not array.fortran):
             return _contiguous_runs(array, counts, frame, recipe)
         return [

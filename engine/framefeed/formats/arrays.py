@@ -3,15 +3,16 @@
 import difflib
 import errno
 import math
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from framefeed.base.dtypes import Array, Shape
 from framefeed.base.errors import DataError
 from framefeed.formats.blocks import BlockArray
+from framefeed.formats.deflated import Deflated
 from framefeed.read.sources import Memory
 from framefeed.read.stores import File
 
@@ -28,27 +29,18 @@ class NoDefaultError(DataError):
     """A container has several arrays, and the address names none."""
 
 
-class ArrayLike(Protocol):
-    """What NumPy, h5py and Zarr arrays have in common."""
+Slicer: TypeAlias = Callable[[tuple[slice, ...]], Array]
+"""Given a slice for each of an array's first axes, it gives values that nothing will change."""
+
+
+class Sliceable(Protocol):
+    """An array that only a library, or a user's object, can read. Any thread may use it."""
 
     @property
-    def shape(self) -> Shape: ...
+    def chunks(self) -> Shape | None:
+        """The shape of its blocks, if it is known to have any."""
 
-    @property
-    def dtype(self) -> Any: ...
-
-    def __getitem__(self, key: Any) -> Any: ...
-
-
-@runtime_checkable
-class ByteStore(Protocol):
-    """The bytes of an array, where they cannot be read by extent."""
-
-    @property
-    def file(self) -> File: ...
-
-    def read_into(self, out: Array, offset: int) -> None:
-        """Fill a contiguous uint8 array."""
+    def opened(self) -> AbstractContextManager[Slicer]: ...
 
 
 class Strided(NamedTuple):
@@ -63,7 +55,7 @@ class StoredArray(NamedTuple):
     name: str
     shape: Shape
     dtype: np.dtype[Any]
-    holder: File | Memory | Strided | ByteStore | BlockArray | ArrayLike
+    holder: File | Memory | Strided | Deflated | BlockArray | Sliceable
     offset: int = 0
     fortran: bool = False
     """Whether the plain bytes are in column-major order, and that makes a difference."""

@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,11 +13,10 @@ import numpy as np
 from framefeed.base.dtypes import Array, Ints, Shape
 from framefeed.base.errors import DataError
 from framefeed.formats import cache
-from framefeed.formats.arrays import ByteStore, StoredArray, Strided
-from framefeed.formats.hdf5.array import Hdf5Array
-from framefeed.formats.memory import lock_of, plain_array
+from framefeed.formats.arrays import Slicer, StoredArray, Strided
+from framefeed.formats.blocks import grid_of
+from framefeed.formats.deflated import Deflated
 from framefeed.read.sources import Decoder
-from framefeed.read.stores import File
 
 _READ_BYTES = 4 << 20
 
@@ -47,41 +46,42 @@ class _Frames:
         raise NotImplementedError
 
 
-def _file_of(holder: Any) -> File:
-    return holder.file if isinstance(holder, ByteStore) else holder
+def _file_of(holder: Any) -> Any:
+    return holder.file if isinstance(holder, Deflated) else holder
 
 
 @contextmanager
-def _byte_reader(holder: Any) -> Iterator[Callable[[Array, int], None]]:
-    """A function that fills an array from an offset. The file is confirmed at the end."""
-    file = _file_of(holder)
+def _byte_reader(holder: Any) -> Iterator[Callable[[memoryview, int], None]]:
+    """A function that fills memory from an offset. The file is confirmed at the end."""
+
+    def read_into(memory: memoryview, offset: int) -> None:
+        stream.seek(offset)
+        if stream.readinto(memory) != len(memory):
+            raise DataError(f"{holder.name} ends before byte {offset + len(memory):,}.")
+
     try:
-        if not isinstance(holder, File):
-            yield lambda out, offset: holder.read_into(out.reshape(-1).view(np.uint8), offset)
-            return
-        with file.open() as stream:
-
-            def read_into(out: Array, offset: int) -> None:
-                stream.seek(offset)
-                memory = out.reshape(-1).view(np.uint8).data
-                if stream.readinto(memory) != out.nbytes:  # type: ignore[attr-defined]
-                    raise DataError(f"{file.name} ends before byte {offset + out.nbytes:,}.")
-
-            yield read_into
+        if isinstance(holder, Deflated):
+            yield holder.read_into
+        else:
+            with holder.open() as stream:
+                yield read_into
     finally:
-        file.confirm_stream()
+        _file_of(holder).confirm_stream()
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
 
 
 class Streamed(_Frames):
-    """Frames that lie one after another in a byte store. Its runs count in stored frames."""
+    """Frames that lie one after another in a deflated stream. Its runs count in stored frames."""
 
     def read(self, frames: Ints) -> Array:
         out = np.empty((len(frames), self.frame_bytes), np.uint8)
         with _byte_reader(self.array.holder) as read_into:
             for start, stop in _stretches(np.diff(frames) != 1):
-                read_into(
-                    out[start:stop], self.array.offset + int(frames[start]) * self.frame_bytes
-                )
+                offset = self.array.offset + int(frames[start]) * self.frame_bytes
+                read_into(_bytes_of(out[start:stop]), offset)
         return out
 
 
@@ -99,9 +99,8 @@ class Interleaved(_Frames):
     def read(self, frames: Ints) -> Array:
         array, total, elements = self.array, math.prod(self.counts), math.prod(self.frame)
         if array.fortran and len(self.counts) > 1:
-            frames = np.ravel_multi_index(
-                np.unravel_index(frames, self.counts), self.counts, order="F"
-            )
+            where = np.unravel_index(frames, self.counts)
+            frames = np.ravel_multi_index(where, self.counts, order="F")
         order = np.argsort(frames)
         frames, itemsize = frames[order], array.dtype.itemsize
         out = np.empty((elements, len(frames)), array.dtype)
@@ -112,13 +111,11 @@ class Interleaved(_Frames):
                 rows = 1
                 if total * itemsize <= min(_READ_BYTES, 2 * (high - low) * itemsize + 8192):
                     low, high, rows = 0, total, _READ_BYTES // (total * itemsize)
-                buffer, picked = (
-                    np.empty((min(rows, elements), high - low), array.dtype),
-                    frames[start:stop] - low,
-                )
+                buffer = np.empty((min(rows, elements), high - low), array.dtype)
+                picked = frames[start:stop] - low
                 for row in range(0, elements, rows):
                     part = buffer[: elements - row]
-                    read_into(part, array.offset + (row * total + low) * itemsize)
+                    read_into(_bytes_of(part), array.offset + (row * total + low) * itemsize)
                     out[row : row + rows, start:stop] = part[:, picked]
         result = np.empty((len(frames), *self.frame), array.dtype)
         shaped = out.reshape(*(self.frame[::-1] if array.fortran else self.frame), len(frames))
@@ -127,16 +124,13 @@ class Interleaved(_Frames):
 
 
 class Indexed(_Frames):
-    """Anything with array indexing. What it stores in chunks is read by whole chunks, and
-    cached."""
+    """A `Strided` or `Sliceable` array. What is stored in blocks is read and cached by blocks."""
 
     @property
     def shared(self) -> Shape:
         """The frames along each counting axis that are stored together; () if that is unknown."""
         chunks = getattr(self.array.holder, "chunks", None)
-        if not isinstance(chunks, tuple) or not all(
-            isinstance(n, int | np.integer) for n in chunks
-        ):
+        if chunks is None:
             return ()
         block = chunks[len(self.frame) :] if self.frames_last else chunks[: len(self.counts)]
         return tuple(map(min, block, self.counts))
@@ -158,52 +152,35 @@ class Indexed(_Frames):
         if isinstance(holder, Strided):
             out[...] = self._frames_first(holder.memory.array, len(self.counts))[where]
             return out
-        with ExitStack() as stack:
-            getters: list[Any] = []
-
-            def fetch(ranges: list[tuple[int, int]]) -> Array:
-                if not getters:
-                    lazy = isinstance(holder, Hdf5Array)
-                    getters.append(stack.enter_context(holder.opened()) if lazy else self._index)
-                return self._slab(getters[0], ranges)
-
+        with holder.opened() as slicer:
             if (block := self.block) is not None and self.counts:
-                self._read_blocks(block, where, fetch, out)
-            else:
-                breaks = (np.diff(frames) != 1) | (where[-1][1:] == 0 if where else False)
-                for start, stop in _stretches(breaks):
-                    ranges = [(int(axis[start]), int(axis[stop - 1]) + 1) for axis in where]
-                    out[start:stop] = fetch(ranges).reshape(stop - start, *self.frame)
-        if isinstance(holder, Hdf5Array):
-            holder.confirm()
+                self._read_blocks(slicer, block, where, out)
+                return out
+            breaks = (np.diff(frames) != 1) | (where[-1][1:] == 0 if where else False)
+            for start, stop in _stretches(breaks):
+                ranges = [(int(axis[start]), int(axis[stop - 1]) + 1) for axis in where]
+                out[start:stop] = self._slab(slicer, ranges).reshape(stop - start, *self.frame)
         return out
 
-    def _index(self, key: Any) -> Array:
-        """Values of a user's object, copied under its lock because it may reuse its array."""
-        holder: Any = self.array.holder
-        with lock_of(holder):
-            return plain_array(holder[key], self.name)[0].copy()
-
-    def _read_blocks(self, block: Shape, where: tuple[Ints, ...], fetch: Any, out: Array) -> None:
-        grid = [-(-count // side) for count, side in zip(self.counts, block, strict=True)]
-        ids = np.ravel_multi_index([w // side for w, side in zip(where, block, strict=True)], grid)
-        order = np.argsort(ids, kind="stable")
-        for start, stop in _stretches(np.diff(ids[order]) != 0):
+    def _read_blocks(
+        self, slicer: Slicer, block: Shape, where: tuple[Ints, ...], out: Array
+    ) -> None:
+        places, inside = np.divmod(np.transpose(where), block)
+        numbers = np.ravel_multi_index(tuple(places.T), grid_of(self.counts, block))
+        order = np.argsort(numbers, kind="stable")
+        for start, stop in _stretches(np.diff(numbers[order]) != 0):
             members = order[start:stop]
-            corner = [
-                int(w[members[0]]) // side * side for w, side in zip(where, block, strict=True)
-            ]
-            ranges = [
-                (c, min(c + n, most)) for c, n, most in zip(corner, block, self.counts, strict=True)
-            ]
-            values = cache.kept((self._key, *corner), partial(fetch, ranges))
-            out[members] = values[tuple(w[members] - c for w, c in zip(where, corner, strict=True))]
+            corner = places[members[0]] * block
+            ends = np.minimum(corner + block, self.counts)
+            ranges = list(zip(corner.tolist(), ends.tolist(), strict=True))
+            values = cache.kept((self._key, *ranges), partial(self._slab, slicer, ranges))
+            out[members] = values[tuple(inside[members].T)]
 
-    def _slab(self, get: Any, ranges: list[tuple[int, int]]) -> Array:
+    def _slab(self, slicer: Slicer, ranges: list[tuple[int, int]]) -> Array:
         """The frames in a range along each counting axis, with those axes first."""
         key, rest = tuple(slice(*span) for span in ranges), (slice(None),) * len(self.frame)
         key = (*rest, *key) if self.frames_last else key
-        values = get(key[0] if len(key) == 1 else key)
+        values = slicer(key)
         counts = tuple(stop - start for start, stop in ranges)
         expected = (*self.frame, *counts) if self.frames_last else (*counts, *self.frame)
         if values.shape != expected or not np.can_cast(values.dtype, self.array.dtype):

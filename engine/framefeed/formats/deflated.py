@@ -42,8 +42,8 @@ class Deflated:
     def __reduce__(self) -> tuple[Any, ...]:
         return Deflated, (self.file, self._name, self._start, self._size, self._checksum)
 
-    def read_into(self, out: Array, offset: int) -> None:
-        done = 0
+    def read_into(self, memory: memoryview, offset: int) -> None:
+        out, done = np.frombuffer(memory, np.uint8), 0
         while done < len(out):
             number, skip = divmod(offset + done, self._block_bytes)
             block = cache.kept((self.file, self._start, number), partial(self._decode, number))
@@ -52,11 +52,8 @@ class Deflated:
             done += len(part)
 
     def _decode(self, number: int) -> Array:
-        mark, latest = (
-            self._bookmarks[min(number // self._spacing, len(self._bookmarks) - 1)],
-            self._latest,
-        )
-        if mark.block < latest.block <= number:
+        mark = self._bookmarks[min(number // self._spacing, len(self._bookmarks) - 1)]
+        if mark.block < (latest := self._latest).block <= number:
             mark = latest
         with self.file.open() as stream:
             while mark.block <= number:

@@ -1,5 +1,6 @@
 """Users' own objects: arrays, tensors, and anything with array indexing."""
 
+import math
 import os
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
@@ -12,45 +13,48 @@ from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Array, Shape, address_of, na
 from framefeed.base.errors import DataError
 from framefeed.base.locks import lock_for
 from framefeed.base.warn import warn
-from framefeed.formats.arrays import StoredArray, Strided, require_shape
+from framefeed.formats.arrays import Slicer, StoredArray, Strided, require_shape
 from framefeed.read.sources import Memory, immovable
 from framefeed.read.stores import File
 
+_CONCURRENT = "tensorstore.TensorStore", "dask.Array", "zarr.Array"
+
 
 @dataclass(frozen=True, eq=False)
-class _Concurrent:
-    """An array of a library that lets several threads index it at once."""
+class _ArrayLike:
+    """A user's object with array indexing. See `Sliceable`."""
 
+    name: str
     array: Any
-    shape: Shape
-    dtype: np.dtype[Any]
-    chunks: Any
+    chunks: Shape | None
+    is_concurrent: bool
+    """Whether its library lets several threads index it at once."""
 
-    def __getitem__(self, key: Any) -> Any:
-        values = self.array[key]
-        # NumPy would ask Dask for the values alone, and their mask would go with no warning.
-        return values.compute() if hasattr(values, "compute") else values
+    def opened(self) -> AbstractContextManager[Slicer]:
+        return nullcontext(self._read)
+
+    def _read(self, key: tuple[slice, ...]) -> Array:
+        """The values are copied under the object's lock, because it may reuse its array."""
+        with nullcontext() if self.is_concurrent else lock_for(self.array):
+            values = self.array[key[0] if len(key) == 1 else key]
+            # NumPy would ask Dask for the values alone, and their mask would go with no warning.
+            if self.is_concurrent and hasattr(values, "compute"):
+                values = values.compute()
+            return plain_array(values, self.name)[0].copy()
 
 
-def _concurrent(source: Any, name: str) -> _Concurrent | None:
+def _array_like(source: Any, name: str) -> tuple[np.dtype[Any], _ArrayLike]:
     """A user's subclass is not taken for the library's own, since it may add state."""
-    match type(source).__module__.partition(".")[0], type(source).__name__:
-        case "tensorstore", "TensorStore":
-            array = source.translate_to[0]  # A slice keeps the indices that it had in the whole.
-            chunks = array.chunk_layout.read_chunk.shape
-            return _Concurrent(array, array.shape, array.dtype.numpy_dtype, chunks)
-        case "dask", "Array":
-            if np.isnan(source.shape).any():
-                raise DataError(f"The shape of {name} is unknown. Call its compute_chunk_sizes().")
-            return _Concurrent(source, source.shape, source.dtype, source.chunksize)
-        case "zarr", "Array":
-            return _Concurrent(source, source.shape, source.dtype, source.chunks)
-    return None
-
-
-def lock_of(thing: object) -> AbstractContextManager[Any]:
-    """The lock to hold while indexing a user's object, whichever fields and datasets share it."""
-    return nullcontext() if isinstance(thing, _Concurrent) else lock_for(thing)
+    kind = f"{type(source).__module__.partition('.')[0]}.{type(source).__name__}"
+    dtype, chunks = source.dtype, getattr(source, "chunks", None)
+    if kind == "tensorstore.TensorStore":
+        source = source.translate_to[0]  # A slice keeps the indices that it had in the whole.
+        dtype, chunks = dtype.numpy_dtype, source.chunk_layout.read_chunk.shape
+    elif kind == "dask.Array":
+        chunks = source.chunksize
+    regular = isinstance(chunks, tuple) and all(isinstance(n, int | np.integer) for n in chunks)
+    block = chunks if regular else None
+    return np.dtype(dtype), _ArrayLike(name, source, block, kind in _CONCURRENT)
 
 
 def in_memory(source: Any, name: str) -> StoredArray:
@@ -58,20 +62,22 @@ def in_memory(source: Any, name: str) -> StoredArray:
     known_as = None
     if isinstance(source, torch.Tensor | np.ndarray):
         source, known_as = plain_array(source, name)
-    source = _concurrent(source, name) or source
     if not all(hasattr(source, member) for member in ("shape", "dtype", "__getitem__")):
         raise TypeError(
             f"The source of {name} must be a path, an ff.Raw or an array, not "
             f"{type(source).__name__}. For a list of numbers, pass np.asarray(numbers)."
         )
-    shape, dtype = tuple(int(side) for side in source.shape), np.dtype(source.dtype)
+    if any(map(math.isnan, source.shape)):  # As Dask may have it.
+        raise DataError(f"The shape of {name} is unknown. Call its compute_chunk_sizes().")
+    shape = tuple(int(side) for side in source.shape)
     require_shape(name, shape)
-    if isinstance(source, np.ndarray):
-        if mapped := _mapped_file(source):
-            return mapped
-        memory = Memory(name, immovable(source))
-        source = memory if memory.array.flags.c_contiguous else Strided(memory)
-    return StoredArray(name, shape, dtype, source, known_as=known_as)
+    if not isinstance(source, np.ndarray):
+        return StoredArray(name, shape, *_array_like(source, name))
+    if mapped := _mapped_file(source):
+        return mapped
+    memory = Memory(name, immovable(source))
+    holder = memory if memory.array.flags.c_contiguous else Strided(memory)
+    return StoredArray(name, shape, source.dtype, holder, known_as=known_as)
 
 
 def plain_array(values: Any, name: str) -> tuple[Array, str | None]:

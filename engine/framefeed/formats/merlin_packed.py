@@ -1,11 +1,13 @@
 """Merlin's raw mode, which stores pixels as the chips deliver them."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from framefeed.base.dtypes import Array, Shape
+from framefeed.formats.arrays import Slicer
 from framefeed.read.stores import File
 
 STORED_BITS = {1: 1, 6: 8, 12: 16}
@@ -23,13 +25,17 @@ class Packed:
     header_bytes: int
     bits: int
     is_quad: bool
+    chunks: None = None
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype("<u2" if self.bits == 16 else "u1")
 
-    def __getitem__(self, key: slice | tuple[slice, ...]) -> Array:
-        frames, *rest = (key or [slice(None)]) if isinstance(key, tuple) else [key]
+    def opened(self) -> AbstractContextManager[Slicer]:
+        return nullcontext(self._read)
+
+    def _read(self, key: tuple[slice, ...]) -> Array:
+        frames, *rest = key or [slice(None)]
         start, stop, _ = frames.indices(self.shape[0])
         stride = self.file.size // self.shape[0]
         stored = np.empty((stop - start, stride), np.uint8)

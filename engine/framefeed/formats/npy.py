@@ -16,7 +16,8 @@ from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Shape, size_of
 from framefeed.base.errors import DataError
 from framefeed.base.locks import without_warnings
 from framefeed.base.warn import warn
-from framefeed.formats.arrays import ByteStore, StoredArray, require_shape
+from framefeed.formats.arrays import StoredArray, require_shape
+from framefeed.formats.deflated import Deflated
 from framefeed.formats.unknown import diagnosis
 from framefeed.read.stores import File
 
@@ -108,7 +109,7 @@ def read_header(stream: IO[bytes] | BufferedIOBase, name: str, size: int) -> Hea
     return parse_header(lead[:length], name, size)
 
 
-def described(header: Header, name: str, holder: File | ByteStore, start: int) -> StoredArray:
+def described(header: Header, name: str, holder: File | Deflated, start: int) -> StoredArray:
     """The array whose header is at byte `start` of `holder`."""
     offset = start + header.length
     return StoredArray(

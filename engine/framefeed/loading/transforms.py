@@ -19,7 +19,6 @@ from framefeed.base.threads import Workers
 from framefeed.datasets.atoms.neighbors import Neighbors, bound
 from framefeed.devices.cuda import device as hardware
 from framefeed.devices.executor import Batch
-from framefeed.formats.memory import lock_of
 from framefeed.loading.tensors import tensors_in
 from framefeed.order.request import Request
 from framefeed.order.shuffle import key_of
@@ -95,7 +94,7 @@ class Transforms:
             gpu = (self._device, self._stream) if self._device and self._stream else None
             return bound(function, self._workers, gpu), nullcontext(), False
         owner = getattr(function, "__self__", function)
-        return function, lock_of(owner), _takes_generator(function)
+        return function, lock_for(owner), _takes_generator(function)
 
     def apply(
         self, batches: Iterator[Batch], identities: Callable[[], Iterable[object]], stream: Any

@@ -3,17 +3,17 @@
 import os
 import resource
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from framefeed.base.dtypes import Array, Ints, Shape
 from framefeed.base.errors import DataError
-from framefeed.formats.arrays import StoredArray
+from framefeed.formats.arrays import Slicer, StoredArray
 from framefeed.formats.blocks import BlockArray
 from framefeed.formats.hdf5.files import reading, require_filters
 from framefeed.formats.hdf5.parts import Parts
@@ -36,7 +36,7 @@ class Spans(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Hdf5Array:
-    """A dataset whose values are not one extent. Its file is open only inside `opened`."""
+    """A dataset whose values are not one extent. See `Sliceable`."""
 
     file: File
     address: str
@@ -50,26 +50,22 @@ class Hdf5Array:
     """Likewise, for a virtual dataset."""
 
     @contextmanager
-    def opened(self) -> Iterator[Callable[[Any], Array]]:
-        """A function that reads a slice, or a tuple of slices."""
-        require_filters(self.parts.filters, f"{self.file.name}#{self.address}")
+    def opened(self) -> Iterator[Slicer]:
+        """The file is opened at the first read, since all that is wanted may be in the cache."""
         try:
-            has_sources = self.parts.sources and is_local(self.file.name)
-            if has_sources and len(self.parts.files) > _spare_descriptors() // 2:
-                yield self._read_by_frames
-            else:
-                with self._dataset() as dataset:
-                    yield partial(self._read, dataset)
+            with ExitStack() as stack:
+                slicer = cache(partial(self._slicer, stack))
+                yield lambda key: slicer()(key)
         finally:
-            self.confirm()
+            for file in self.parts.files:
+                file.confirm_stream()
 
-    def confirm(self) -> None:
-        for file in self.parts.files:
-            file.confirm_stream()
-
-    def __getitem__(self, key: Any) -> Any:
-        with self.opened() as read:
-            return read(key)
+    def _slicer(self, stack: ExitStack) -> Slicer:
+        require_filters(self.parts.filters, f"{self.file.name}#{self.address}")
+        has_sources = self.parts.sources and is_local(self.file.name)
+        if has_sources and len(self.parts.files) > _spare_descriptors() // 2:
+            return self._read_by_frames
+        return partial(self._read, stack.enter_context(self._dataset()))
 
     @contextmanager
     def _dataset(self) -> Iterator[Any]:
@@ -82,15 +78,16 @@ class Hdf5Array:
             opened = h5py.h5d.open(handle.id, os.fsencode(self.address), self.parts.access())
             yield h5py.Dataset(opened, readonly=True)
 
-    def _read(self, dataset: Any, key: Any) -> Array:
-        key, rank = key if isinstance(key, tuple) else (key,), dataset.ndim
+    def _read(self, dataset: Any, key: tuple[slice, ...]) -> Array:
+        rank = dataset.ndim
         values = np.asarray(dataset[key[:rank]]).view(self.dtype)
-        return values[(*[slice(None)] * rank, *key[rank:], ...)]  # The axes of an element.
+        of_element: Any = (*[slice(None)] * rank, *key[rank:], ...)  # Which may have axes too.
+        return np.asarray(values[of_element])
 
-    def _read_by_frames(self, key: Any) -> Array:
+    def _read_by_frames(self, key: tuple[slice, ...]) -> Array:
         """HDF5 keeps each virtual source open until the dataset is closed, and reads those that it
         then cannot open as fill values. So close it whenever it has taken half the descriptors."""
-        *before, last = (key if isinstance(key, tuple) else (key,)) or (slice(None),)
+        *before, last = key or [slice(None)]
         waiting, frames = deque(range(*last.indices(self.shape[len(before)]))), []
         while waiting:
             spare = at_first = _spare_descriptors()
@@ -98,9 +95,8 @@ class Hdf5Array:
                 while waiting and spare >= at_first // 2:
                     index = waiting.popleft()
                     frames.append(self._read(dataset, (*before, slice(index, index + 1))))
-                    if (spare := _spare_descriptors()) < min(
-                        _LEAST_SPARE_DESCRIPTORS, at_first // 4 + 1
-                    ):
+                    spare = _spare_descriptors()
+                    if spare < min(_LEAST_SPARE_DESCRIPTORS, at_first // 4 + 1):
                         raise DataError(
                             f"A frame of {self.file.name}#{self.address} needs more files than "
                             "this process may have open. Raise that limit with ulimit -n."

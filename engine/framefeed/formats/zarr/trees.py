@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias, TypeVar
 
-import numpy as np
-
 from framefeed.base.errors import DataError
 from framefeed.formats import zips
 from framefeed.formats.deflated import MOST_EXPANSION, Deflated
@@ -122,7 +120,7 @@ class _Member:
     def read(self, file: File, pieces: Iterable[tuple[int, memoryview]]) -> None:
         stream = Deflated(self.archive, file.name, self.start, self.size, self.checksum)
         for offset, memory in pieces:
-            stream.read_into(np.frombuffer(memory, np.uint8), offset)
+            stream.read_into(memory, offset)
         self.archive.confirm_stream()
 
 
