@@ -43,18 +43,14 @@ def describe(dataset: Any, name: str, file: File) -> StoredArray:
     if numbers and (place := _plain_bytes(dataset, name, file)):
         return StoredArray(name, shape, dtype, *place)
     parts = Parts({file: None})
-    parts.add(dataset, name)
+    mappings = parts.add(dataset, name)
     blocks = blocks_of(dataset, name, file, shape, dtype) if numbers else None
-    spans = spans_of(dataset, describe) if numbers and dataset.is_virtual and not element else None
+    spans = spans_of(dataset, mappings, describe) if numbers and mappings and not element else None
     if blocks is None and spans is None:
         require_filters(parts.filters, name)
     chunks = dataset.chunks and dataset.chunks + element
-    return StoredArray(
-        name,
-        shape,
-        dtype,
-        Hdf5Array(file, dataset.name, shape, dtype, chunks, parts, blocks, spans),
-    )
+    holder = Hdf5Array(file, dataset.name, shape, dtype, chunks, parts, blocks, spans)
+    return StoredArray(name, shape, dtype, holder)
 
 
 def _is_as_numpy(dataset: Any) -> bool:

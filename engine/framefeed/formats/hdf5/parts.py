@@ -10,7 +10,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
@@ -21,6 +21,18 @@ from framefeed.read.stores import File, absolute
 _ORIGIN = "${ORIGIN}"  # To HDF5, the folder of the file that holds the dataset.
 _MOST_NESTING = 16
 NUMBERS_PAST_THE_END = 100
+
+
+class Mapped(NamedTuple):
+    """A mapping of a virtual dataset, or one repeat of a mapping whose names are patterns."""
+
+    here: Any
+    """Its selection in the virtual dataset."""
+    there: Any
+    number: int | None
+    """Which repeat it is, if it is one."""
+    path: str
+    address: str
 
 
 @dataclass
@@ -36,7 +48,8 @@ class Parts:
     virtual_folder: str = ""
     """The working directory, if a source was found only there."""
 
-    def add(self, dataset: Any, name: str, depth: int = 0) -> None:
+    def add(self, dataset: Any, name: str, depth: int = 0) -> list[Mapped]:
+        """Note what a dataset needs. Gives its mappings, if it is virtual."""
         if depth > _MOST_NESTING:
             raise DataError(
                 f"{name} is a virtual dataset that includes itself, or is nested past the limit "
@@ -53,12 +66,11 @@ class Parts:
                     f"{name} keeps its values in {file.name}, which HDF5 does not find through a "
                     f"virtual dataset. Run with HDF5_EXTFILE_PREFIX='{_ORIGIN}' in the environment."
                 )
-        for mapping in dataset.virtual_sources() if dataset.is_virtual else ():
-            if is_pattern(mapping.file_name) or is_pattern(mapping.dset_name):
-                self._add_series(dataset, name, mapping, depth)
-            else:
-                wanted = selected(mapping.vspace, dataset.shape)
-                self._add_source(dataset, name, mapping, 0, wanted, depth)
+        return [
+            self._add_source(dataset, name, mapping, number, wanted, depth)
+            for mapping in (dataset.virtual_sources() if dataset.is_virtual else ())
+            for number, wanted in _repeats(dataset, mapping)
+        ]
 
     def access(self) -> Any:
         """Settings under which HDF5 finds the same files, whatever the working directory."""
@@ -71,22 +83,12 @@ class Parts:
             settings.set_virtual_prefix(os.fsencode(self.virtual_folder))
         return settings
 
-    def _add_series(self, dataset: Any, name: str, mapping: Any, depth: int) -> None:
-        """A pattern stands for sources numbered from 0. HDF5 stops at the first that is missing."""
-        starts, strides, counts, blocks = mapping.vspace.get_regular_hyperslab()
-        axis = counts.index(max(counts))
-        length = max(-((starts[axis] - dataset.shape[axis]) // strides[axis]), 1)
-        later = range(length, length + NUMBERS_PAST_THE_END)
-        last = max((n for n in later if _exists(dataset, mapping, n)), default=length - 1)
-        wanted = math.prod(counts[:axis] + counts[axis + 1 :] + blocks)
-        for number in range(last + 1):
-            self._add_source(dataset, name, mapping, number, wanted, depth)
-
     def _add_source(
-        self, dataset: Any, name: str, mapping: Any, number: int, wanted: int, depth: int
-    ) -> None:
-        given, address = numbered(mapping.file_name, number), numbered(mapping.dset_name, number)
-        path = find_source(dataset, given)
+        self, dataset: Any, name: str, mapping: Any, number: int | None, wanted: int, depth: int
+    ) -> Mapped:
+        given = numbered(mapping.file_name, number or 0)
+        address = numbered(mapping.dset_name, number or 0)
+        path = _find_source(dataset, given)
         if path is None:
             raise FileNotFoundError(errno.ENOENT, f"{name} takes frames from a missing file", given)
         relative = os.path.basename(given) if os.path.isabs(given) else given
@@ -105,6 +107,23 @@ class Parts:
                 f"{name} takes {wanted:,} values from {label}, whose shape {shape} holds only "
                 f"{held:,} of them. Was it written to its end?"
             )
+        return Mapped(mapping.vspace, mapping.src_space, number, path, address)
+
+
+def _repeats(dataset: Any, mapping: Any) -> list[tuple[int | None, int]]:
+    """The number of each of a mapping's sources, and how many values that has to supply.
+
+    A pattern stands for sources numbered from 0. HDF5 stops at the first that is missing.
+    """
+    if not (is_pattern(mapping.file_name) or is_pattern(mapping.dset_name)):
+        return [(None, selected(mapping.vspace, dataset.shape))]
+    starts, strides, counts, blocks = mapping.vspace.get_regular_hyperslab()
+    axis = counts.index(max(counts))
+    length = max(-((starts[axis] - dataset.shape[axis]) // strides[axis]), 1)
+    later = range(length, length + NUMBERS_PAST_THE_END)
+    last = max((n for n in later if _exists(dataset, mapping, n)), default=length - 1)
+    wanted = math.prod(counts[:axis] + counts[axis + 1 :] + blocks)
+    return [(number, wanted) for number in range(last + 1)]
 
 
 def _source_at(handle: Any, address: str, name: str) -> Any:
@@ -155,14 +174,14 @@ def numbered(pattern: str, number: int) -> str:
 
 
 def _exists(dataset: Any, mapping: Any, number: int) -> bool:
-    path = find_source(dataset, numbered(mapping.file_name, number))
+    path = _find_source(dataset, numbered(mapping.file_name, number))
     if path is None or is_pattern(mapping.file_name):
         return path is not None
     with reading(path) as handle:
         return numbered(mapping.dset_name, number) in handle
 
 
-def find_source(dataset: Any, given: str) -> str | None:
+def _find_source(dataset: Any, given: str) -> str | None:
     """The file that HDF5 takes for a virtual source, by its order of search."""
     own = absolute(dataset.file.filename)
     if given == ".":

@@ -1,7 +1,7 @@
 """A virtual HDF5 dataset as stretches of the datasets behind it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,14 +11,16 @@ from framefeed.base.dtypes import Ints, Shape
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.hdf5.array import Spans
 from framefeed.formats.hdf5.files import node_at, reading
-from framefeed.formats.hdf5.parts import find_source, is_pattern, numbered
+from framefeed.formats.hdf5.parts import Mapped
 from framefeed.read.stores import File
 
 _MOST_SPANS = 1 << 18  # Each becomes a run.
 
 
-def spans_of(dataset: Any, describe: Callable[[Any, str, File], StoredArray]) -> Spans | None:
-    """None unless all that is mapped can be read without h5py. The sources are known to exist."""
+def spans_of(
+    dataset: Any, mappings: Sequence[Mapped], describe: Callable[[Any, str, File], StoredArray]
+) -> Spans | None:
+    """None unless all that is mapped can be read without h5py."""
 
     @cache
     def source_at(path: str, address: str) -> StoredArray:
@@ -28,14 +30,11 @@ def spans_of(dataset: Any, describe: Callable[[Any, str, File], StoredArray]) ->
 
     arrays: list[StoredArray] = []
     rows, count = [np.empty((0, 4), np.int64)], 0
-    for mapping, number in _mappings(dataset):
-        path = find_source(dataset, numbered(mapping.file_name, number or 0))
-        if path is None:
-            return None
-        array = source_at(path, numbered(mapping.dset_name, number or 0))
+    for mapping in mappings:
+        array = source_at(mapping.path, mapping.address)
         direct = isinstance(array.holder, File) or getattr(array.holder, "blocks", None)
-        here = _stretches(mapping.vspace, dataset.shape, number)
-        there = _stretches(mapping.src_space, array.shape)
+        here = _stretches(mapping.here, dataset.shape, mapping.number)
+        there = _stretches(mapping.there, array.shape)
         if not direct or array.dtype != dataset.dtype or here is None or there is None:
             return None
         starts, lengths, firsts = _paired(here, there)
@@ -48,18 +47,6 @@ def spans_of(dataset: Any, describe: Callable[[Any, str, File], StoredArray]) ->
     if not count or (starts[:-1] + lengths[:-1] > starts[1:]).any():
         return None
     return Spans(tuple(arrays), sources, starts, lengths, firsts)
-
-
-def _mappings(dataset: Any) -> Iterator[tuple[Any, int | None]]:
-    """Each mapping; one with a pattern comes once for each number that it stands for."""
-    for mapping in dataset.virtual_sources():
-        if is_pattern(mapping.file_name) or is_pattern(mapping.dset_name):
-            starts, strides, counts, _ = mapping.vspace.get_regular_hyperslab()
-            axis = counts.index(max(counts))
-            places = range(starts[axis], dataset.shape[axis], strides[axis])
-            yield from ((mapping, number) for number in range(len(places)))
-        else:
-            yield mapping, None
 
 
 def _stretches(space: Any, shape: Shape, number: int | None = None) -> tuple[Ints, Ints] | None:
