@@ -11,7 +11,7 @@ from framefeed.formats.arrays import NoDefaultError, StoredArray, choose_member,
 from framefeed.formats.hdf5 import dectris
 from framefeed.formats.hdf5.dataset import describe as describe
 from framefeed.formats.hdf5.dataset import element_of
-from framefeed.formats.hdf5.files import node_at
+from framefeed.formats.hdf5.files import h5py, node_at
 from framefeed.formats.hdf5.files import reading as reading
 from framefeed.formats.hdf5.signals import Signal, default_group, signal_of
 from framefeed.read import paths
@@ -41,8 +41,6 @@ def recognises(path: str, lead: bytes) -> bool:
 def arrays(path: str, member: str | None) -> list[StoredArray]:
     """The dataset at `member`. A group means a master's data files, else the only array in or
     below it, else its default or only signal."""
-    import h5py
-
     file, address = File.at(path), "/" + (member or "").strip("/")
     with reading(path) as handle:
         node = node_at(handle, address)
@@ -69,8 +67,6 @@ def members(path: str) -> dict[str, Shape]:
 
 
 def _dataset(handle: Any, path: str, address: str, file: File) -> StoredArray:
-    import h5py
-
     if not isinstance(node := node_at(handle, address), h5py.Dataset):
         raise DataError(f"{path}#{address} should hold the file's data, but is not an array.")
     return describe(node, f"{path}#{address}", file)
@@ -101,8 +97,6 @@ def _only_signal(handle: Any, path: str, signals: dict[str, Signal], file: File)
 
 def _signals_in(handle: Any, address: str) -> dict[str, Signal]:
     """A group's own signal, or else those below it, by the addresses of their groups."""
-    import h5py
-
     if signal := signal_of(handle[address]):
         return {address: signal}
     signals, seen, waiting = {}, {handle[address]}, [address]
@@ -135,8 +129,6 @@ def _arrays_in(handle: Any, address: str, whole: bool) -> dict[str, Shape]:
 def _nodes_below(handle: Any, address: str, whole: bool) -> Iterator[tuple[str, Any]]:
     """With `whole`, an external link that leads nowhere is an error: it could have been the
     data."""
-    import h5py
-
     group, links = handle[address], []
     group.id.links.visit(lambda name, info: links.append((name, info.type)), info=True)
     for name, kind in links:
@@ -147,8 +139,6 @@ def _nodes_below(handle: Any, address: str, whole: bool) -> Iterator[tuple[str, 
 
 def _shape_of(node: Any) -> Shape:
     """Of an array of numbers. Anything else has no axes."""
-    import h5py
-
     if isinstance(node, h5py.Dataset) and node.shape is not None:
         with suppress(TypeError):  # h5py has no dtype for a few of HDF5's types.
             element, dtype = element_of(node)

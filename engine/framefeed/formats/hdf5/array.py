@@ -15,7 +15,7 @@ from framefeed.base.dtypes import Array, Ints, Shape
 from framefeed.base.errors import DataError
 from framefeed.formats.arrays import Slicer, StoredArray
 from framefeed.formats.blocks import BlockArray
-from framefeed.formats.hdf5.files import reading, require_filters
+from framefeed.formats.hdf5.files import h5py, reading, require_filters
 from framefeed.formats.hdf5.parts import Parts
 from framefeed.read.stores import File, is_local, reopening
 
@@ -69,8 +69,6 @@ class Hdf5Array:
 
     @contextmanager
     def _dataset(self) -> Iterator[Any]:
-        import h5py
-
         with reopening(*self.parts.files), reading(self.file.name) as handle:
             if not is_local(self.file.name):
                 yield handle[self.address]

@@ -10,7 +10,7 @@ import numpy as np
 from framefeed.base.dtypes import Shape, address_of
 from framefeed.formats.blocks import MAX_BLOCK_BYTES, BlockArray, Listing
 from framefeed.formats.codecs import Codec, Name, steps_of
-from framefeed.formats.hdf5.files import library, reading
+from framefeed.formats.hdf5.files import h5py, library, reading
 from framefeed.formats.hdf5.remote_index import Index, index_of, nodes_of
 from framefeed.jit.compiling import compile_kernel
 from framefeed.jit.intrinsics import view
@@ -36,8 +36,6 @@ def blocks_of(
     dataset: Any, name: str, file: File, shape: Shape, dtype: np.dtype[Any]
 ) -> BlockArray | None:
     """None where only h5py can read the dataset. `shape` includes the axes of an element."""
-    import h5py
-
     # A writer in this process may hold blocks that are not in the file yet.
     if not dataset.chunks or dataset.file.mode != "r":
         return None
@@ -75,11 +73,9 @@ def _codecs(settings: Any) -> tuple[Codec, ...] | None:
 
 def _fill(dataset: Any, settings: Any, dtype: np.dtype[Any]) -> Any:
     """What h5py gives for unwritten blocks, if that is a plain number."""
-    from h5py import h5d
-
-    if settings.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED:
+    if settings.fill_value_defined() != h5py.h5d.FILL_VALUE_USER_DEFINED:
         return 0
-    if settings.get_fill_time() == h5d.FILL_TIME_NEVER:
+    if settings.get_fill_time() == h5py.h5d.FILL_TIME_NEVER:
         return 0
     return dataset.fillvalue if dataset.dtype == dtype else None
 
@@ -95,8 +91,6 @@ def _listing_misleads(dataset: Any, settings: Any) -> bool:
 
 def _hdf5(function: str, identifier: Any, *arguments: Any) -> None:
     """Call a function of the HDF5 library that h5py uses, under h5py's lock."""
-    import h5py
-
     with h5py._objects.phil:
         if library()[function](ctypes.c_int64(identifier.id), *arguments) < 0:
             raise OSError(f"{function} failed")

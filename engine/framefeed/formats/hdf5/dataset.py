@@ -9,7 +9,7 @@ from framefeed.base.errors import DataError
 from framefeed.formats.arrays import MAX_AXES, StoredArray, require_shape
 from framefeed.formats.hdf5.array import Hdf5Array
 from framefeed.formats.hdf5.blocks import blocks_of
-from framefeed.formats.hdf5.files import require_filters
+from framefeed.formats.hdf5.files import h5py, require_filters
 from framefeed.formats.hdf5.parts import Parts, external_storage
 from framefeed.formats.hdf5.virtual import spans_of
 from framefeed.read.stores import File, absolute
@@ -55,8 +55,6 @@ def describe(dataset: Any, name: str, file: File) -> StoredArray:
 
 def _is_as_numpy(dataset: Any) -> bool:
     """HDF5 has types, such as 12-bit integers, that h5py converts as it reads."""
-    import h5py
-
     return bool(dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True))
 
 

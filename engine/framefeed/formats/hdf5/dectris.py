@@ -8,7 +8,7 @@ from typing import Any
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
 from framefeed.base.warn import warn
-from framefeed.formats.hdf5.files import reading
+from framefeed.formats.hdf5.files import h5py, reading
 from framefeed.read import paths
 
 _DATA = "/entry/data"
@@ -18,8 +18,6 @@ _SETTINGS = "/entry/instrument/detector/detectorSpecific"
 
 def data_files(handle: Any, path: str, address: str) -> list[str]:
     """The addresses of a master's links to its data, in order, if `address` leads to them."""
-    import h5py
-
     group = handle.get(_DATA) if address in ("/", "/entry", _DATA) else None
     # Diamond's masters add a virtual dataset, as their writers take turns at the frames.
     if not isinstance(group, h5py.Group) or getattr(group.get("data"), "is_virtual", False):

@@ -16,14 +16,24 @@ from framefeed.formats.arrays import damage_reported
 from framefeed.read import paths
 
 
+class _OnUse:
+    """Stands for h5py, which is slow to import, and of which most runs need nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        import h5py
+
+        return getattr(h5py, name)
+
+
+h5py: Any = _OnUse()
+
+
 @contextmanager
 def reading(path: str, fetched: Mapping[int, bytes] = {}) -> Iterator[Any]:
     """A file's root, as h5py has it. HDF5's complaints about its content become DataErrors.
 
     `fetched` has parts of a remote file that are at hand, by their offsets.
     """
-    import h5py  # Not at the top: it is slow to import, and most runs need none of it.
-
     from framefeed.formats.hdf5.remote import root_of
 
     try:
@@ -43,8 +53,6 @@ def reading(path: str, fetched: Mapping[int, bytes] = {}) -> Iterator[Any]:
 @cache
 def library() -> Any:
     """The HDF5 library that h5py uses. Call it under h5py's lock."""
-    import h5py
-
     return ctypes.CDLL(h5py.defs.__file__)
 
 
@@ -57,8 +65,6 @@ def linked_name(path: str, given: str) -> str:
 
 def node_at(group: Any, address: str) -> Any:
     """What is at an address, or None. An external link on the way must lead somewhere."""
-    import h5py
-
     # HDF5 would read only as far as a NUL, and h5py takes no surrogates.
     if re.search("[\0\ud800-\udfff]", address):
         return None
@@ -87,8 +93,6 @@ def filters_of(dataset: Any) -> dict[int, str]:
 
 
 def require_filters(filters: Mapping[int, str], name: str) -> None:
-    import h5py
-
     for code, label in filters.items():
         if not h5py.h5z.filter_avail(code):
             with suppress(ImportError):
@@ -102,8 +106,6 @@ def require_filters(filters: Mapping[int, str], name: str) -> None:
 
 def selected(space: Any, shape: Shape) -> int:
     """How many values of a selection lie within an array of this shape."""
-    import h5py
-
     kind = space.get_select_type()
     if kind != h5py.h5s.SEL_HYPERSLABS:
         return math.prod(shape) if kind == h5py.h5s.SEL_ALL else 0

@@ -8,7 +8,7 @@ from typing import Any
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.blocks import grid_of
 from framefeed.formats.hdf5.array import Hdf5Array
-from framefeed.formats.hdf5.files import reading
+from framefeed.formats.hdf5.files import h5py, reading
 
 
 def never_written(array: StoredArray) -> Iterator[str]:
@@ -49,8 +49,6 @@ def _unwritten_blocks(dataset: Any) -> str | None:
 
 def _unmapped(dataset: Any) -> str | None:
     """Whole entries of the first axis only: gaps within a frame lie between a detector's chips."""
-    import h5py
-
     spans = [(dataset.shape[0], dataset.shape[0])] if dataset.shape else []
     for space, *_ in dataset.virtual_sources():
         kind = space.get_select_type()

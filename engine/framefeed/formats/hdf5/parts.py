@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
-from framefeed.formats.hdf5.files import filters_of, linked_name, node_at, reading, selected
+from framefeed.formats.hdf5.files import filters_of, h5py, linked_name, node_at, reading, selected
 from framefeed.read import paths
 from framefeed.read.stores import File, absolute
 
@@ -74,8 +74,6 @@ class Parts:
 
     def access(self) -> Any:
         """Settings under which HDF5 finds the same files, whatever the working directory."""
-        import h5py
-
         settings = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
         if self.raw_folder:
             settings.set_efile_prefix(os.fsencode(self.raw_folder))

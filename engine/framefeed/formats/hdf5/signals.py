@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framefeed.formats.hdf5.files import node_at
+from framefeed.formats.hdf5.files import h5py, node_at
 from framefeed.formats.images import hyperspy_frame
 
 _MOST_DEFAULTS = 16  # They may lead in a circle.
@@ -30,8 +30,6 @@ def signal_of(group: Any) -> Signal | None:
 
 def default_group(handle: Any, address: str) -> str:
     """Where NeXus's `default` attributes lead from this group."""
-    import h5py
-
     for _ in range(_MOST_DEFAULTS):
         name = _attribute(handle[address], "default")
         inner = posixpath.join(address, name)

@@ -10,7 +10,7 @@ import numpy as np
 from framefeed.base.dtypes import Ints, Shape
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.hdf5.array import Spans
-from framefeed.formats.hdf5.files import node_at, reading
+from framefeed.formats.hdf5.files import h5py, node_at, reading
 from framefeed.formats.hdf5.parts import Mapped
 from framefeed.read.stores import File
 
@@ -51,8 +51,6 @@ def spans_of(
 
 def _stretches(space: Any, shape: Shape, number: int | None = None) -> tuple[Ints, Ints] | None:
     """The starts and lengths, in C order, of what a selection or its `number`th repeat holds."""
-    import h5py
-
     if space.get_select_type() == h5py.h5s.SEL_ALL:
         return np.zeros(1, np.int64), np.array([math.prod(shape)])
     if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
