@@ -395,6 +395,13 @@ def test_an_archive_rewritten_within_one_tick_is_listed_again(tmp_path):
         assert_same(frames_of(f"{path}#a"), FRAMES[names.index("a")])
 
 
+def test_a_deflated_member_rewritten_within_one_tick_is_decoded_again(tmp_path):
+    for value in 1, 2:
+        np.savez_compressed(path := tmp_path / "x.npz", np.full((1, 1), value, "u1"))
+        os.utime(path, ns=(0, 0))
+        assert frames_of(path).tolist() == [[value]]
+
+
 def test_fortran_volumes_share_one_index_map(tmp_path):
     volumes = np.asfortranarray(noise((32, 32, 32, 2), "u1"))
     paths = [saved(tmp_path / f"{n}.npy", volumes) for n in range(50)]

@@ -46,7 +46,9 @@ class Deflated:
         out, done = np.frombuffer(memory, np.uint8), 0
         while done < len(out):
             number, skip = divmod(offset + done, self._block_bytes)
-            block = cache.kept((self.file, self._start, number), partial(self._decode, number))
+            # The checksum tells a rewrite within one tick of the file system's clock.
+            key = self.file, self._start, self._checksum, number
+            block = cache.kept(key, partial(self._decode, number))
             part = block[skip : skip + len(out) - done]
             out[done : done + len(part)] = part
             done += len(part)
