@@ -71,6 +71,11 @@ def test_an_absent_block_is_the_fill_value_and_other_files_are_no_blocks(tmp_pat
     assert_same(frames_of(path), np.where(np.arange(4)[:, None, None] == 1, np.uint16(7), FRAMES))
 
 
+def test_a_fill_value_of_minus_zero_keeps_its_sign(tmp_path):
+    path = version_2(tmp_path / "x.zarr", FRAMES[:0], shape=(1, 3, 5), dtype="<f4", fill_value=-0.0)
+    assert frames_of(path).signbit().all()
+
+
 @pytest.mark.parametrize("compressor", [{"id": "zlib"}, None])
 @pytest.mark.parametrize("frame_ndim", [1, 2])
 def test_a_million_blocks_are_looked_for_only_when_read(tmp_path, compressor, frame_ndim):

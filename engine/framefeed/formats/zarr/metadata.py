@@ -171,7 +171,8 @@ def _dtype(document: dict[str, Any]) -> np.dtype[Any]:
 
 def _fill(document: dict[str, Any], dtype: np.dtype[Any]) -> Any:
     """A float may be spelt "NaN", "Infinity", or as its bits; a complex number is a pair."""
-    value = document.get("fill_value") or 0
+    value = document.get("fill_value")
+    value = value if isinstance(value, float) else value or 0  # Which keeps the sign of -0.0.
     with np.errstate(all="ignore"):
         if dtype.kind == "c" and isinstance(value, list):
             real, imaginary = (_float(part, dtype.itemsize // 2) for part in value)
