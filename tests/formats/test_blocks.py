@@ -180,6 +180,21 @@ def test_a_skipped_filter_is_not_undone(tmp_path):
     np.testing.assert_array_equal(load(ff.open_frames(path), range(3))[0], values)
 
 
+@pytest.mark.extras
+@pytest.mark.parametrize("dtype", ["u1", "u2", "f8"])
+def test_bitshuffle_takes_a_piece_size_of_zero_for_the_usual_one(tmp_path, dtype):
+    import hdf5plugin
+
+    values = counts((1, 100, 101), dtype)
+    path = write(tmp_path / "a.h5", values, chunks=values.shape, **hdf5plugin.Bitshuffle())
+    with h5py.File(path, "r+") as file:
+        block = file["x"].id.read_direct_chunk((0, 0, 0))[1]
+        file["x"].id.write_direct_chunk((0, 0, 0), block[:8] + bytes(4) + block[12:])
+    with h5py.File(path) as file:
+        np.testing.assert_array_equal(file["x"], values)
+    np.testing.assert_array_equal(load(ff.open_frames(path), [0])[0], values)
+
+
 def test_elements_that_are_arrays_or_complex_records_are_decoded(tmp_path):
     values = counts((6, 4, 2), "f4")
     with h5py.File(path := tmp_path / "a.h5", "w") as file:

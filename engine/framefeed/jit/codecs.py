@@ -36,6 +36,7 @@ STEP = int64_record(
     *("itemsize", "piece"),
 )
 
+_USUAL_PIECE_BYTES = 8192  # What a size of 0 means to bitshuffle, down to 128 elements.
 _CRC32C_POLYNOMIAL = 0x82F63B78
 
 
@@ -120,6 +121,8 @@ def _undo_pieces(step: Any, source: int, nbytes: int, target: int, room: int, sp
     total, piece = _big_endian(source, 8), _big_endian(source + 8, 4)
     shuffled = step.kind != LZ4_PIECES
     unit = 8 * step.itemsize if shuffled else 1
+    if shuffled and piece == 0:
+        piece = max(_USUAL_PIECE_BYTES // unit, 16) * unit
     if not 0 <= total <= room or piece == 0 or piece % unit:
         return -1
     at, end, done, packed = source + 12, source + nbytes, 0, total - total % unit
