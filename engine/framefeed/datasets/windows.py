@@ -53,8 +53,9 @@ class _Layout(NamedTuple):
 
     of_rows: BlockLayout
 
-    def reader(self, sources: Sequence[Windows], io: str) -> "_Reader":
-        return _Reader(sources, self.of_rows.reader([source.rows for source in sources], io))
+    def reader(self, sources: Sequence[Windows], io: str, remote: Remote) -> "_Reader":
+        rows = [source.rows for source in sources]
+        return _Reader(sources, self.of_rows.reader(rows, io, remote))
 
 
 class _Reader(NamedTuple):
@@ -63,16 +64,14 @@ class _Reader(NamedTuple):
     sources: Sequence[Windows]
     of_rows: BlockReader
 
-    def read(
-        self, members: Ints, frames: Ints, targets: Ints, workers: Workers, remote: Remote
-    ) -> dict[str, int]:
+    def read(self, members: Ints, frames: Ints, targets: Ints, workers: Workers) -> dict[str, int]:
         firsts, counts = np.empty_like(frames), np.empty_like(frames)
         for member in np.unique(members).tolist():
             own = members == member
             firsts[own], counts[own] = self.sources[member].spans(frames[own])
         targets = counted_from(targets, counts, self.sources[0].rows.frame_bytes)
         rows = counted_from(firsts, counts)
-        return self.of_rows.read(members.repeat(counts), rows, targets, workers, remote)
+        return self.of_rows.read(members.repeat(counts), rows, targets, workers)
 
 
 def counted_from(firsts: Ints, counts: Ints, step: int = 1) -> Ints:

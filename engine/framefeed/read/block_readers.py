@@ -30,7 +30,6 @@ class BlockReaders:
             self._groups[members], self._members[members] = group, range(len(members))
         listed = [[sources[i] for i in members] for members in groups.values()]
         self._reader = cache(lambda group: _reader_of(listed[group], io, remote))
-        self._remote = remote
         self._making = threading.Lock()
 
     def read(
@@ -43,13 +42,13 @@ class BlockReaders:
             with self._making:
                 reader = self._reader(group)
             frames = extents["offset"][own]
-            read = reader.read(members[own], frames, targets[own], workers, self._remote)
+            read = reader.read(members[own], frames, targets[own], workers)
             for route, nbytes in read.items():
                 routes[route] = routes.get(route, 0) + nbytes
 
 
 def _reader_of(sources: Sequence[Any], io: str, remote: Remote) -> BlockReader:
     """Making one lists the blocks, which in a bucket takes requests that may stall."""
-    make = partial(sources[0].layout.reader, sources, io)
+    make = partial(sources[0].layout.reader, sources, io, remote)
     reader: BlockReader = remote.errands.run([make])[0] if is_remote(sources[0]) else make()
     return reader

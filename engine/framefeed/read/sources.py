@@ -68,9 +68,7 @@ class Decoder(Protocol):
 class BlockReader(Protocol):
     """Reads and decodes the blocks of some sources. Thread-safe."""
 
-    def read(
-        self, members: Ints, frames: Ints, targets: Ints, workers: Workers, remote: Remote
-    ) -> dict[str, int]:
+    def read(self, members: Ints, frames: Ints, targets: Ints, workers: Workers) -> dict[str, int]:
         """Write frames of the sources at these positions to their addresses.
 
         Gives the stored bytes that were read, by route.
@@ -80,7 +78,7 @@ class BlockReader(Protocol):
 class BlockLayout(Hashable, Protocol):
     """The `layout` of a decoder with blocks. Those with equal ones are read together."""
 
-    def reader(self, sources: Sequence[Any], io: str) -> BlockReader: ...
+    def reader(self, sources: Sequence[Any], io: str, remote: Remote) -> BlockReader: ...
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from framefeed.formats.blocks import BlockArray
 from framefeed.formats.blocks.layout import Layout, split_axes
 from framefeed.formats.blocks.reader import Member, Reader
 from framefeed.jit.blocks import AXIS
+from framefeed.read.remote import Remote
 
 
 class _Readable(NamedTuple):
@@ -21,8 +22,8 @@ class _Readable(NamedTuple):
 
     layout: Layout
 
-    def reader(self, sources: Sequence["Blocked"], io: str) -> Reader:
-        return Reader(self.layout, [source.member for source in sources], io)
+    def reader(self, sources: Sequence["Blocked"], io: str, remote: Remote) -> Reader:
+        return Reader(self.layout, [source.member for source in sources], io, remote)
 
 
 class Blocked:
@@ -43,6 +44,6 @@ class Blocked:
     def decode(self, frames: Ints) -> tuple[Array, Ints]:
         memory = np.empty(len(frames) * self.frame_bytes, np.uint8)
         offsets = np.arange(len(frames)) * self.frame_bytes
-        reader = self.layout.reader([self], "pread")
+        reader = self.layout.reader([self], "pread", Remote())
         reader.read(np.zeros_like(frames), frames, address_of(memory) + offsets, ALONE)
         return memory, offsets

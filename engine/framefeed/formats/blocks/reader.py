@@ -1,7 +1,6 @@
 """Reading a chunk's frames from blocks: each block is fetched and decoded once."""
 
 import random
-import threading
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -51,8 +50,8 @@ class Member(NamedTuple):
 class Reader:
     """See `BlockReader`. Making one lists the blocks of its arrays."""
 
-    def __init__(self, layout: Layout, members: Sequence[Member], io: str) -> None:
-        self._layout, self._members, self._io = layout, members, io
+    def __init__(self, layout: Layout, members: Sequence[Member], io: str, remote: Remote) -> None:
+        self._layout, self._members, self._remote = layout, members, remote
         self._steps, self._axes = steps_of(layout.codecs), np.array(list(layout.axes), loops.AXIS)
         arrays = [member.array for member in members]
         self._tables = paths.each(BlockArray.table, arrays, lambda array: array.name)
@@ -82,19 +81,13 @@ class Reader:
         self._effort = nbytes * (_DECODING_COST if layout.codecs else 1) + _BLOCK_COST
         self._stored, self._scratch = Pool(_MOST_BUFFERS), Pool(_MOST_BUFFERS)
         listed = not any(isinstance(table.files, OwnFiles) for table in self._tables)
-        self._holds_files = listed and self._first_files[-1] <= _MOST_HELD_FILES
         self._host: HostReader | None = None
-        self._making = threading.Lock()
+        """A reader of all the files, if they are known and not too many."""
+        if listed and self._first_files[-1] <= _MOST_HELD_FILES:
+            files = [None, *(file for table in self._tables for file in table.files)]
+            self._host = HostReader(files, 0, io, remote)
 
-    def read(
-        self,
-        members: Ints,
-        frames: Ints,
-        targets: Ints,
-        workers: Workers,
-        remote: Remote | None = None,
-    ) -> dict[str, int]:
-        remote = remote or Remote()
+    def read(self, members: Ints, frames: Ints, targets: Ints, workers: Workers) -> dict[str, int]:
         # From a bucket, one thread asks for a whole wave, and all of them decode it. No helper
         # then waits on the network, which Ctrl-C could not interrupt.
         readers, decoders = (ALONE, workers) if self._is_remote else (workers, ALONE)
@@ -118,15 +111,13 @@ class Reader:
                 blocks = np.zeros(min(wave, stop - start), loops.BLOCK)
                 described = self._records, self._axes, self._settings
                 loops.look_up(*described, wanted, lines, start, blocks)
-                routes.update(self._read_wave(wanted, blocks, remote, decoders))
+                routes.update(self._read_wave(wanted, blocks, decoders))
             return routes
 
         return sum(readers.split(read_share, total * self._effort), Counter())
 
-    def _read_wave(
-        self, frames: Records, blocks: Records, remote: Remote, workers: Workers
-    ) -> dict[str, int]:
-        host, extents = self._extents(frames, blocks, remote)
+    def _read_wave(self, frames: Records, blocks: Records, workers: Workers) -> dict[str, int]:
+        host, extents = self._extents(frames, blocks)
         _found, new = self._use_cache(frames, blocks) if self._caches else ([], [])
         stored = blocks["skipped"] != loops.DECODED
         extents["nbytes"] *= stored  # An empty extent still has its file confirmed.
@@ -153,14 +144,9 @@ class Reader:
         raise_interruption()
         return None if bad < 0 else (first + bad, codec)
 
-    def _extents(
-        self, frames: Records, blocks: Records, remote: Remote
-    ) -> tuple[HostReader, Records]:
+    def _extents(self, frames: Records, blocks: Records) -> tuple[HostReader, Records]:
         """A reader of the blocks' files, and their extents, which are checked to lie in those."""
-        if self._holds_files:
-            host, sources = self._host_for_all(remote), blocks["file"] + 1
-        else:
-            host, sources = self._host_for(blocks, remote)
+        host, sources = (self._host, blocks["file"] + 1) if self._host else self._host_for(blocks)
         extents = np.empty(len(blocks), EXTENT)
         offsets, sizes = blocks["offset"], blocks["nbytes"]
         bad = (sizes > host.sizes[sources] - offsets) | (sizes > self._room) | (sizes <= 0)
@@ -197,19 +183,13 @@ class Reader:
         member = bisect_right(self._first_files, number) - 1
         return self._tables[member].files[int(number) - self._first_files[member]]
 
-    def _host_for_all(self, remote: Remote) -> HostReader:
-        with self._making:
-            if self._host is None:
-                files = [None, *map(self._file, range(self._first_files[-1]))]
-                self._host = HostReader(files, 0, self._io, remote)
-            return self._host
-
-    def _host_for(self, blocks: Records, remote: Remote) -> tuple[HostReader, Ints]:
+    def _host_for(self, blocks: Records) -> tuple[HostReader, Ints]:
         """A reader of just these blocks' files, and their ids in it. It completes `OwnFiles`."""
         used = np.union1d(blocks["file"], [-1])
         finds = [partial(self._file, number) for number in used[1:].tolist()]
-        files = [None, *(remote.errands.run(finds) if self._is_remote else map(call, finds))]
-        host, sources = HostReader(files, 0, "pread", remote), np.searchsorted(used, blocks["file"])
+        files = [None, *(self._remote.errands.run(finds) if self._is_remote else map(call, finds))]
+        host = HostReader(files, 0, "pread", self._remote)
+        sources = np.searchsorted(used, blocks["file"])
         np.copyto(blocks["nbytes"], host.sizes[sources], where=blocks["nbytes"] == WHOLE_FILE)
         absent = np.array([file is None for file in files])[sources]
         blocks["file"][absent], blocks["offset"][absent], blocks["nbytes"][absent] = -1, 0, 0
