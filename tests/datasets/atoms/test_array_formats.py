@@ -293,6 +293,14 @@ def test_deepmd_labels_that_are_all_nan_are_zero_and_masked(tmp_path, executor):
     assert batch["energy_mask"].tolist() == [False, True, True, True]
 
 
+def test_deepmd_labels_that_are_all_nan_are_masked_in_a_bucket_too(server):
+    write_system(server.folder / "a", [0], (3,), ["H"])
+    saved(server.folder / "a/set.000/force.npy", np.outer([1, np.nan, 2], np.ones(3)))
+    batch = packed(server.s3("a"), storage_options=server.options)
+    assert_same(batch["forces"], np.outer([1, 0, 2], np.ones(3)))
+    assert batch["forces_mask"].tolist() == [True, False, True]
+
+
 def test_deepmd_systems_of_text_and_of_mixed_type(tmp_path, executor):
     write_system(tmp_path / "mixed", [0, 0], (2,), ["O", "H"])
     saved(tmp_path / "mixed/set.000/real_atom_types.npy", [[1, 0], [0, -1]])

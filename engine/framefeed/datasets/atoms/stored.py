@@ -15,7 +15,7 @@ from framefeed.formats.memory import in_memory
 from framefeed.plan.column import Column, column_of, pieces
 
 STRUCTURE = ("positions", "atomic_numbers", "cell", "pbc")
-_VALUES_AT_ONCE = 1 << 16
+_VALUES_AT_ONCE = 1 << 20  # Each step waits for a round of requests, if the store is remote.
 
 
 class Stored(NamedTuple):

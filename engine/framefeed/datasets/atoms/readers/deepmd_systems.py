@@ -50,9 +50,8 @@ def opened(addresses: Sequence[str]) -> Opened:
         having, per_atom = int(np.dot(has, lengths)), column.axis == ATOM
         mask = None if all(has) else flag_column(has, lengths, "bool")
         layout = "atom" if per_atom else "frame"
-        keys.append(Stored(_NAMES.get(key, key), column, layout, per_atom, having, mask))
-    if all(map(paths.is_local, addresses)):  # From a bucket, this would fetch every label.
-        keys = list(map(with_nan_masked, keys))
+        stored = Stored(_NAMES.get(key, key), column, layout, per_atom, having, mask)
+        keys.append(with_nan_masked(stored))
     return Opened(systems[0].name, parts, keys, units="Å, eV")
 
 
