@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from framefeed.base.dtypes import Element, Shape, carrier
+from framefeed.datasets.constants import filled_beside
 from framefeed.datasets.contents import ATOM, Contents
-from framefeed.ops.stages import Rows
-from framefeed.plan.column import Column, Run, column_of
+from framefeed.plan.column import Column
 
 
 def with_every_label(members: Sequence[Contents]) -> list[Contents]:
@@ -38,9 +35,9 @@ def _additions(member: Contents, lacked: list[str], models: dict[str, Column]) -
         if name not in own:
             value = is_mask and name.removesuffix("_mask") in own
             shape = tuple(side or 0 for side in tail)
-            added[name] = constant_beside(own[key], model.axis, shape, model.dtype, value)
+            added[name] = filled_beside(own[key], model.axis, shape, model.dtype, value)
         if key == "positions" and not is_mask and f"{name}_mask" not in models:
-            added[f"{name}_mask"] = constant_beside(own[key], None, (), "bool", name in own)
+            added[f"{name}_mask"] = filled_beside(own[key], None, (), "bool", name in own)
     return added
 
 
@@ -49,21 +46,3 @@ def _is_flagged(name: str, models: dict[str, Column]) -> bool:
     return name != "hessian" and (
         name == "box" or name.startswith("find_") or f"find_{name}" in models
     )
-
-
-def constant_run(frames: int, shape: Shape, dtype: str, value: bool = False) -> Run:
-    """One value throughout."""
-    recipe = (Rows(Element(dtype), dtype, 1, broadcast=True),)
-    return Run(frames, np.full(1, value, carrier(dtype)), shape, recipe)
-
-
-def constant_beside(
-    atoms: Column, axis: str | None, shape: Shape, dtype: str, value: bool = False
-) -> Column:
-    """One value throughout, with this shape for each frame of `atoms` or for each of its rows."""
-    counts = replace(atoms, index=None).rows(atoms.starts[:-1]).tolist()
-    runs = (
-        constant_run(frames, (count, *shape) if axis == ATOM else shape, dtype, value)
-        for frames, count in zip(np.diff(atoms.starts).tolist(), counts, strict=True)
-    )
-    return column_of(runs, index=atoms.index, axis=axis)

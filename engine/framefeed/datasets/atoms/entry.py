@@ -12,8 +12,8 @@ import numpy as np
 
 from framefeed.base.dtypes import Element
 from framefeed.base.warn import warn
-from framefeed.datasets.absent import constant_run
 from framefeed.datasets.atoms.stored import Opened, Stored, rows_as_frames
+from framefeed.datasets.constants import filled_run
 from framefeed.datasets.ragged import flat_columns, read_starts
 from framefeed.datasets.runs import conversion
 from framefeed.datasets.texts import Texts
@@ -80,9 +80,9 @@ def _of_any_shape(values: StoredArray, kinds: StoredArray, shapes: list[list[int
     dtype, step, places = values.dtype.name, values.dtype.itemsize, values.size + 1
     sizes = np.array([0, *map(math.prod, shapes)])
     recipe = conversion(Element(dtype), dtype)
-    runs = [constant_run(places, (0, *(shapes[0][1:] if shapes else ())), dtype)]
+    runs = [filled_run(places, (0, *(shapes[0][1:] if shapes else ())), dtype)]
     for shape, size in zip(map(tuple, shapes), sizes[1:].tolist(), strict=True):
         run = Run(places, values.holder, shape, recipe, values.offset, step, size * step)
-        runs.append(run if size else constant_run(places, shape, dtype))
+        runs.append(run if size else filled_run(places, shape, dtype))
     kind = read_starts(kinds)
     return column_of(runs, index=kind * places + np.cumsum(sizes[kind]) - sizes[kind])

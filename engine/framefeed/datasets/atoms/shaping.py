@@ -9,11 +9,10 @@ import numpy as np
 
 from framefeed.base.dtypes import INTEGERS, Array, Shape
 from framefeed.base.errors import DataError
-from framefeed.datasets.absent import constant_beside, constant_run
 from framefeed.datasets.atoms.labels import KNOWN, Known
 from framefeed.datasets.atoms.stored import Opened, Stored, rows_as_frames
+from framefeed.datasets.constants import filled_beside, filled_run, flag_column
 from framefeed.datasets.contents import ATOM
-from framefeed.datasets.deepmd.dataset import flag_column
 from framefeed.formats.memory import in_memory
 from framefeed.ops import Cast
 from framefeed.ops.stages import Rows
@@ -74,9 +73,9 @@ def column_in(opened: Opened, field: str, found: Sequence[Stored], target: Targe
 
 def _zeros(opened: Opened, target: Target) -> Column:
     if target.axis != ATOM:
-        return column_of([constant_run(opened.frames, target.shape, target.dtype)])
+        return column_of([filled_run(opened.frames, target.shape, target.dtype)])
     atoms = next(s.column for s in opened.keys if s.key == "positions" and s.follows)
-    return constant_beside(atoms, ATOM, target.shape, target.dtype)
+    return filled_beside(atoms, ATOM, target.shape, target.dtype)
 
 
 def _has_right_zeros(stored: Stored, target: Target) -> bool:
@@ -88,7 +87,7 @@ def _has_right_zeros(stored: Stored, target: Target) -> bool:
 def mask_in(opened: Opened, found: Sequence[Stored]) -> Column:
     having = sum(stored.having for stored in found)
     if having in (0, opened.frames):
-        return flag_column([having > 0], [opened.frames], "bool")
+        return flag_column([having > 0], [opened.frames])
     mask = found[0].mask
     if mask is None or len(found) > 1:
         present = np.logical_or.reduce([stored.present() for stored in found])

@@ -1,23 +1,22 @@
 """A dataset of DeePMD systems."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
 
-from framefeed.base.dtypes import Element, name_of
+from framefeed.base.dtypes import name_of
 from framefeed.base.errors import one_of
+from framefeed.datasets.constants import flag_column
 from framefeed.datasets.contents import ATOM, Contents
 from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.deepmd.atoms import atoms_of, choose_type_map
 from framefeed.datasets.deepmd.items import Item, types_run
 from framefeed.datasets.deepmd.labels import Label, is_hessian, label_for
 from framefeed.datasets.deepmd.systems import MIXED_TYPES, Address, System, find_systems, key_of
-from framefeed.datasets.runs import conversion, warn_if_slow
+from framefeed.datasets.runs import warn_if_slow
 from framefeed.order.membership import Membership
-from framefeed.plan.column import Column, Run, column_of
+from framefeed.plan.column import column_of
 from framefeed.read.stores import opening
 
 TYPE_COUNTS = "real_natoms_vec"
@@ -93,7 +92,7 @@ def dataset_of(
     columns = {
         "coord": column_of(runs, axis=ATOM),
         "atype": column_of((types_run(*pair) for pair in sets), axis=ATOM, fill=-1),
-        "pbc": flag_column(periodic, lengths, "bool"),
+        "pbc": flag_column(periodic, lengths),
     }
     if any(periodic):
         box = Item("box", Label("box", 9, must=True), own_dtype.get("box", precision))
@@ -122,16 +121,6 @@ def dataset_of(
         columns[TYPE_COUNTS] = column_of((types_run(*pair, count) for pair in sets), axis=None)
     membership = Membership.from_lengths([sum(s.frames for s in system.sets) for system in systems])
     return Dataset(Contents(columns, tuple(system.name for system in systems), membership, names))
-
-
-def flag_column(flags: Sequence[bool], lengths: Sequence[int], dtype: str) -> Column:
-    """One value for all the frames of each set."""
-    recipe = conversion(Element(dtype), dtype)
-    groups = groupby(zip(flags, lengths, strict=True), key=lambda pair: pair[0])
-    runs = (
-        Run(sum(n for _, n in group), np.array([flag], dtype), (), recipe) for flag, group in groups
-    )
-    return column_of(runs, axis=None)
 
 
 def _dtype_of(key: str, label: Label, precision: str) -> str:

@@ -2,22 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from framefeed.base.dtypes import (
-    COMPLEX,
-    Array,
-    Element,
-    Shape,
-    stored_element,
-    to_numpy,
-    torch_dtype,
-)
+from framefeed.base.dtypes import COMPLEX, Array, Shape, stored_element, to_numpy, torch_dtype
 from framefeed.base.errors import DataError
+from framefeed.datasets.constants import constant_run, filled_run
 from framefeed.datasets.deepmd.atoms import Atoms
 from framefeed.datasets.deepmd.labels import Label, is_hessian
 from framefeed.datasets.deepmd.systems import MIXED_TYPES, FrameSet
@@ -146,19 +138,12 @@ class Item:
             raise ValueError(
                 f"The default of {label.name!r} has {len(values)} values, but ndof is {label.ndof}."
             )
-        shape, row = (
-            self._shape(atoms, rows),
-            np.repeat(to_numpy(values), label.repeat if len(values) > 1 else 1),
-        )
+        shape = self._shape(atoms, rows)
+        row = np.repeat(to_numpy(values), label.repeat if len(values) > 1 else 1)
         if self._summed:
             each = np.broadcast_to(values.double().numpy(), (rows, label.ndof))
             shape, row, dtype = (label.ndof,), np.ascontiguousarray(each).sum(axis=0), "float64"
-        return Run(0, row, shape, _broadcast(dtype, len(row)))
-
-
-@cache
-def _broadcast(dtype: str, width: int) -> Recipe:
-    return (Rows(Element(dtype), dtype, width, broadcast=True),)
+        return filled_run(0, shape, dtype, row)
 
 
 def types_run(frame_set: FrameSet, atoms: Atoms, tally: int | None = None) -> Run:
@@ -177,12 +162,10 @@ def types_run(frame_set: FrameSet, atoms: Atoms, tally: int | None = None) -> Ru
         return reshaped_run(
             array, frames, shape, (Types(element, tally is not None),), index_map, atoms.count
         )
-    values = atoms.delivered_types
-    if tally is not None:
-        values = np.array(
-            [atoms.count, atoms.count, *np.bincount(values, minlength=tally)], np.int32
-        )
-    return Run(frames, values, values.shape, conversion(Element("int32"), "int32"))
+    if tally is None:
+        return constant_run(frames, atoms.delivered_types, "int32")
+    counts = np.bincount(atoms.types, minlength=tally)
+    return constant_run(frames, [atoms.count, atoms.count, *counts], "int32")
 
 
 def check_shape(array: StoredArray, frames: int, atoms: Atoms, layouts: Sequence[Shape]) -> Shape:

@@ -5,17 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from framefeed.base.dtypes import Element
 from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.elements import SYMBOLS
 from framefeed.datasets.atoms.stored import Opened, Stored, with_nan_masked
+from framefeed.datasets.constants import flag_column
 from framefeed.datasets.contents import ATOM
 from framefeed.datasets.dataset import contents
-from framefeed.datasets.deepmd.dataset import TYPE_COUNTS, dataset_of, flag_column
+from framefeed.datasets.deepmd.dataset import TYPE_COUNTS, dataset_of
 from framefeed.datasets.deepmd.systems import System, find_systems, has_systems
-from framefeed.datasets.runs import conversion
 from framefeed.ops import Clip
-from framefeed.plan.column import Run, column_of
 from framefeed.read import paths
 
 _NAMES = {"coord": "positions", "atype": "atomic_numbers", "box": "cell"}
@@ -37,18 +35,14 @@ def opened(addresses: Sequence[str]) -> Opened:
     sets = [frame_set for system in systems for frame_set in system.sets]
     lengths = [frame_set.frames for frame_set in sets]
     parts = [(system.name, sum(s.frames for s in system.sets)) for system in systems]
-    recipe = conversion(Element("bool"), "bool")
-    columns["pbc"] = column_of(
-        Run(frames, np.full(3, system.periodic), (3,), recipe)
-        for system, (_, frames) in zip(systems, parts, strict=True)
-    )
+    columns["pbc"] = flag_column([[s.periodic] * 3 for s in systems], [n for _, n in parts])
     keys = []
     for key, column in columns.items():
         if key == TYPE_COUNTS or key.removeprefix("find_") in columns.keys() - {key}:
             continue
         has = [key in s.arrays or f"find_{key}" not in columns for s in sets]
         having, per_atom = int(np.dot(has, lengths)), column.axis == ATOM
-        mask = None if all(has) else flag_column(has, lengths, "bool")
+        mask = None if all(has) else flag_column(has, lengths)
         layout = "atom" if per_atom else "frame"
         stored = Stored(_NAMES.get(key, key), column, layout, per_atom, having, mask)
         keys.append(with_nan_masked(stored))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from framefeed.base.dtypes import Array, Element
+from framefeed.base.dtypes import Array
 from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.labels import SPELLINGS
 from framefeed.datasets.atoms.readers import conformers
@@ -18,12 +18,12 @@ from framefeed.datasets.atoms.stored import (
     with_nan_masked,
 )
 from framefeed.datasets.atoms.table import Table
-from framefeed.datasets.runs import conversion
+from framefeed.datasets.constants import constant_run
 from framefeed.formats import npz
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.memory import in_memory
 from framefeed.formats.registry import recognised
-from framefeed.plan.column import Run, column_of
+from framefeed.plan.column import column_of
 from framefeed.read import paths
 from framefeed.read.stores import LOCAL, File
 
@@ -100,8 +100,7 @@ def opened(path: str, parsed: Callable[[], Opened]) -> Opened:
     frames, atoms, _ = own["positions"].shape
     columns = {key: rows_as_frames(array) for key, array in own.items()}
     for key, value in shared.items():
-        recipe = conversion(Element(value.dtype.name), value.dtype.name)
-        columns[key] = column_of([Run(frames, value.astype(value.dtype.name), value.shape, recipe)])
+        columns[key] = column_of([constant_run(frames, value, value.dtype.name)])
     keys = [
         with_nan_masked(Stored(key, column, "frame", column.shape[:1] == (atoms,), frames))
         for key, column in columns.items()
