@@ -14,8 +14,8 @@ import numpy as np
 from framefeed.base.dtypes import Ints, stored_element
 from framefeed.base.errors import DataError
 from framefeed.base.warn import warn
-from framefeed.datasets.runs import conversion, empty_run, frame_runs, row_run
-from framefeed.datasets.values import ValueReader
+from framefeed.datasets.runs import conversion, empty_run, row_run
+from framefeed.datasets.values import read_whole
 from framefeed.datasets.windows import BlockWindows, Windows
 from framefeed.formats.address import stored_arrays
 from framefeed.formats.arrays import MAX_ELEMENTS, StoredArray, require_frame
@@ -49,7 +49,13 @@ def values_and_starts(ragged: Ragged, label: str) -> tuple[StoredArray, Ints]:
     """The values, and the offsets in memory."""
     values = _lone_array(ragged.values, f"{label}.values")
     given = np.asarray(ragged.offsets) if _is_numbers(ragged.offsets) else ragged.offsets
-    starts = read_starts(_lone_array(given, f"{label}.offsets"))
+    offsets = _lone_array(given, f"{label}.offsets")
+    if offsets.dtype.kind not in "iu" or len(offsets.shape) != 1 or not offsets.size:
+        raise DataError(
+            f"{offsets.name} holds {offsets.dtype} of shape {offsets.shape}, but a flat list of "
+            f"integers was expected. {_OFFSETS}"
+        )
+    starts = read_whole(offsets).astype(np.int64, copy=False)
     _require_within(values, starts)
     if starts[0] or starts[-1] < values.shape[0]:
         warn(
@@ -71,22 +77,6 @@ def _lone_array(source: Any, label: str) -> StoredArray:
             "Pass a list with an ff.Ragged for each pair of values and offsets."
         )
     return array
-
-
-def read_starts(array: StoredArray) -> Ints:
-    """An array of offsets, in memory."""
-    if array.dtype.kind not in "iu" or len(array.shape) != 1 or not array.size:
-        raise DataError(
-            f"{array.name} holds {array.dtype} of shape {array.shape}, but a flat list of "
-            f"integers was expected. {_OFFSETS}"
-        )
-    if isinstance(array.holder, File) and not array.gap:  # An executor takes longer to set up.
-        stored = np.empty(array.size, array.dtype)
-        array.holder.store.read(array.holder, [(array.offset, stored.view(np.uint8).data)])
-        return stored.astype(np.int64, copy=False)
-    recipe = conversion(stored_element(array.dtype, array.name, None), "int64")
-    whole = column_of(frame_runs(array, (), array.shape, False, recipe))
-    return ValueReader(whole).read(np.zeros(1, np.int64))
 
 
 def flat_columns(

@@ -12,11 +12,12 @@ import numpy as np
 
 from framefeed.base.dtypes import Element
 from framefeed.base.warn import warn
-from framefeed.datasets.atoms.stored import Opened, Stored, rows_as_frames
+from framefeed.datasets.atoms.stored import Opened, Stored
 from framefeed.datasets.constants import filled_run
-from framefeed.datasets.ragged import flat_columns, read_starts
+from framefeed.datasets.ragged import flat_columns
 from framefeed.datasets.runs import conversion
 from framefeed.datasets.texts import Texts
+from framefeed.datasets.values import array_column, read_whole
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.npy import open_npy
 from framefeed.plan.column import Column, Run, column_of
@@ -46,17 +47,17 @@ def open_entry(folder: Path, name: str) -> Opened:
     manifest = read_manifest(folder)
     lines = manifest["keys"]
     flat = {line["values"]: array(line["values"]) for line in lines if line["layout"] == "atom"}
-    per_atom = flat_columns(flat, read_starts(array(manifest["starts"])))
+    per_atom = flat_columns(flat, read_whole(array(manifest["starts"])))
     keys = []
     for line in lines:
         if line["layout"] == "other":
             column = _of_any_shape(array(line["values"]), array(line["kinds"]), line["shapes"])
         elif line["layout"] == "frame":
-            column = rows_as_frames(array(line["values"]))
+            column = array_column(array(line["values"]))
         else:
             column = per_atom[line["values"]]
         is_lacked = line["having"] < manifest["frames"]
-        mask = rows_as_frames(array(line["mask"])) if is_lacked else None
+        mask = array_column(array(line["mask"])) if is_lacked else None
         keys.append(
             Stored(line["key"], column, line["layout"], line["follows"], line["having"], mask)
         )
@@ -70,7 +71,7 @@ def open_entry(folder: Path, name: str) -> Opened:
 
 
 def _text(values: StoredArray, lengths: StoredArray) -> Column:
-    starts = np.append(0, np.cumsum(read_starts(lengths), dtype=np.int64))
+    starts = np.append(0, np.cumsum(read_whole(lengths), dtype=np.int64))
     return flat_columns({"text": values}, starts)["text"]
 
 
@@ -84,5 +85,5 @@ def _of_any_shape(values: StoredArray, kinds: StoredArray, shapes: list[list[int
     for shape, size in zip(map(tuple, shapes), sizes[1:].tolist(), strict=True):
         run = Run(places, values.holder, shape, recipe, values.offset, step, size * step)
         runs.append(run if size else filled_run(places, shape, dtype))
-    kind = read_starts(kinds)
+    kind = read_whole(kinds).astype(np.int64)
     return column_of(runs, index=kind * places + np.cumsum(sizes[kind]) - sizes[kind])

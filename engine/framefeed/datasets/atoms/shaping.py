@@ -10,10 +10,9 @@ import numpy as np
 from framefeed.base.dtypes import INTEGERS, Array, Shape
 from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.labels import KNOWN, Known
-from framefeed.datasets.atoms.stored import Opened, Stored, rows_as_frames
+from framefeed.datasets.atoms.stored import Opened, Stored, mask_column
 from framefeed.datasets.constants import filled_beside, filled_run, flag_column
 from framefeed.datasets.contents import ATOM
-from framefeed.formats.memory import in_memory
 from framefeed.ops import Cast
 from framefeed.ops.stages import Rows
 from framefeed.plan.column import Column, column_of, join
@@ -90,8 +89,7 @@ def mask_in(opened: Opened, found: Sequence[Stored]) -> Column:
         return flag_column([having > 0], [opened.frames])
     mask = found[0].mask
     if mask is None or len(found) > 1:
-        present = np.logical_or.reduce([stored.present() for stored in found])
-        mask = rows_as_frames(in_memory(present, f"a mask of {opened.name}"))
+        mask = mask_column(np.logical_or.reduce([stored.present() for stored in found]))
     return replace(mask, axis=None)
 
 

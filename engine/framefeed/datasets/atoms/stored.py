@@ -7,12 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framefeed.base.dtypes import Array, Ints, stored_element
-from framefeed.datasets.runs import conversion, frame_runs
-from framefeed.datasets.values import ValueReader
-from framefeed.formats.arrays import StoredArray
+from framefeed.base.dtypes import Array, Ints
+from framefeed.datasets.values import ValueReader, array_column
 from framefeed.formats.memory import in_memory
-from framefeed.plan.column import Column, column_of, pieces
+from framefeed.plan.column import Column, pieces
 
 STRUCTURE = ("positions", "atomic_numbers", "cell", "pbc")
 _VALUES_AT_ONCE = 1 << 20  # Each step waits for a round of requests, if the store is remote.
@@ -57,10 +55,8 @@ class Opened:
         return sum(frames for _, frames in self.parts)
 
 
-def rows_as_frames(array: StoredArray) -> Column:
-    element = stored_element(array.dtype, array.name)
-    recipe = conversion(element, element.name)
-    return column_of(frame_runs(array, array.shape[:1], array.shape[1:], False, recipe))
+def mask_column(present: Array) -> Column:
+    return array_column(in_memory(present, "a label's mask"))
 
 
 def with_nan_masked(stored: Stored) -> Stored:
@@ -76,8 +72,7 @@ def with_nan_masked(stored: Stored) -> Stored:
         present[frames] &= ~all_nan(reader.read(frames), sizes[column.run_of(frames)])
     if (having := int(present.sum())) == stored.having:
         return stored
-    mask = rows_as_frames(in_memory(present, f"the mask of {stored.key}"))
-    return stored._replace(having=having, mask=mask, has_nan=True)
+    return stored._replace(having=having, mask=mask_column(present), has_nan=True)
 
 
 def all_nan(values: Array, sizes: Ints) -> Array:
@@ -85,10 +80,3 @@ def all_nan(values: Array, sizes: Ints) -> Array:
     ends = np.searchsorted(np.flatnonzero(np.isnan(values)), np.cumsum(sizes))
     found: Array = (np.diff(ends, prepend=0) == sizes) & (sizes > 0)
     return found
-
-
-def read_rows(array: StoredArray, start: int, stop: int) -> Array:
-    shape = (stop - start, *array.shape[1:])
-    if not math.prod(shape):
-        return np.zeros(shape, array.dtype)
-    return ValueReader(rows_as_frames(array)).read(np.arange(start, stop)).reshape(shape)

@@ -10,15 +10,10 @@ from framefeed.base.dtypes import Array
 from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.labels import SPELLINGS
 from framefeed.datasets.atoms.readers import conformers
-from framefeed.datasets.atoms.stored import (
-    Opened,
-    Stored,
-    read_rows,
-    rows_as_frames,
-    with_nan_masked,
-)
+from framefeed.datasets.atoms.stored import Opened, Stored, with_nan_masked
 from framefeed.datasets.atoms.table import Table
 from framefeed.datasets.constants import constant_run
+from framefeed.datasets.values import array_column, read_rows
 from framefeed.formats import npz
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.memory import in_memory
@@ -98,7 +93,7 @@ def opened(path: str, parsed: Callable[[], Opened]) -> Opened:
     if "atomic_numbers" in own or not all(map(_is_flat, own.values())):
         return replace(parsed(), units=units)
     frames, atoms, _ = own["positions"].shape
-    columns = {key: rows_as_frames(array) for key, array in own.items()}
+    columns = {key: array_column(array) for key, array in own.items()}
     for key, value in shared.items():
         columns[key] = column_of([constant_run(frames, value, value.dtype.name)])
     keys = [

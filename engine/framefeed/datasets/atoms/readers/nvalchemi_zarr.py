@@ -9,8 +9,8 @@ import numpy as np
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.readers.conformers import TABLE_BYTES
-from framefeed.datasets.atoms.stored import read_rows
 from framefeed.datasets.atoms.table import Table, Values
+from framefeed.datasets.values import read_rows, read_whole
 from framefeed.formats import zarr
 from framefeed.formats.arrays import StoredArray
 from framefeed.read import paths
@@ -29,10 +29,11 @@ def tables(path: str, name: str, threads: int) -> Iterator[Table]:
     meta = {k[5:]: array for k, array in arrays.items() if k.startswith("meta/")}
     if "samples_mask" not in meta:
         raise DataError(f"{name} has no meta/samples_mask, which nvalchemi's stores have.")
-    kept = _whole(meta["samples_mask"]).astype(np.bool_)
+    kept = read_whole(meta["samples_mask"]).astype(np.bool_)
     levels = _levels(path, name, [key for key in arrays if not key.startswith("meta/")])
     wanted = {key: _POINTERS.get(level, f"level_ptrs/{level}") for key, level in levels.items()}
-    pointers = {key: _whole(meta[key]) for key in {"atoms_ptr", *wanted.values()} & meta.keys()}
+    stored = {"atoms_ptr", *wanted.values()} & meta.keys()
+    pointers = {key: read_whole(meta[key]) for key in stored}
     frames, atoms = np.arange(len(kept) + 1), pointers["atoms_ptr"]
     rows = {key: pointers.get(pointer, frames) for key, pointer in wanted.items()}
     for key, starts in rows.items():
@@ -51,12 +52,6 @@ def tables(path: str, name: str, threads: int) -> Iterator[Table]:
             else:
                 values += _by_length(label, data, lengths[own])
         yield Table(counts[own], values, {}, stop / len(kept))
-
-
-def _whole(array: StoredArray) -> Array:
-    step = TABLE_BYTES // _ROW_BYTES
-    starts = range(0, max(array.shape[0], 1), step)
-    return np.concatenate([read_rows(array, n, min(n + step, array.shape[0])) for n in starts])
 
 
 def _levels(path: str, name: str, keys: list[str]) -> Mapping[str, str]:
