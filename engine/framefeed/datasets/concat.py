@@ -11,7 +11,7 @@ from framefeed.datasets.absent import with_every_label
 from framefeed.datasets.contents import ATOM, Contents, Numbering
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.fields import common_type
-from framefeed.datasets.texts import join_texts
+from framefeed.datasets.texts import Text
 from framefeed.ops import Cast
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, join_fields, pieces
@@ -42,7 +42,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     members = with_every_label(members)
     fields = dict.fromkeys(name for member in members for name in member.columns)
     ready = {name: _pieces(members, name) for name in fields}
-    numbers, total = _numbers(members)
+    numbers, texts, total = _renumbered(members)
     has_subsets = any(member.numbering is not None for member in members)
     columns = join_fields(ready | ({FRAME_INDEX: numbers} if has_subsets else {}))
     numbering = Numbering(columns.pop(FRAME_INDEX), total) if has_subsets else None
@@ -59,7 +59,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
             else None,
             numbering=numbering,
             scan_shape=members[0].scan_shape if len(members) == 1 else None,
-            texts=join_texts([(member.texts, len(member)) for member in members]),
+            texts=tuple(texts),
             units=units.pop() if len(units) == 1 else None,
         )
     )
@@ -74,15 +74,20 @@ def _label(members: Sequence[Contents], number: int) -> str:
     return f"dataset {number} ({_name(members[number])})"
 
 
-def _numbers(members: Sequence[Contents]) -> tuple[list[Column], int]:
-    """Frames' numbers in the concatenation of the datasets that the members are subsets of."""
-    columns, before = [], 0
-    for column, total in (member.numbering or Numbering.of(len(member)) for member in members):
+def _renumbered(members: Sequence[Contents]) -> tuple[list[Column], list[Text], int]:
+    """Frames' numbers in the concatenation of the datasets that the members are subsets of.
+
+    With them come the texts, which are found by those numbers, and the total.
+    """
+    columns, texts, before = [], [], 0
+    for member in members:
+        column, total = member.numbering or Numbering.of(len(member))
         runs = column.runs.copy()
         runs["offset"] += before
         columns.append(replace(column, runs=runs))
+        texts += [text._replace(first=before + text.first) for text in member.texts]
         before += total
-    return columns, before
+    return columns, texts, before
 
 
 def _pieces(members: Sequence[Contents], field: str) -> list[Column]:

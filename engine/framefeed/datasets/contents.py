@@ -9,7 +9,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Element, Ints, Shape
 from framefeed.base.errors import did_you_mean
-from framefeed.datasets.texts import Texts, select_texts
+from framefeed.datasets.texts import Text
 from framefeed.ops.stages import Rows
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, Run, column_of, index_type
@@ -49,8 +49,8 @@ class Contents:
     """None unless a subset has been taken."""
     scan_shape: Shape | None = None
     """The axes that counted the frames before any subset, if there were several."""
-    texts: Mapping[str, Column] = Texts({})
-    """Ragged UTF-8 bytes by key, empty where a frame has none. `Texts` makes them on demand."""
+    texts: tuple[Text, ...] = ()
+    """A subset leaves them as they are, since `numbering` finds its frames in them."""
     units: str | None = None
     """In words, where the format fixes them."""
 
@@ -64,6 +64,10 @@ class Contents:
     @cached_property
     def columns(self) -> Mapping[str, Column]:
         return _unreserved(self.source()) if callable(self.source) else self.source
+
+    @property
+    def text_keys(self) -> list[str]:
+        return list(dict.fromkeys(text.key for text in self.texts))
 
     def column(self, field: str) -> Column:
         if field not in self.columns:
@@ -80,8 +84,9 @@ class Contents:
         membership = _membership_of(self.membership, frames)
         names = self.names and tuple(map(self.names.__getitem__, frames))
         numbering = numbering._replace(column=columns.pop(FRAME_INDEX))
-        picked = replace(self, source=columns, membership=membership, numbering=numbering)
-        return replace(picked, names=names, texts=select_texts(self.texts, frames))
+        return replace(
+            self, source=columns, membership=membership, names=names, numbering=numbering
+        )
 
     def sized_field(self) -> str | None:
         """The field whose first axis is a frame's size: atoms, else the first that varies."""

@@ -19,7 +19,7 @@ from framefeed.datasets.contents import Contents, Numbering, is_atomistic
 from framefeed.datasets.fields import open_fields
 from framefeed.datasets.names import Names
 from framefeed.datasets.splitting import split_frames
-from framefeed.datasets.texts import strings_of
+from framefeed.datasets.texts import strings_at
 from framefeed.devices.cpu.executor import CpuExecutor
 from framefeed.ops import Op
 from framefeed.order.request import Request
@@ -114,10 +114,10 @@ class Dataset:
     def metadata(self, key: str) -> Array:
         """A text value, such as `config_type`, for every frame: an array of str, empty where a
         frame has none."""
-        texts = self._contents.texts
-        if key in texts:
-            return strings_of(texts[key])
-        advice = did_you_mean(key, texts) if texts else "It has no text values at all."
+        if texts := [text for text in self._contents.texts if text.key == key]:
+            return strings_at(texts, self.source_index(slice(None)))
+        keys = self._contents.text_keys
+        advice = did_you_mean(key, keys) if keys else "It has no text values at all."
         if key in self._contents.columns:
             advice = "That is a field, which batches hold."
         raise ValueError(f"The dataset has no text value {key!r}. {advice}")
@@ -136,9 +136,8 @@ class Dataset:
     def _per_frame(self, indices: Any, lookup: Callable[[Ints], Ints]) -> Ints:
         if isinstance(indices, slice) or (indices := as_array(indices)).dtype == np.bool_:
             return lookup(selection(indices, len(self)))
-        result: Ints = lookup(frame_numbers(indices.reshape(-1), len(self))).reshape(indices.shape)[
-            ()
-        ]
+        found = lookup(frame_numbers(indices.reshape(-1), len(self)))
+        result: Ints = found.reshape(indices.shape)[()]  # A lone index gives a number.
         return result
 
     def transform(self, field: str, *ops: Op) -> "Dataset":

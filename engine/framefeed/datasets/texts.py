@@ -1,72 +1,33 @@
-"""Text values of frames, such as `config_type`: ragged columns of UTF-8 bytes."""
+"""Text values of frames, such as `config_type`. They cost no memory until they are asked for."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from framefeed.base.dtypes import Array, Element, Ints
-from framefeed.datasets.runs import conversion, empty_run
-from framefeed.datasets.values import ValueReader
-from framefeed.plan.column import Column, column_of, join, pieces
-from framefeed.plan.selection import select
+from framefeed.base.dtypes import Array, Ints
+
+TextReader: TypeAlias = Callable[[Ints], Array]
+"""A picklable function that gives a str object for each of some frames, which is empty if the
+frame has none."""
 
 
-@dataclass(frozen=True)
-class Texts(Mapping[str, Column]):
-    """Columns that picklable functions make when they are asked for. Until then they cost no
-    memory, however many keys there are."""
+class Text(NamedTuple):
+    """One key's texts in one file."""
 
-    _makers: Mapping[str, Callable[[], Column]]
-
-    def __getitem__(self, key: str) -> Column:
-        return self._makers[key]()
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._makers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._makers)
-
-    def __len__(self) -> int:
-        return len(self._makers)
+    key: str
+    first: int
+    """The number that the file's first frame has before any subset."""
+    frames: int
+    read: TextReader
 
 
-def select_texts(texts: Mapping[str, Column], frames: range | Ints) -> Texts:
-    return Texts({key: partial(_selected, texts, key, frames) for key in texts})
-
-
-def _selected(texts: Mapping[str, Column], key: str, frames: range | Ints) -> Column:
-    return select({key: texts[key]}, frames)[key]
-
-
-def join_texts(members: Sequence[tuple[Mapping[str, Column], int]]) -> Texts:
-    """Each member comes with its number of frames, which are empty under the keys that it lacks."""
-    keys = dict.fromkeys(key for texts, _ in members for key in texts)
-    return Texts({key: partial(_joined, members, key) for key in keys})
-
-
-def _joined(members: Sequence[tuple[Mapping[str, Column], int]], key: str) -> Column:
-    recipe = conversion(Element("uint8"), "uint8")
-    return join(
-        [
-            texts[key] if key in texts else column_of([empty_run(frames, (0,), recipe)])
-            for texts, frames in members
-        ]
-    )
-
-
-def strings_of(column: Column) -> Array:
-    """Each frame's text. As objects, equal texts are shared and a long one widens no other."""
-    strings, reader = np.full(len(column), "", object), ValueReader(column)
-    for frames in pieces(len(column)):
-        lengths, content = column.rows(frames), reader.read(frames)
-        firsts = np.cumsum(lengths) - lengths
-        for length in np.unique(lengths[lengths > 0]).tolist():
-            alike = np.flatnonzero(lengths == length)
-            rows = np.lib.stride_tricks.sliding_window_view(content, length)[firsts[alike]]
-            distinct, which = np.unique(rows.view(f"S{length}")[:, 0], return_inverse=True)
-            decoded = [text.decode(errors="replace") for text in distinct.tolist()]
-            strings[frames[alike]] = np.array(decoded, object)[which]
+def strings_at(texts: Iterable[Text], numbers: Ints) -> Array:
+    """The text of the frames that had these numbers before any subset."""
+    strings, order = np.full(len(numbers), "", object), np.argsort(numbers, kind="stable")
+    numbers = numbers[order]
+    for text in texts:
+        start, stop = np.searchsorted(numbers, [text.first, text.first + text.frames])
+        if start < stop:
+            strings[order[start:stop]] = text.read(numbers[start:stop] - text.first)
     return strings

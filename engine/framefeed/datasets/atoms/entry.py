@@ -10,17 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.base.dtypes import Element
+from framefeed.base.dtypes import Array, Element, Ints
 from framefeed.base.warn import warn
 from framefeed.datasets.atoms.stored import Opened, Stored
 from framefeed.datasets.constants import filled_run
 from framefeed.datasets.ragged import flat_columns
 from framefeed.datasets.runs import conversion
-from framefeed.datasets.texts import Texts
-from framefeed.datasets.values import array_column, read_whole
+from framefeed.datasets.values import ValueReader, array_column, read_whole
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.npy import open_npy
-from framefeed.plan.column import Column, Run, column_of
+from framefeed.plan.column import Column, Run, column_of, pieces
 from framefeed.read.stores import File
 
 MANIFEST = "manifest.json"
@@ -62,17 +61,30 @@ def open_entry(folder: Path, name: str) -> Opened:
             Stored(line["key"], column, line["layout"], line["follows"], line["having"], mask)
         )
     texts = {
-        key: partial(_text, array(files["values"]), array(files["lengths"]))
+        key: partial(_strings, array(files["values"]), array(files["lengths"]))
         for key, files in manifest["texts"].items()
     }
     if manifest["warning"]:
         warn(f"{name}, {manifest['warning']}")
-    return Opened(name, [(name, manifest["frames"])], keys, Texts(texts))
+    return Opened(name, [(name, manifest["frames"])], keys, texts)
 
 
-def _text(values: StoredArray, lengths: StoredArray) -> Column:
+def _strings(values: StoredArray, lengths: StoredArray, frames: Ints) -> Array:
+    """As objects, equal texts are shared and a long one widens no other."""
     starts = np.append(0, np.cumsum(read_whole(lengths), dtype=np.int64))
-    return flat_columns({"text": values}, starts)["text"]
+    reader = ValueReader(flat_columns({"text": values}, starts)["text"])
+    strings = np.full(len(frames), "", object)
+    for piece in pieces(len(frames)):
+        own = frames[piece]
+        sizes, content = starts[own + 1] - starts[own], reader.read(own)
+        firsts = np.cumsum(sizes) - sizes
+        for size in np.unique(sizes[sizes > 0]).tolist():
+            alike = np.flatnonzero(sizes == size)
+            rows = np.lib.stride_tricks.sliding_window_view(content, size)[firsts[alike]]
+            distinct, which = np.unique(rows.view(f"S{size}")[:, 0], return_inverse=True)
+            decoded = [text.decode(errors="replace") for text in distinct.tolist()]
+            strings[piece[alike]] = np.array(decoded, object)[which]
+    return strings
 
 
 def _of_any_shape(values: StoredArray, kinds: StoredArray, shapes: list[list[int]]) -> Column:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from framefeed.base.dtypes import Array, Ints
+from framefeed.datasets.texts import TextReader
 from framefeed.datasets.values import ValueReader, array_column
 from framefeed.formats.memory import in_memory
 from framefeed.plan.column import Column, pieces
@@ -45,7 +46,7 @@ class Opened:
     parts: Sequence[tuple[str, int]]
     """The name and the number of frames of each."""
     keys: Sequence[Stored]
-    texts: Mapping[str, Column] = field(default_factory=dict)
+    texts: Mapping[str, TextReader] = field(default_factory=dict)
     units: str | None = None
     aliases: Mapping[str, str] = field(default_factory=dict)
     """The label that a key stands for in this format."""

@@ -33,7 +33,7 @@ def summary(address: str, dataset: Dataset) -> dict[str, Any]:
         "elements": elements,
         "atoms": {"least": min(sizes), "most": max(sizes), "total": sum(elements.values())},
         "labels": labels,
-        "texts": list(data.texts),
+        "texts": data.text_keys,
     }
 
 

@@ -6,14 +6,12 @@ from functools import partial
 
 import numpy as np
 
+from framefeed.base.dtypes import Array, Ints
 from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.labels import KNOWN
 from framefeed.datasets.atoms.stored import Opened, Stored
-from framefeed.datasets.ragged import flat_columns
-from framefeed.datasets.texts import Texts, join_texts, strings_of
+from framefeed.datasets.texts import Text, TextReader
 from framefeed.datasets.values import ValueReader
-from framefeed.formats.memory import in_memory
-from framefeed.plan.column import Column
 
 
 def hides_flags(dtype: str, shape: Sequence[int | None]) -> bool:
@@ -50,7 +48,7 @@ def require_numbers(
     labels = {stored.key: field for field, keys in supplied.items() for stored in keys}
     for key, label in (labels | dict(rename)).items():
         if label in KNOWN and key in opened.texts:
-            words = strings_of(opened.texts[key])
+            words = opened.texts[key](np.arange(opened.frames))
             for frame in np.flatnonzero((words != "") & (words != "None"))[:1]:
                 raise DataError(
                     f"{key!r} supplies {label}, but in frame {frame:,} of {opened.name} it is the "
@@ -58,24 +56,23 @@ def require_numbers(
                 )
 
 
-def texts_of(files: Sequence[Opened]) -> Texts:
+def texts_of(files: Sequence[Opened]) -> tuple[Text, ...]:
     """Where a key is text in some frames, its single numbers count as text too."""
     keys = {key for opened in files for key in opened.texts}
-    members = []
+    texts, first = [], 0
     for opened in files:
-        makers = {key: partial(opened.texts.__getitem__, key) for key in opened.texts}
+        readers = dict(opened.texts)
         for stored in opened.keys:
             if stored.key in keys and stored.column.shape == ():
-                makers[stored.key] = partial(_with_numbers, opened.texts, stored)
-        members.append((Texts(makers), opened.frames))
-    return join_texts(members)
+                readers[stored.key] = partial(_with_numbers, opened.texts.get(stored.key), stored)
+        texts += [Text(key, first, opened.frames, read) for key, read in readers.items()]
+        first += opened.frames
+    return tuple(texts)
 
 
-def _with_numbers(texts: Mapping[str, Column], stored: Stored) -> Column:
-    key, present = stored.key, stored.present()
-    words = strings_of(texts[key]) if key in texts else np.full(len(present), "", object)
-    numbers = ValueReader(stored.column).read(np.arange(len(present)))[present]
+def _with_numbers(read: TextReader | None, stored: Stored, frames: Ints) -> Array:
+    words = read(frames) if read else np.full(len(frames), "", object)
+    present = stored.present()[frames]
+    numbers = ValueReader(stored.column).read(frames)[present]
     words[present] = [str(number).removesuffix(".0") for number in numbers.tolist()]
-    encoded = [word.encode() for word in words]
-    values = in_memory(np.frombuffer(b"".join(encoded), np.uint8), f"the text {key}")
-    return flat_columns({key: values}, np.cumsum([0, *map(len, encoded)]))[key]
+    return words
