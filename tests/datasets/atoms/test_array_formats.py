@@ -88,7 +88,10 @@ def test_md17_never_unpickles_and_keeps_a_cell(tmp_path):
     [
         ({"z": [8, 1]}, r"positions of shape \(4, 3, 3\) and species of shape \(2,\)"),
         ({"z": [8, 1, 200]}, "kind 200, which is not an element"),
-        ({"E": np.zeros(3)}, r"#E has shape \(3,\), but R has 4 frames"),
+        ({"E": np.zeros(3)}, r"has 4 frames, but its E is float64 of shape \(3,\)"),
+        ({"E": np.array(list("abcd"))}, "its E is <U1 of shape"),
+        ({"F": np.zeros((4, 3, 3), complex)}, "its F is complex128 of shape"),
+        ({"cell": np.ones(6)}, r"its cell is float64 of shape \(6,\)"),
         ({"lattice": np.tri(3)}, "could be rows or columns"),
     ],
 )
@@ -139,10 +142,27 @@ def test_ani2x_has_species_for_each_frame(tmp_path):
     assert_same(batch["forces"], rows(group["forces"]))
 
 
+@pytest.mark.parametrize("frames", [1, 2, 3, 9])
+@pytest.mark.parametrize("shape", [(3, 3), (9,)])
+def test_one_cell_serves_every_frame_of_its_group(tmp_path, frames, shape):
+    cell, own = noise((3, 3), "f8"), noise((3, 3, 3), "f8", 1)
+    molecule = {"species": [1], "pbc": [True, False, True], "charge": -1}
+    groups = {
+        "a": molecule | {"coordinates": noise((frames, 1, 3)), "cell": cell.reshape(shape)},
+        "b": molecule | {"coordinates": noise((3, 1, 3)), "cell": own},
+    }
+    batch = packed(hdf5(tmp_path / "ani.h5", groups))
+    assert_same(batch["cell"], np.concatenate([[cell] * frames, own]))
+    assert batch["pbc"].tolist() == [[True, False, True]] * (frames + 3)
+    assert batch["charge"].tolist() == [-1] * (frames + 3)
+
+
 @pytest.mark.parametrize(
     ("key", "values", "message"),
     [
-        ("formation_energy", np.zeros(7), "c/formation_energy has 7 rows, but the group has 3"),
+        ("formation_energy", np.zeros(7), r"c has 3 frames, but its formation_energy .* \(7,\)"),
+        ("energy", 1.0, r"c has 3 frames, but its energy is float64 of shape \(\)"),
+        ("forces", np.zeros((3, 2, 3), complex), "c has 3 frames, but its forces is complex128"),
         ("conformations", None, "c needs both conformations and atomic_numbers"),
         (
             "atomic_numbers",

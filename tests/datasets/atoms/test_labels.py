@@ -350,7 +350,7 @@ def test_a_cell_without_pbc_gets_a_warning(tmp_path):
 
 def test_a_label_with_too_few_frames_is_refused(tmp_path):
     np.savez(tmp_path / "a.npz", R=np.ones((2, 1, 3)), z=[8], stress=np.ones((1, 6)))
-    with pytest.raises(ff.DataError, match=r"a.npz#stress has shape \(1, 6\), but R has 2 frames"):
+    with pytest.raises(ff.DataError, match=r"a.npz has 2 frames, but its stress .* \(1, 6\)"):
         ff.open_atoms(tmp_path / "a.npz")
 
 

@@ -24,7 +24,7 @@ from framefeed.datasets.atoms.table import Reader
 from framefeed.read import paths
 from framefeed.read.stores import absolute
 
-VERSION = 4
+VERSION = 5
 """Raise it with any change to what an entry holds, or to what a reader makes of a file."""
 _ATTEMPTS = 3
 _LEAST_BYTES_FOR_A_BAR = 4 << 20

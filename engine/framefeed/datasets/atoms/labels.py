@@ -54,6 +54,11 @@ SPELLINGS = {
 _BATCH_KEYS = ("frame_index", "atom_ptr", "atom_mask")
 
 
+def label_spelt(key: str) -> str | None:
+    """The label that a key is named like, if any."""
+    return next((label for label, names in SPELLINGS.items() if key.lower() in names), None)
+
+
 def suppliers(files: Sequence[Opened], rename: Mapping[str, str]) -> list[dict[str, list[Stored]]]:
     """The keys behind each field, in each file. Where there are several, no frame has two."""
     of_frames = {stored.key for opened in files for stored in opened.keys if not stored.follows}

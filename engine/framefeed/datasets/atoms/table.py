@@ -18,7 +18,7 @@ class Values(NamedTuple):
     frames: Ints
     """Ascending, and counted from the table's first frame."""
     data: Array
-    """A row for each of those frames, or for each of their atoms: float64, int64 or bool."""
+    """A row for each of those frames, or for each of their atoms, of any real type or bool."""
     per_atom: bool
     """Whether the format says so. An array on a frame is False, even if its length is the count."""
 

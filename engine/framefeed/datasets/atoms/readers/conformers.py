@@ -1,22 +1,98 @@
 """Tables from arrays whose first axis counts the frames of one size."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from framefeed.base.dtypes import Array, Ints, Shape
+from framefeed.base.dtypes import Array, Ints
 from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.elements import SYMBOLS
+from framefeed.datasets.atoms.labels import KNOWN, label_spelt
 from framefeed.datasets.atoms.table import Table, Values
+from framefeed.datasets.values import read_rows
+from framefeed.formats.arrays import StoredArray
 
 TABLE_BYTES = 8 << 20
 _MOST_MERGED = 1024
 _NUMBERS = {symbol: number for number, symbol in enumerate(SYMBOLS)}
 
 
-def atomic_numbers(species: Array, name: str) -> Ints:
+class Molecule(NamedTuple):
+    """Frames of one size. Arrays are a `StoredArray`, or anything that can be sliced."""
+
+    name: str
+    own: dict[str, Any]
+    """The arrays with a row for each frame, which have not been read."""
+    shared: dict[str, Array]
+    """The values that all frames have."""
+
+    def tables(
+        self, texts: Mapping[str, str], shares: tuple[float, float] = (0, 1)
+    ) -> Iterator[Table]:
+        """All frames have the `texts`. `shares` of the file are done before and after them."""
+        frames, atoms, _ = self.own["positions"].shape
+        nbytes = sum(array.size * array.dtype.itemsize for array in self.own.values())
+        step = max(TABLE_BYTES * frames // max(nbytes, 1), 1)
+        for start in range(0, frames, step):
+            stop = min(start + step, frames)
+            numbers, values = np.arange(stop - start), []
+            for key, data in self._read(start, stop).items():
+                if per_atom := key in ("positions", "atomic_numbers"):
+                    data = data.reshape(len(numbers) * atoms, *data.shape[2:])
+                values.append(Values(key, numbers, data, per_atom))
+            each = {key: dict.fromkeys(numbers.tolist(), text) for key, text in texts.items()}
+            done = shares[0] + (shares[1] - shares[0]) * stop / frames
+            yield Table(np.full(len(numbers), atoms), values, each, done)
+
+    def _read(self, start: int, stop: int) -> dict[str, Array]:
+        data = {key: _rows(array, start, stop) for key, array in self.own.items()}
+        if "atomic_numbers" in data:
+            data["atomic_numbers"] = _atomic_numbers(data["atomic_numbers"], self.name)
+        return data | {
+            key: value[None].repeat(stop - start, 0) for key, value in self.shared.items()
+        }
+
+
+def molecule_of(name: str, arrays: Mapping[str, Any], aliases: Collection[str] = ()) -> Molecule:
+    """From `positions`, `atomic_numbers` and other arrays.
+
+    Those that are not numbers for each frame are left out, unless they are named like a label.
+    """
+    positions, species = arrays["positions"].shape, arrays["atomic_numbers"].shape
+    if len(positions) != 3 or positions[2] != 3 or species not in (positions[1:2], positions[:2]):
+        raise DataError(
+            f"{name} has positions of shape {positions} and species of shape {species}, but "
+            "(frames, atoms, 3) and (atoms,) or (frames, atoms) were expected."
+        )
+    own, shared = {}, {}
+    for key, array in arrays.items():
+        is_numeric = array.dtype.kind in "biuf"
+        if key == "atomic_numbers" and len(species) == 1:
+            shared[key] = _atomic_numbers(_rows(array, 0, species[0]), name)
+        elif is_numeric and key in ("cell", "pbc") and array.size == math.prod(KNOWN[key].shape):
+            shared[key] = _rows(array, 0, array.shape[0]).reshape(KNOWN[key].shape)
+        elif key == "atomic_numbers" or (is_numeric and array.shape[:1] == positions[:1]):
+            own[key] = array
+        elif key in KNOWN or key in aliases or label_spelt(key):
+            raise misfit(name, key, array, positions[0])
+    return Molecule(name, own, shared)
+
+
+def misfit(name: str, key: str, array: Any, frames: int) -> DataError:
+    return DataError(
+        f"{name} has {frames:,} frames, but its {key} is {array.dtype} of shape {array.shape}. "
+        "Real numbers with a row for each frame were expected."
+    )
+
+
+def _rows(array: Any, start: int, stop: int) -> Array:
+    return read_rows(array, start, stop) if isinstance(array, StoredArray) else array[start:stop]
+
+
+def _atomic_numbers(species: Array, name: str) -> Ints:
     """From numbers or symbols."""
     distinct, inverse = np.unique(species, return_inverse=True)
     numbers = []
@@ -26,43 +102,6 @@ def atomic_numbers(species: Array, name: str) -> Ints:
             raise DataError(f"{name} has an atom of kind {kind!r}, which is not an element.")
         numbers.append(number)
     return np.array(numbers, np.int64)[inverse].reshape(species.shape)
-
-
-def require_structure(name: str, positions: Shape, species: Shape) -> None:
-    if len(positions) != 3 or positions[2] != 3 or species not in (positions[1:2], positions[:2]):
-        raise DataError(
-            f"{name} has positions of shape {positions} and species of shape {species}, but "
-            "(frames, atoms, 3) and (atoms,) or (frames, atoms) were expected."
-        )
-
-
-def frames_of(
-    name: str,
-    arrays: Mapping[str, Any],
-    read: Callable[[Any, int, int], Array],
-    texts: Mapping[str, str],
-    shares: tuple[float, float] = (0, 1),
-) -> Iterator[Table]:
-    """`arrays` have a row for each frame, which `read` fetches, and hold the structure.
-
-    All frames have the `texts`. `shares` of the file are done before and after them.
-    """
-    frames, atoms, _ = arrays["positions"].shape
-    nbytes = sum(array.size * array.dtype.itemsize for array in arrays.values())
-    step = max(TABLE_BYTES * frames // max(nbytes, 1), 1)
-    for start in range(0, frames, step):
-        stop = min(start + step, frames)
-        own, values = np.arange(stop - start), []
-        for key, array in arrays.items():
-            data = read(array, start, stop)
-            if key == "atomic_numbers":
-                data = atomic_numbers(data, name)
-            if per_atom := key in ("positions", "atomic_numbers"):
-                data = data.reshape(len(own) * atoms, *data.shape[2:])
-            values.append(Values(key, own, data, per_atom))
-        each = {key: dict.fromkeys(own.tolist(), text) for key, text in texts.items()}
-        done = shares[0] + (shares[1] - shares[0]) * stop / frames
-        yield Table(np.full(len(own), atoms), values, each, done)
 
 
 def merged(tables: Iterable[Table]) -> Iterator[Table]:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framefeed.base.dtypes import Array
 from framefeed.base.errors import DataError
-from framefeed.datasets.atoms.readers.conformers import frames_of, merged, require_structure
+from framefeed.datasets.atoms.labels import label_spelt
+from framefeed.datasets.atoms.readers.conformers import Molecule, merged, misfit, molecule_of
 from framefeed.datasets.atoms.table import Table
 from framefeed.formats.hdf5.files import node_at, reading
 from framefeed.formats.registry import recognised
@@ -20,8 +20,8 @@ _MACE_GROUP = re.compile(r"config_(batch_)?\d+")
 _GROUPS_TO_TRY, _DEPTH_TO_TRY = 8, 3
 _SIDE_FRAMES = ("coordinatesHE", "energiesHE")  # ANI-1 keeps these out of its training set.
 
-_Contents = tuple[dict[str, Any], dict[str, str]]
-"""Arrays with a row for each frame, and texts."""
+_Contents = tuple[Molecule, dict[str, str]]
+"""With the texts that all its frames have."""
 
 
 class Layout(NamedTuple):
@@ -51,8 +51,8 @@ class Layout(NamedTuple):
                 if self.positions not in group or not any(key in group for key in _SPECIES):
                     raise DataError(f"{where} needs both {self.positions} and {_SPECIES[0]}.")
                 if group[self.positions].shape[:1] != (0,) or self.is_frames:
-                    arrays, texts = self.contents(group, self.positions, where)
-                    yield from frames_of(where, arrays, _rows, texts, shares)
+                    molecule, texts = self.contents(group, self.positions, where)
+                    yield from molecule.tables(texts, shares)
 
     def _groups(
         self,
@@ -74,11 +74,6 @@ class Layout(NamedTuple):
                     yield from self._groups(child, sampled, tuple(own), (*above, group))
 
 
-def _rows(array: Any, start: int, stop: int) -> Array:
-    rows: Array = array[start:stop]
-    return rows
-
-
 def _datasets(group: Any) -> dict[str, Any]:
     return {key: node for key, node in group.items() if getattr(node, "shape", None) is not None}
 
@@ -90,50 +85,44 @@ def _text(value: Any) -> str:
 
 
 def _molecule(group: Any, positions_key: str, name: str) -> _Contents:
-    nodes = _datasets(group)
-    positions = nodes.pop(positions_key)
+    nodes, texts, scalars = _datasets(group), {"group": group.name[1:]}, {}
     species = next(nodes.pop(key) for key in _SPECIES if key in nodes)
-    require_structure(name, positions.shape, species.shape)
-    if species.ndim == 1:
-        species = np.broadcast_to(species[()], positions.shape[:2])
-    arrays, texts = {"positions": positions, "atomic_numbers": species}, {"group": group.name[1:]}
+    arrays = {"positions": nodes.pop(positions_key), "atomic_numbers": species}
+    is_one_frame = arrays["positions"].shape[:1] == (1,)
     for key, node in nodes.items():
+        is_number = node.dtype.kind in "biuf" and not node.shape
         if node.dtype.kind in "SO" and (node.size == 1 or node.dtype == "S1"):
             texts[key] = _text(node[()])
-        elif node.dtype.kind not in "biuf" or key in _SIDE_FRAMES:
-            continue
-        elif node.shape[:1] == positions.shape[:1]:
+        elif is_number and (is_one_frame or not label_spelt(key)):  # A label differs by frame.
+            scalars[key] = np.asarray(node[()])
+        elif node.size and key not in _SIDE_FRAMES:
             arrays[key] = node
-        elif not node.shape:
-            arrays[key] = np.full(len(positions), node[()])
-        elif node.size:
-            raise DataError(
-                f"{name}/{key} has {len(node):,} rows, but the group has {len(positions):,} frames."
-            )
-    return arrays, texts
+    _, own, shared = molecule_of(name, arrays)
+    for key in arrays.keys() - own.keys() - shared.keys():
+        if arrays[key].dtype.kind in "biuf":
+            raise misfit(name, key, arrays[key], len(own["positions"]))
+    return Molecule(name, own, shared | scalars), texts
 
 
 def _spice_molecule(group: Any, positions_key: str, name: str) -> _Contents:
-    arrays, texts = _molecule(group, positions_key, name)
-    if "dft_total_gradient" in arrays:
-        arrays["forces"] = -arrays.pop("dft_total_gradient")[()]
-    return arrays, texts
+    molecule, texts = _molecule(group, positions_key, name)
+    if "dft_total_gradient" in molecule.own:
+        molecule.own["forces"] = -molecule.own.pop("dft_total_gradient")[()]
+    return molecule, texts
 
 
 def _frame(group: Any, positions_key: str, name: str) -> _Contents:
     """MACE writes the text `None` for what a frame lacks."""
     nodes = _datasets(group) | _datasets(group.get("properties", {}))
     nodes |= {f"{k}_weight": v for k, v in _datasets(group.get("property_weights", {})).items()}
-    arrays, texts = {}, {}
+    arrays, texts = dict.fromkeys([positions_key, _SPECIES[0]], np.zeros(())), {}
     for key, node in nodes.items():
         value = np.asarray(node[()])
         if value.dtype.kind in "biuf":
             arrays[key] = value[None]
         elif (text := _text(value)) != "None":
             texts[key] = text
-    shapes = (np.shape(arrays.get(key, 0)) for key in (positions_key, _SPECIES[0]))
-    require_structure(name, *shapes)
-    return arrays, texts
+    return molecule_of(name, arrays), texts
 
 
 SPICE = Layout("conformations", _spice_molecule)
