@@ -240,7 +240,7 @@ def test_metadata_makes_subsets(written):
         ({"fields": ["kind"]}, ff.DataError, "It is text: use metadata"),
         ({"rename": {"ref_w": "x"}}, ff.DataError, "rename names 'ref_w'.*Did you mean 'ref_v'"),
         ({"rename": {"ref_v": "stress"}}, ff.DataError, r"'ref_v' of .*0.xyz has the shape \(2,\)"),
-        ({"rename": {"ref_v": "forces"}}, ff.DataError, "forces needs 3 for each atom"),
+        ({"rename": {"ref_v": "forces"}}, ff.DataError, "forces needs 3 numbers for each atom"),
         ({"rename": {"ref_v": "x", "energy": "x"}}, ff.DataError, "frames of .*0.xyz have both"),
         ({"rename": {"positions": "pos"}}, ValueError, "rename takes away .positions"),
         ({"rename": {"cell": "box"}}, ValueError, "rename takes away .cell"),
@@ -307,6 +307,23 @@ def test_a_damaged_label_is_refused_under_any_name(written):
     path = written(frame(1, "e=1"), frame(1, "e=None"), frame(1, "e=*****"))
     with pytest.raises(ff.DataError, match=r"in frame 2 of .*0.xyz it is the text '\*+'"):
         ff.open_atoms(path, rename={"e": "energy"})
+
+
+def test_a_label_that_is_text_in_every_frame_gets_a_warning(written):
+    with pytest.warns(UserWarning, match=r"'Virials' does not supply virial.*0.xyz.*'1 2 \*'"):
+        assert "virial" not in packed(written(frame(1, 'Virials="1 2 *"')))
+
+
+def test_booleans_are_no_label(written):
+    assert "energy" not in packed(written(frame(1, "energies")))
+    with pytest.raises(ff.DataError, match="'forces' of .* holds booleans"):
+        packed(written("1\nProperties=species:S:1:pos:R:3:forces:L:3\nH 0 0 0 T F T\n"))
+
+
+def test_a_formats_own_key_for_a_label_must_have_its_shape(tmp_path):
+    np.savez(tmp_path / "a.npz", R=np.ones((2, 1, 3)), z=[8], F=np.ones((2, 5, 3)))
+    with pytest.raises(ff.DataError, match=r"'F' of .*a.npz has the shape \(5, 3\), but forces"):
+        ff.open_atoms(tmp_path / "a.npz")
 
 
 def test_text_that_looks_like_a_number_is_in_the_metadata(written):

@@ -217,6 +217,7 @@ def test_columns(tmp_path, properties, line, expected):
         (f"1\n{COLUMNS}:n:I:1\nH 0 0 0 1.5\n", 3, "expected a whole number for n"),
         (f"1\n{COLUMNS}:n:L:1\nH 0 0 0 yes\n", 3, "expected T or F for n"),
         (f"1\n{COLUMNS}:n:R:999999999\nH 0 0 0 1\n", 3, "fewer columns"),
+        (f"1\n{COLUMNS}:forces:S:3\nH 0 0 0 1 2 3\n", 2, "declares forces as text"),
         (f"1\n{COLUMNS}:n:Q:1\nH 0 0 0 1\n", 2, "name:type:width"),
         (f"1\n{COLUMNS}:pos:R:3\nH 0 0 0 0 0 0\n", 2, "twice"),
         ("1\nProperties=3\nH 0 0 0\n", 2, "name:type:width"),

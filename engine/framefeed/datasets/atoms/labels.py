@@ -23,6 +23,8 @@ class Known(NamedTuple):
 
     def fits(self, stored: Stored) -> bool:
         shapes = [shape or () for shape in stored.column.shapes]
+        if stored.column.dtype == "bool" != self.dtype:
+            return False
         if self.per_atom:
             return stored.follows and all(shape[1:] == self.shape for shape in shapes)
         allowed = {*self.sizes, 0} if stored.layout == "other" else {*self.sizes}
@@ -30,8 +32,8 @@ class Known(NamedTuple):
 
     def wanted(self) -> str:
         if self.per_atom:
-            return f"{math.prod(self.shape)} for each atom"
-        return f"{' or '.join(map(str, self.sizes))} for each frame"
+            return f"{math.prod(self.shape)} numbers for each atom"
+        return f"{' or '.join(map(str, self.sizes))} numbers for each frame"
 
 
 KNOWN = {
@@ -70,7 +72,7 @@ def _renamed(
 ) -> dict[str, list[Stored]]:
     """A label's name in `rename` stands for its aliases, if the file has no such key."""
     for label in rename.keys() & SPELLINGS.keys() - keys.keys():
-        aliases = _fields(opened, keys, {})[label]
+        aliases = _fields(opened, keys, {}).get(label, [])
         rename = {stored.key: rename[label] for stored in aliases} | dict(rename)
     return _fields(opened, keys, rename)
 
@@ -79,24 +81,20 @@ def _fields(
     opened: Opened, keys: Mapping[str, Stored], rename: Mapping[str, str]
 ) -> dict[str, list[Stored]]:
     fields: dict[str, list[Stored]] = defaultdict(list)
-    free = []
     for key, stored in keys.items():
-        if key not in rename:
-            free.append((key, stored))
-        elif _overlaps(stored, others := fields[rename[key]]):
-            raise DataError(
-                f"rename gives {others[0].key!r} and {key!r} the name {rename[key]!r}, but frames "
-                f"of {opened.name} have both."
-            )
-        else:
+        if key in rename:
+            if _overlaps(stored, others := fields[rename[key]]):
+                raise DataError(
+                    f"rename gives {others[0].key!r} and {key!r} the name {rename[key]!r}, but "
+                    f"frames of {opened.name} have both."
+                )
             others.append(stored)
-    free = [(key, stored) for key, stored in free if key not in fields]
+    free = {key: stored for key, stored in keys.items() if key not in rename and key not in fields}
     for label in SPELLINGS.keys() - fields.keys():
-        for key, stored in _candidates(label, free, opened.aliases):
-            if not _overlaps(stored, fields[label]):
-                fields[label].append(stored)
-                free = [pair for pair in free if pair[0] != key]
-    return dict(fields) | {key: [stored] for key, stored in free}
+        for key in _candidates(label, free, opened.aliases):
+            if not _overlaps(free[key], fields[label]):
+                fields[label].append(free.pop(key))
+    return dict(fields) | {key: [stored] for key, stored in free.items()}
 
 
 def _distinct_keys(opened: Opened, of_any_frames: set[str]) -> dict[str, Stored]:
@@ -122,20 +120,15 @@ def _distinct_keys(opened: Opened, of_any_frames: set[str]) -> dict[str, Stored]
     return named
 
 
-def _candidates(
-    label: str, free: Sequence[tuple[str, Stored]], aliases: Mapping[str, str]
-) -> list[tuple[str, Stored]]:
-    """The exact name, then those others that have the label's shape."""
-    ranks = {spelling: rank for rank, spelling in enumerate(SPELLINGS[label])}
-    others = [
-        (key, stored)
-        for key, stored in free
-        if key != label
-        and (key.lower() in ranks or aliases.get(key) == label)
-        and KNOWN[label].fits(stored)
+def _candidates(label: str, free: Mapping[str, Stored], aliases: Mapping[str, str]) -> list[str]:
+    """The exact name, then other spellings that have the label's shape, then the format's key."""
+    spelt = [
+        key
+        for spelling in SPELLINGS[label]
+        for key, stored in free.items()
+        if key.lower() == spelling and key != label and KNOWN[label].fits(stored)
     ]
-    others.sort(key=lambda pair: ranks.get(pair[0].lower(), len(ranks)))
-    return [pair for pair in free if pair[0] == label] + others
+    return [label] * (label in free) + spelt + [key for key in free if aliases.get(key) == label]
 
 
 def _overlaps(stored: Stored, others: Sequence[Stored]) -> bool:

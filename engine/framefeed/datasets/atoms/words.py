@@ -8,7 +8,8 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.errors import DataError
-from framefeed.datasets.atoms.labels import KNOWN
+from framefeed.base.warn import warn
+from framefeed.datasets.atoms.labels import KNOWN, label_spelt
 from framefeed.datasets.atoms.stored import Opened, Stored
 from framefeed.datasets.texts import Text, TextReader
 from framefeed.datasets.values import ValueReader
@@ -46,14 +47,19 @@ def require_numbers(
 ) -> None:
     """A damaged label would otherwise pass as text, and its frame as one that lacks it."""
     labels = {stored.key: field for field, keys in supplied.items() for stored in keys}
-    for key, label in (labels | dict(rename)).items():
-        if label in KNOWN and key in opened.texts:
-            words = opened.texts[key](np.arange(opened.frames))
-            for frame in np.flatnonzero((words != "") & (words != "None"))[:1]:
+    for key, read in opened.texts.items():
+        label, spelt = rename.get(key, labels.get(key)), label_spelt(key)
+        if label not in KNOWN and (spelt is None or spelt in supplied):
+            continue
+        words = read(np.arange(opened.frames))
+        for frame in np.flatnonzero((words != "") & (words != "None"))[:1]:
+            found = f"in frame {frame:,} of {opened.name} it is the text {words[frame]!r:.80}"
+            if label in KNOWN:
                 raise DataError(
-                    f"{key!r} supplies {label}, but in frame {frame:,} of {opened.name} it is the "
-                    f"text {words[frame]!r:.80}. Correct it, or write nan to mark it as absent."
+                    f"{key!r} supplies {label}, but {found}. Correct it, or write nan to mark it "
+                    "as absent."
                 )
+            warn(f"{key!r} does not supply {spelt}, because {found}.")
 
 
 def texts_of(files: Sequence[Opened]) -> tuple[Text, ...]:

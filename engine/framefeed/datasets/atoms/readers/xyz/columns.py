@@ -9,6 +9,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Ints
 from framefeed.datasets.atoms.elements import SYMBOLS
+from framefeed.datasets.atoms.labels import label_spelt
 from framefeed.datasets.atoms.readers.xyz.pieces import Piece
 from framefeed.datasets.atoms.stored import STRUCTURE
 from framefeed.datasets.atoms.table import Values
@@ -68,6 +69,9 @@ def parse_layout(properties: str) -> Layout:
     columns = [Column(name, _KINDS[kind.upper()], int(width)) for name, kind, width in triples]
     if len({column.key for column in columns}) < len(columns):
         raise ValueError("names a column twice")
+    for key, kind, _ in columns:
+        if kind == SKIPPED and label_spelt(key):
+            raise ValueError(f"declares {key} as text (S), but a label is numbers (R)")
     positions = _find(columns, 3, "pos", "positions")
     numbers, symbols = _find(columns, 1, "Z", "numbers"), _find(columns, 1, "species", "symbols")
     layout = [column._replace(key=own_key(column.key)) for column in columns]
