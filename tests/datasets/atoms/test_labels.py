@@ -303,6 +303,14 @@ def test_rename_takes_a_label_by_its_usual_name(written):
     assert batch["y"].tolist() == [2] and "energy" not in batch
 
 
+def test_a_label_that_only_some_files_have_can_be_renamed(written):
+    paths = [written(frame(1, "energy=2")), written(frame(1))]
+    batch = packed(paths, rename={"energy": "y"})
+    assert (batch["y"].tolist(), batch["y_mask"].tolist()) == ([2, 0], [True, False])
+    with pytest.raises(ff.DataError, match="rename names 'stress', but there are no numbers"):
+        ff.open_atoms(paths, rename={"stress": "y"})
+
+
 def test_a_damaged_label_is_refused_under_any_name(written):
     path = written(frame(1, "e=1"), frame(1, "e=None"), frame(1, "e=*****"))
     with pytest.raises(ff.DataError, match=r"in frame 2 of .*0.xyz it is the text '\*+'"):

@@ -48,7 +48,8 @@ def require_numbers(
     """A damaged label would otherwise pass as text, and its frame as one that lacks it."""
     labels = {stored.key: field for field, keys in supplied.items() for stored in keys}
     for key, read in opened.texts.items():
-        label, spelt = rename.get(key, labels.get(key)), label_spelt(key)
+        label = rename.get(key, labels.get(key))
+        spelt = None if label else label_spelt(key)
         if label not in KNOWN and (spelt is None or spelt in supplied):
             continue
         words = read(np.arange(opened.frames))
