@@ -66,13 +66,11 @@ def layout_of(address: str | os.PathLike[str]) -> str:
 
 
 def _holds_atoms(path: str) -> bool:
-    """A file of arrays stays one whatever its name is, and so does a DeePMD system."""
+    """A plain folder is left for later, as DeePMD's systems and samples come first."""
     if paths.is_folder(path) and not recognised(path):
         return False
     with suppress(DataError, FileNotFoundError):  # The opener of arrays reports damage.
-        container = recognised(path)
-        known = (f for f in atomistic.FORMATS.values() if f.container == container)
-        return any(f.recognises(path) for f in known)
+        return atomistic.file_format(path) is not None
     return False
 
 
@@ -83,17 +81,13 @@ def open(path: str | os.PathLike[str], **options: Any) -> Dataset:
     `open_atoms` or `open_folder`.
     """
     with paths.opening(options.get("storage_options")):
-        return _open(path, options)
-
-
-def _open(path: str | os.PathLike[str], options: dict[str, Any]) -> Dataset:
-    layout = layout_of(path)
-    opener, holds = _OPENERS[layout]
-    known = list(inspect.signature(opener).parameters)[1:]
-    for option in options:
-        if option not in known:
-            raise TypeError(
-                f"{paths.name_of(path)} holds {holds}, and ff.{opener.__name__} has no option "
-                f"{option!r}. Its options are {', '.join(known)}."
-            )
-    return opener(expand(path)[0][0] if layout == "folder" else path, **options)
+        layout = layout_of(path)
+        opener, holds = _OPENERS[layout]
+        known = list(inspect.signature(opener).parameters)[1:]
+        for option in options:
+            if option not in known:
+                raise TypeError(
+                    f"{paths.name_of(path)} holds {holds}, and ff.{opener.__name__} has no option "
+                    f"{option!r}. Its options are {', '.join(known)}."
+                )
+        return opener(expand(path)[0][0] if layout == "folder" else path, **options)

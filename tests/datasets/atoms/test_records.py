@@ -12,18 +12,16 @@ import numpy as np
 import pytest
 
 import framefeed as ff
-from framefeed.datasets.atoms.readers import ase_db, ase_lmdb, ase_traj, deepmd_lmdb
+from framefeed.datasets.atoms.registry import FORMATS, format_of
 from tests.datasets.atoms.lmdb_files import aselmdb, deepmd, written_lmdb
 
-READERS = (ase_db, ase_lmdb, ase_traj, deepmd_lmdb)
 ASE_FILES = ["10_mptraj_systems.db", "schnetpack_qm9.db", "HeAlO.traj", "alexandria.aselmdb"]
 
 
 def frames_of(path):
     """A dict for each frame."""
-    (reader,) = (reader for reader in READERS if reader.recognises(str(path)))
     frames, done = [], 0
-    for table in reader.tables(str(path), path.name, 2):
+    for table in FORMATS[format_of(str(path))].tables(str(path), path.name, 2):
         assert done < table.done <= 1
         done, found = table.done, [{} for _ in table.counts]
         for key, members, data, per_atom in table.values:

@@ -9,6 +9,7 @@ import pytest
 
 import framefeed as ff
 from framefeed.datasets.atoms.readers import xyz
+from framefeed.datasets.atoms.registry import FORMATS
 from tests.datasets.atoms.xyz_support import frames_of, parsed, plainly
 
 COLUMNS = "Properties=species:S:1:pos:R:3"
@@ -95,8 +96,15 @@ def test_tables_are_bounded_and_tell_the_progress(tmp_path):
 
 
 def test_files_are_recognised_by_name():
-    assert all(map(xyz.recognises, ["a.xyz", "a.extxyz", "A.XYZ", "a.xyz.gz", "a.extxyz.xz"]))
-    assert not any(map(xyz.recognises, ["xyz", "a.gz", "a.xyz.npy", "a.xyz/b"]))
+    recognises = FORMATS["XYZ"].recognises
+    assert all(map(recognises, ["a.xyz", "a.extxyz", "A.XYZ", "a.xyz.gz", "a.extxyz.xz"]))
+    assert not any(map(recognises, ["xyz", "a.gz", "a.xyz.npy", "a.xyz/b"]))
+
+
+def test_a_directory_that_is_named_like_a_file_is_searched(tmp_path):
+    (tmp_path / "set.xyz").mkdir()
+    (tmp_path / "set.xyz/a.xyz").write_text(TEXT)
+    assert len(ff.open_atoms(tmp_path / "set.xyz")) == len(FRAMES)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from framefeed.datasets.atoms.readers.hdf5_groups import ANI, MACE, SPICE
 from framefeed.datasets.atoms.stored import Opened
 from framefeed.datasets.atoms.table import Reader
 from framefeed.formats.address import expand, warn_of_order
+from framefeed.formats.registry import recognised
 from framefeed.read import paths
 from framefeed.read.addresses import without_secrets
 from framefeed.read.stores import File
@@ -36,6 +37,7 @@ _COUNT_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*\d+[ \t\r]*\n")
 
 class Format(NamedTuple):
     recognises: Callable[[str], bool]
+    """It is asked only about paths that have its `container`."""
     tables: Reader
     units: str | None = None
     container: str | None = None
@@ -45,14 +47,21 @@ class Format(NamedTuple):
     """Opens a path in place, or else calls for its cache entry."""
 
 
+def _named(suffix: str) -> Callable[[str], bool]:
+    """Recognises the files whose names end in this pattern, in any letter case."""
+    ending = re.compile(rf"\.({suffix})$", re.IGNORECASE)
+    return lambda path: bool(ending.search(paths.unnumbered(path))) and not paths.is_folder(path)
+
+
 SYSTEMS = "DeePMD system"
 """The one format that has no tables."""
 FORMATS = {
-    "XYZ": Format(xyz.recognises, xyz.tables),
-    "ASE database": Format(ase_db.recognises, ase_db.tables, ase_db.UNITS),
-    "ASE trajectory": Format(ase_traj.recognises, ase_traj.tables, ase_traj.UNITS),
-    "aselmdb": Format(ase_lmdb.recognises, ase_lmdb.tables, ase_lmdb.UNITS),
-    "DeePMD LMDB": Format(deepmd_lmdb.recognises, deepmd_lmdb.tables, deepmd_lmdb.UNITS),
+    "XYZ": Format(_named(r"(ext|e)?xyz(\.(gz|bz2|xz))?"), xyz.tables),
+    # ASE computes in eV, but others, such as SchNetPack, store any unit in its databases.
+    "ASE database": Format(_named("db"), ase_db.tables),
+    "aselmdb": Format(_named("aselmdb|lmdb"), ase_lmdb.tables),
+    "ASE trajectory": Format(_named("traj"), ase_traj.tables, "Å, eV"),
+    "DeePMD LMDB": Format(deepmd_lmdb.recognises, deepmd_lmdb.tables, "Å, eV"),
     "nvalchemi Zarr": Format(nvalchemi_zarr.recognises, nvalchemi_zarr.tables, None, "zarr"),
     "MD17 npz": Format(md17.recognises, md17.tables, None, "npz", md17.ALIASES, md17.opened),
     "SPICE HDF5": Format(
@@ -77,10 +86,15 @@ class Found(NamedTuple):
     """Why a container's format cannot be told. It is raised when the path is opened."""
 
 
+def file_format(path: str) -> str | None:
+    """Which of `FORMATS` a path has. DataError for a container that is too damaged to tell."""
+    container = recognised(path) if paths.is_folder(path) or paths.is_file(path) else None
+    asked = ((name, known) for name, known in FORMATS.items() if known.container == container)
+    return next((name for name, known in asked if known.recognises(path)), None)
+
+
 def format_of(path: str) -> str | None:
-    """DataError for a container that is too damaged to tell."""
-    first = next((name for name, known in FORMATS.items() if known.recognises(path)), None)
-    return first or (SYSTEMS if deepmd_systems.recognises(path) else None)
+    return file_format(path) or (SYSTEMS if deepmd_systems.recognises(path) else None)
 
 
 def found_in(path: str, entered: dict[str, None] | None = None) -> Iterator[Found]:

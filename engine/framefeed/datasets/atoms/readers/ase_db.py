@@ -12,9 +12,6 @@ from framefeed.datasets.atoms.readers.ase_json import PER_ATOM, decode, decode_b
 from framefeed.datasets.atoms.readers.record_values import ByKey, packed, table_of
 from framefeed.datasets.atoms.readers.records import gathered
 from framefeed.datasets.atoms.table import Table
-from framefeed.read import paths
-
-UNITS: str | None = None  # ASE computes in eV, but SchNetPack stores any unit in these files.
 
 _BLOBS = {
     "numbers": ("<i4", (-1,)),
@@ -31,10 +28,6 @@ _ROWS = (
 )
 _PBC = [packed([bits & 1, bits & 2, bits & 4], bool) for bits in range(8)]
 _EMPTY = ("{}", "null", (8).to_bytes(8, "little") + b"{}")
-
-
-def recognises(path: str) -> bool:
-    return paths.unnumbered(path).lower().endswith(".db") and not os.path.isdir(path)
 
 
 def tables(path: str, name: str, threads: int) -> Iterator[Table]:

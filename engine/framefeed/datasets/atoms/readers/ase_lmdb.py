@@ -20,9 +20,6 @@ from framefeed.datasets.atoms.readers.records import blaming, gathered
 from framefeed.datasets.atoms.table import Table
 from framefeed.formats.codecs import Codec, steps_of
 from framefeed.jit.json_arrays import inflate_rows, lift_arrays
-from framefeed.read import paths
-
-UNITS: str | None = None  # As in ASE's other databases, the labels may be anyone's.
 
 _BOOKKEEPING = ("unique_id", "ctime", "mtime", "user", "calculator", "calculator_parameters")
 _SHARE_ROWS = 256
@@ -37,12 +34,6 @@ class _Share(NamedTuple):
     """A JSON list of them."""
     arrays: list[Packed]
     """Those that were taken out of it."""
-
-
-def recognises(path: str) -> bool:
-    return paths.unnumbered(path).lower().endswith((".aselmdb", ".lmdb")) and not paths.is_folder(
-        path
-    )
 
 
 def tables(path: str, name: str, threads: int) -> Iterator[Table]:

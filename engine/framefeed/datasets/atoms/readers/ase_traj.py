@@ -1,7 +1,6 @@
 """ASE's trajectories: a JSON text for each frame, which points to the frame's arrays."""
 
 import math
-import os
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
@@ -15,9 +14,6 @@ from framefeed.datasets.atoms.readers.ranges import Ranges
 from framefeed.datasets.atoms.readers.record_values import by_key, table_of
 from framefeed.datasets.atoms.readers.records import blaming, gathered
 from framefeed.datasets.atoms.table import Table
-from framefeed.read import paths
-
-UNITS: str | None = "Å, eV"
 
 _HEADER = struct.Struct("<8s16sqqq")
 _FROM_FIRST_FRAME = ("numbers", "pbc", "masses", "constraints")
@@ -25,10 +21,6 @@ _FROM_FIRST_FRAME = ("numbers", "pbc", "masses", "constraints")
 _NAMES = {"magmoms": "initial_magmoms", "charges": "initial_charges", "numbers": "atomic_numbers"}
 _NAMES |= {key: key for key in ("positions", "cell", "pbc", "masses", "momenta", "tags")}
 _NAMES |= {"constraints": "constraints", "info": "info"}
-
-
-def recognises(path: str) -> bool:
-    return paths.unnumbered(path).lower().endswith(".traj") and not os.path.isdir(path)
 
 
 def tables(path: str, name: str, threads: int) -> Iterator[Table]:

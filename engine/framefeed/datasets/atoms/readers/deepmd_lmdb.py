@@ -18,8 +18,6 @@ from framefeed.datasets.atoms.readers.records import blaming, gathered
 from framefeed.datasets.atoms.table import Table
 from framefeed.read import paths
 
-UNITS: str | None = "Å, eV"
-
 _USUAL_NAMES = {"coords": "positions", "coord": "positions", "cells": "cell", "box": "cell"}
 _USUAL_NAMES |= {"energies": "energy", "force": "forces", "virials": "virial"}
 _USUAL_NAMES |= {"atype": "atom_types"}

@@ -12,8 +12,6 @@ from framefeed.datasets.atoms.labels import label_spelt
 from framefeed.datasets.atoms.readers.conformers import Molecule, merged, misfit, molecule_of
 from framefeed.datasets.atoms.table import Table
 from framefeed.formats.hdf5.files import node_at, reading
-from framefeed.formats.registry import recognised
-from framefeed.read import paths
 
 _SPECIES = ("atomic_numbers", "species")
 _MACE_GROUP = re.compile(r"config_(batch_)?\d+")
@@ -32,8 +30,6 @@ class Layout(NamedTuple):
     """Whether the groups are numbered frames."""
 
     def recognises(self, path: str) -> bool:
-        if not paths.is_file(path) or recognised(path) != "hdf5":
-            return False
         with reading(path) as handle:
             for group, _ in self._groups(handle, sampled=True):
                 shape = getattr(group.get(self.positions), "shape", None) or ()

@@ -15,9 +15,7 @@ from framefeed.datasets.constants import constant_run
 from framefeed.datasets.values import array_column, read_whole
 from framefeed.formats import npz
 from framefeed.formats.arrays import StoredArray
-from framefeed.formats.registry import recognised
 from framefeed.plan.column import column_of
-from framefeed.read import paths
 from framefeed.read.stores import LOCAL, File
 
 ALIASES = {"E": "energy", "F": "forces"}
@@ -26,7 +24,7 @@ _UNITS = {"Ang": "Å", "Angstrom": "Å", "Bohr": "bohr", "Hartree": "hartree"}
 
 
 def recognises(path: str) -> bool:
-    members = npz.members(path) if paths.is_file(path) and recognised(path) == "npz" else {}
+    members = npz.members(path)
     return any(members.get(r, ())[2:] == (3,) and z in members for r, z in _STRUCTURES.items())
 
 

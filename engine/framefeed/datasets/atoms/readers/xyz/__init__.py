@@ -1,6 +1,5 @@
 """Extended and plain XYZ. A file is cut into pieces of whole frames, which threads parse."""
 
-import re
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,13 +8,8 @@ from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.readers.xyz.frames import parse
 from framefeed.datasets.atoms.readers.xyz.pieces import read_pieces
 from framefeed.datasets.atoms.table import Table
-from framefeed.read import paths
 
 _MOST_THREADS = 8  # One thread cuts the pieces, and cannot feed more. Each costs memory.
-
-
-def recognises(path: str) -> bool:
-    return re.search(r"\.(ext|e)?xyz(\.(gz|bz2|xz))?$", paths.unnumbered(path), re.I) is not None
 
 
 def tables(path: str, name: str, threads: int, piece_bytes: int = 3 << 20) -> Iterator[Table]:
