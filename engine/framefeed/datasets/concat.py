@@ -47,16 +47,14 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     columns = join_fields(ready | ({FRAME_INDEX: numbers} if has_subsets else {}))
     numbering = Numbering(columns.pop(FRAME_INDEX), total) if has_subsets else None
     units = {member.units for member in members}
-    named = [member.names for member in members if member.names is not None]
+    all_named = all(member.names is not None for member in members)
     return Dataset(
         Contents(
             columns,
-            tuple(_name(member) for member in members),
+            tuple(member.label for member in members),
             Membership.from_lengths([len(member) for member in members]),
             type_map=next(iter(type_maps), None),
-            names=tuple(name for names in named for name in names)
-            if len(named) == len(members)
-            else None,
+            names=tuple(n for member in members for n in member.names or ()) if all_named else None,
             numbering=numbering,
             scan_shape=members[0].scan_shape if len(members) == 1 else None,
             texts=tuple(texts),
@@ -65,13 +63,8 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     )
 
 
-def _name(member: Contents) -> str:
-    first, *others = member.part_names
-    return f"{first} and {len(others):,} more" if others else first
-
-
 def _label(members: Sequence[Contents], number: int) -> str:
-    return f"dataset {number} ({_name(members[number])})"
+    return f"dataset {number} ({members[number].label})"
 
 
 def _renumbered(members: Sequence[Contents]) -> tuple[list[Column], list[Text], int]:
@@ -95,7 +88,7 @@ def _pieces(members: Sequence[Contents], field: str) -> list[Column]:
     having = [number for number, member in enumerate(members) if field in member.columns]
     # A member with no frames has no say in the type or the shape.
     having = [number for number in having if len(members[number])] or having[:1]
-    model = members[having[0]].columns[field]
+    model, first = members[having[0]].columns[field], _label(members, having[0])
     dtype = common_type(members[number].columns[field].dtype for number in having)
     columns = []
     for number, member in enumerate(members):
@@ -103,15 +96,13 @@ def _pieces(members: Sequence[Contents], field: str) -> list[Column]:
             continue
         if (column := member.columns.get(field)) is None:
             raise DataError(
-                f"{_label(members, having[0])} has the field {field!r}, but "
-                f"{_label(members, number)} "
-                f"has only {', '.join(member.columns)}. Open both with the same fields."
+                f"{first} has the field {field!r}, but {_label(members, number)} has only "
+                f"{', '.join(member.columns)}. Open both with the same fields."
             )
         if len(column.shape) != len(model.shape):
             raise DataError(
-                f"Field {field!r} has frames of shape {model.shape} in "
-                f"{_label(members, having[0])}, "
-                f"but {column.shape} in {_label(members, number)}."
+                f"Field {field!r} has frames of shape {model.shape} in {first}, but "
+                f"{column.shape} in {_label(members, number)}."
             )
         columns.append(column if column.dtype == dtype else column.transformed(Cast(dtype), field))
     axis = _common_axis([member for member in members if len(member)], field, model.axis)

@@ -66,6 +66,12 @@ class Contents:
         return _unreserved(self.source()) if callable(self.source) else self.source
 
     @property
+    def label(self) -> str:
+        """What a message calls it."""
+        first, *others = self.part_names
+        return f"{first} and {len(others):,} more" if others else first
+
+    @property
     def text_keys(self) -> list[str]:
         return list(dict.fromkeys(text.key for text in self.texts))
 

@@ -182,17 +182,16 @@ class Dataset:
                 raise ValueError(f"The dataset already has a field called {name!r}.")
             if isinstance(source, Dataset | Subset):
                 given = contents(source)
-                if len(given.columns) != 1:
-                    raise ValueError(f"The dataset given for {name!r} must have exactly one field.")
-                (column,), label = given.columns.values(), given.part_names[0]
             else:
                 with opening(storage_options):
-                    opened = open_fields({name: source}, frames=len(self))[name]
-                column, label = opened.column, opened.label
+                    given = open_fields({name: source}, frames=len(self))[name]
+            if len(given.columns) != 1:
+                raise ValueError(f"The dataset given for {name!r} must have exactly one field.")
+            (column,) = given.columns.values()
             if len(column) != len(self):
                 raise DataError(
-                    f"Field {name!r} ({label}) has {len(column):,} frames, but the dataset has "
-                    f"{len(self):,}. To label a subset, attach the field first."
+                    f"Field {name!r} ({given.label}) has {len(column):,} frames, but the dataset "
+                    f"has {len(self):,}. To label a subset, attach the field first."
                 )
             columns[name] = _beside_atoms(column) if is_atomistic(columns) else column
         return Dataset(replace(self._contents, source=columns))

@@ -10,25 +10,13 @@ import numpy as np
 from framefeed.base.dtypes import UNKNOWN_TO_NUMPY, Shape, stored_element
 from framefeed.base.errors import DataError, did_you_mean, whole_number
 from framefeed.base.warn import warn
+from framefeed.datasets.contents import Contents
 from framefeed.datasets.ragged import Ragged, flat_columns, values_and_starts
 from framefeed.datasets.runs import conversion, frame_runs, warn_if_slow
 from framefeed.formats.address import stored_arrays
 from framefeed.formats.arrays import StoredArray, require_frame, require_length
-from framefeed.plan.column import Column, column_of, join
-
-
-class OpenField(NamedTuple):
-    column: Column
-    names: list[str]
-    """Of its arrays."""
-    lengths: list[int]
-    scan_shape: Shape | None
-    """None unless several axes are known to count the frames."""
-
-    @property
-    def label(self) -> str:
-        more = f" and {len(self.names) - 1:,} more" if len(self.names) > 1 else ""
-        return self.names[0] + more
+from framefeed.order.membership import Membership
+from framefeed.plan.column import column_of, join
 
 
 class _Axes(NamedTuple):
@@ -44,8 +32,8 @@ def open_fields(
     frames_last: Any = False,
     stored_dtype: Any = None,
     frames: int | None = None,
-) -> dict[str, OpenField]:
-    """Open each source. An option is one value, or a dict by field.
+) -> dict[str, Contents]:
+    """Open each source as a dataset of one field. An option is one value, or a dict by field.
 
     Given the number of `frames`, a lone array may count them along several leading axes.
     """
@@ -58,41 +46,45 @@ def open_fields(
                 raise ValueError(
                     f"{option} names the unknown field {name!r}. {did_you_mean(name, sources)}"
                 )
-    fields, every_run = {}, []
+    fields = {}
     for name, source in sources.items():
         if not isinstance(name, str):
             raise TypeError(f"Field names must be strings, not {name!r}.")
-        ndim, last, stored = (
-            v.get(name) if isinstance(v, Mapping) else v for v in options.values()
-        )
+        own = [v.get(name) if isinstance(v, Mapping) else v for v in options.values()]
         items = source if isinstance(source, list | tuple) else [source]
         if any(isinstance(item, Ragged) for item in items):
-            fields[name] = _open_ragged(name, items, ndim, last, stored)
-            continue
-        arrays = stored_arrays(source, repr(name))
-        if frames is not None and len(arrays) == 1:
-            ndim = _fitting_ndim(arrays[0], frames)
-        elements = [stored_element(a.dtype, a.name, stored or a.known_as) for a in arrays]
-        dtype = common_type(element.name for element in elements)
-        axes = [_split_axes(array, ndim, last) for array in arrays]
-        _require_joinable(arrays, axes)
-        lengths = [math.prod(split.counts) for split in axes]
-        require_length(f"Field {name!r}, from {arrays[0].name} on,", sum(lengths))
-        runs = [
-            run
-            for array, element, split in zip(arrays, elements, axes, strict=True)
-            for run in frame_runs(array, *split, conversion(element, dtype))
-        ]
-        every_run += runs
-        names = [array.name for array in arrays]
-        fields[name] = OpenField(column_of(runs), names, lengths, _scan_shape(arrays, axes))
-    warn_if_slow(every_run)
+            fields[name] = _open_ragged(name, items, *own)
+        else:
+            fields[name] = _open_arrays(name, stored_arrays(source, repr(name)), frames, *own)
+    warn_if_slow(field.columns[name] for name, field in fields.items())
     return fields
+
+
+def _open_arrays(
+    name: str,
+    arrays: Sequence[StoredArray],
+    frames: int | None,
+    frame_ndim: Any,
+    frames_last: Any,
+    stored_dtype: Any,
+) -> Contents:
+    if frames is not None and len(arrays) == 1:
+        frame_ndim = _fitting_ndim(arrays[0], frames)
+    elements = [stored_element(a.dtype, a.name, stored_dtype or a.known_as) for a in arrays]
+    dtype = common_type(element.name for element in elements)
+    axes = [_split_axes(array, frame_ndim, frames_last) for array in arrays]
+    parts = _parts(name, arrays, axes)
+    column = column_of(
+        run
+        for array, element, split in zip(arrays, elements, axes, strict=True)
+        for run in frame_runs(array, *split, conversion(element, dtype))
+    )
+    return Contents({name: column}, *parts, scan_shape=_scan_shape(arrays, axes))
 
 
 def _open_ragged(
     name: str, sources: Sequence[Any], frame_ndim: Any, frames_last: Any, stored_dtype: Any
-) -> OpenField:
+) -> Contents:
     if not all(isinstance(source, Ragged) for source in sources):
         raise TypeError(f"The list of sources for {name!r} mixes ff.Ragged with other kinds.")
     opened = [values_and_starts(source, repr(name)) for source in sources]
@@ -102,15 +94,14 @@ def _open_ragged(
             f"The offsets of {name!r} say what a frame is, so frame_ndim and frames_last do not "
             "apply to it. Give them as dicts of the other fields."
         )
-    lengths = [len(starts) - 1 for _, starts in opened]
-    axes = [_Axes((n,), a.shape, False) for n, a in zip(lengths, arrays, strict=True)]
-    _require_joinable(arrays, axes)
+    axes = [_Axes((len(starts) - 1,), array.shape, False) for array, starts in opened]
+    parts = _parts(name, arrays, axes)
     dtype = common_type(stored_element(a.dtype, a.name, a.known_as).name for a in arrays)
     columns = [
         flat_columns({name: array}, starts, {name: dtype})[name]
         for array, (_, starts) in zip(arrays, opened, strict=True)
     ]
-    return OpenField(join(columns), [array.name for array in arrays], lengths, None)
+    return Contents({name: join(columns)}, *parts)
 
 
 def common_type(dtypes: Iterable[str]) -> str:
@@ -177,7 +168,10 @@ def _scan_shape(arrays: Sequence[StoredArray], axes: Sequence[_Axes]) -> Shape |
     return tuple(map(int, said)) if fits else None
 
 
-def _require_joinable(arrays: Sequence[StoredArray], axes: Sequence[_Axes]) -> None:
+def _parts(
+    name: str, arrays: Sequence[StoredArray], axes: Sequence[_Axes]
+) -> tuple[tuple[str, ...], Membership]:
+    """A part for each array, if their frames can be joined."""
     filled = [(a, split.frame) for a, split in zip(arrays, axes, strict=True) if all(split.counts)]
     for array, frame in filled[1:]:
         first, model = filled[0]
@@ -186,3 +180,6 @@ def _require_joinable(arrays: Sequence[StoredArray], axes: Sequence[_Axes]) -> N
                 f"Frames of {first.name} have shape {model}, but those of {array.name} have "
                 f"{frame}. Within a field only the first axis of a frame may vary."
             )
+    lengths = [math.prod(split.counts) for split in axes]
+    require_length(f"Field {name!r}, from {arrays[0].name} on,", sum(lengths))
+    return tuple(array.name for array in arrays), Membership.from_lengths(lengths)

@@ -1,13 +1,12 @@
 """Datasets of frames in arrays and array files."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from framefeed.base.errors import DataError
-from framefeed.datasets.contents import Contents
 from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.fields import open_fields
-from framefeed.order.membership import Membership
 from framefeed.read.stores import opening
 
 
@@ -42,19 +41,13 @@ def open_frames(
         )
     first_name, first = next(iter(fields.items()))
     for name, field in fields.items():
-        if len(field.column) != len(first.column):
+        if len(field) != len(first):
             raise DataError(
-                f"Field {name!r} ({field.label}) has {len(field.column):,} frames, but "
-                f"{first_name!r} ({first.label}) has {len(first.column):,}. If several axes count "
+                f"Field {name!r} ({field.label}) has {len(field):,} frames, but "
+                f"{first_name!r} ({first.label}) has {len(first):,}. If several axes count "
                 "frames, set frame_ndim."
             )
-    columns = {name: field.column for name, field in fields.items()}
+    columns = {name: field.columns[name] for name, field in fields.items()}
     scans = {field.scan_shape for field in fields.values()} - {None}
-    return Dataset(
-        Contents(
-            columns,
-            tuple(first.names),
-            Membership.from_lengths(first.lengths),
-            scan_shape=scans.pop() if len(scans) == 1 else None,
-        )
-    )
+    scan_shape = scans.pop() if len(scans) == 1 else None
+    return Dataset(replace(first, source=columns, scan_shape=scan_shape))

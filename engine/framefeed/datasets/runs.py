@@ -22,7 +22,7 @@ from framefeed.formats.hdf5.array import Hdf5Array, Spans
 from framefeed.ops import Orient
 from framefeed.ops.fuse import fuse
 from framefeed.ops.stages import Recipe, Rows
-from framefeed.plan.column import Run
+from framefeed.plan.column import Column, Run
 from framefeed.read.sources import Memory, Source
 from framefeed.read.stores import File
 
@@ -164,10 +164,10 @@ def reshaped_run(
     return Run(frames, regrouped, shape, recipe, 0, 1, nbytes, index_map, aux)
 
 
-def warn_if_slow(runs: Iterable[Run]) -> None:
+def warn_if_slow(columns: Iterable[Column]) -> None:
     """Give one warning if any of these frames are slow to read."""
-    for run in runs:
-        if reason := _why_slow(run.source):
+    for source in (source for column in columns for source in column.sources):
+        if reason := _why_slow(source):
             warn(reason)
             return
 

@@ -86,14 +86,13 @@ def dataset_of(
     coord = Item(
         "coord", Label("coord", 3, atomic=True, must=True), own_dtype.get("coord", precision)
     )
-    runs = [coord.run(*pair) for pair in sets]
-    warn_if_slow(runs)
     periodic = [system.periodic for system in systems for _ in system.sets]
     columns = {
-        "coord": column_of(runs, axis=ATOM),
+        "coord": column_of((coord.run(*pair) for pair in sets), axis=ATOM),
         "atype": column_of((types_run(*pair) for pair in sets), axis=ATOM, fill=-1),
         "pbc": flag_column(periodic, lengths),
     }
+    warn_if_slow([columns["coord"]])
     if any(periodic):
         box = Item("box", Label("box", 9, must=True), own_dtype.get("box", precision))
         boxes = (
