@@ -32,11 +32,7 @@ def from_reader(reader: Any) -> Dataset:
     When fields or batches are first asked for, every sample is read once to learn its shapes,
     which may not change afterwards. One thread at a time calls the reader.
     """
-    if (
-        not hasattr(reader, "__len__")
-        or not hasattr(reader, "__getitem__")
-        or isinstance(reader, str)
-    ):
+    if isinstance(reader, str) or not all(hasattr(reader, m) for m in ("__len__", "__getitem__")):
         raise TypeError(
             f"A reader needs __len__ and __getitem__, and gives dicts; got {reader!r:.80}."
         )
@@ -48,7 +44,7 @@ def from_reader(reader: Any) -> Dataset:
             f"The reader {type(reader).__name__} has {length:,} samples, and the limit is 2**32, "
             "since each is read to learn its shapes."
         )
-    columns = partial(reader_columns, reader, length)
+    columns = partial(_columns, reader, length)
     return Dataset(Contents(columns, (type(reader).__name__,), Membership.from_lengths([length])))
 
 
@@ -115,8 +111,7 @@ class _Samples:
             if kind != (known := kinds[bisect_right(starts, index) - 1]):
                 raise DataError(
                     f"{key!r} in sample {index} of {self.name} was {_words(known)} when the "
-                    "dataset "
-                    f"was first used, but is now {_words(kind)}."
+                    f"dataset was first used, but is now {_words(kind)}."
                 )
             offsets.append(len(memory))
             memory += content + bytes(-len(content) % ALIGNMENT)
@@ -127,7 +122,7 @@ def _words(kind: _Kind) -> str:
     return "missing" if kind is None else f"{kind[0].name} of shape {kind[1]}"
 
 
-def reader_columns(reader: Any, length: int) -> dict[str, Column]:
+def _columns(reader: Any, length: int) -> dict[str, Column]:
     samples = _Samples(reader)
     samples.survey(length)
     if not samples.kinds:

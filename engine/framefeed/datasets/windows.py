@@ -76,8 +76,6 @@ class _Reader(NamedTuple):
 
 def counted_from(firsts: Ints, counts: Ints, step: int = 1) -> Ints:
     """`counts[i]` numbers from each `firsts[i]`, end to end."""
-    ends = np.cumsum(counts)
-    numbers: Ints = np.arange(counts.sum()) * step + np.repeat(
-        firsts - (ends - counts) * step, counts
-    )
+    before = np.cumsum(counts) - counts
+    numbers: Ints = np.arange(counts.sum()) * step + np.repeat(firsts - before * step, counts)
     return numbers

@@ -6,7 +6,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,7 +68,8 @@ def _opened(entry: Path, origin: Origin) -> Opened | None:
 def _built(entry: Path, origin: Origin, reader: Reader) -> Opened:
     entry.parent.mkdir(parents=True, exist_ok=True)
     # Remote files are opened many at once, but each parse takes all the cores.
-    with lock_for(origin if paths.is_local(origin.path) else _built), FileLock(f"{entry}.lock"):
+    one_at_a_time = nullcontext() if paths.is_local(origin.path) else lock_for(_built)
+    with one_at_a_time, FileLock(f"{entry}.lock"):
         if opened := _opened(entry, origin):
             return opened
         _remove(entry)

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from framefeed.base.dtypes import name_of
-from framefeed.base.errors import DataError, did_you_mean, one_of
+from framefeed.base.errors import DataError, did_you_mean
 from framefeed.base.warn import warn
 from framefeed.datasets.atoms.labels import KNOWN, suppliers
 from framefeed.datasets.atoms.registry import Address, open_all
@@ -16,6 +15,7 @@ from framefeed.datasets.atoms.stored import STRUCTURE, Opened, Stored
 from framefeed.datasets.atoms.words import require_numbers, texts_of, without_hidden_flags
 from framefeed.datasets.contents import Contents
 from framefeed.datasets.dataset import Dataset
+from framefeed.datasets.deepmd.dataset import precision_of
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, join_fields
 from framefeed.read.stores import opening
@@ -41,7 +41,7 @@ def open_atoms(
 
     Text and record formats are parsed once, into the directory `cache`.
     """
-    precision = one_of("dtype", name_of(dtype), ("float64", "float32", "float16", "bfloat16"))
+    precision = precision_of(dtype)
     asked = None if fields is None else [fields] if isinstance(fields, str) else list(fields)
     if not all(isinstance(name, str) for name in asked or ()):
         raise TypeError(f"fields must be a list of names, not {asked!r:.200}.")

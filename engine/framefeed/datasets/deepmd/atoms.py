@@ -43,14 +43,12 @@ class Atoms:
         The file and the result each hold either all atoms or only the selected ones.
         """
         chosen = self.selected(type_sel)
-        stored = (
-            np.arange(self.count) if stored_all else np.where(chosen, np.cumsum(chosen) - 1, -1)
-        )
-        order = np.arange(self.count) if self.order is None else self.order
+        every = np.arange(self.count)
+        stored = every if stored_all else np.where(chosen, np.cumsum(chosen) - 1, -1)
+        order = every if self.order is None else self.order
         index_map = stored[order if deliver_all else order[chosen[order]]].astype(np.int32)
-        return len(index_map), None if np.array_equal(
-            index_map, np.arange(len(index_map))
-        ) else index_map
+        is_as_stored = np.array_equal(index_map, np.arange(len(index_map)))
+        return len(index_map), None if is_as_stored else index_map
 
 
 def atoms_of(

@@ -36,7 +36,7 @@ class Item:
         self.key, self.label, self._dtype, self._summed = key, label, dtype, summed
         self._readings: dict[tuple[object, ...], _Reading] = {}
         self._defaults: dict[object, Run] = {}
-        self._selects = label.atomic and label.type_sel is not None
+        self._type_sel = label.type_sel if label.atomic else None
 
     def run(self, frame_set: FrameSet, atoms: Atoms) -> Run:
         array, frames = frame_set.arrays.get(self.key), frame_set.frames
@@ -58,13 +58,13 @@ class Item:
         if not array.size:
             return self.default(frames, atoms, zeros=True)
         shape, recipe, index_map, aux = reading
-        if index_map is not None and not self._selects:
+        if index_map is not None and self._type_sel is None:
             index_map = atoms.order
         return reshaped_run(array, frames, shape, recipe, index_map, aux)
 
     def _kind(self, atoms: Atoms) -> object:
         """Systems of one kind are read alike, but for the order of their atoms."""
-        return atoms if self._selects else (atoms.count, atoms.order is None)
+        return (atoms.count, atoms.order is None) if self._type_sel is None else atoms
 
     def _shape(self, atoms: Atoms, rows: int) -> Shape:
         label = self.label
@@ -73,15 +73,18 @@ class Item:
         require_frame(f"the label {label.name!r}", shape)
         return shape
 
-    def _selection(self, atoms: Atoms, stored_all: bool) -> tuple[int, Array | None]:
-        label = self.label
-        if (
-            label.type_sel is None
-            or not label.atomic
-            or (stored_all and label.output_natoms_for_type_sel)
-        ):
+    def _selection(self, name: str, atoms: Atoms, stored_all: bool) -> tuple[int, Array | None]:
+        """How many rows a frame has, and the stored row of each unless it is the same."""
+        deliver_all = self.label.output_natoms_for_type_sel
+        if self._type_sel is None or (stored_all and deliver_all):
             return atoms.count, atoms.order
-        return atoms.rows(label.type_sel, stored_all, label.output_natoms_for_type_sel)
+        if atoms.mixed:
+            raise DataError(
+                f"{name} is of mixed type, where the atoms that type_sel picks differ from frame "
+                f"to frame. Store {self.key!r} for all atoms, and set "
+                "output_natoms_for_type_sel=True."
+            )
+        return atoms.rows(self._type_sel, stored_all, deliver_all)
 
     def _reading(self, array: StoredArray, frames: int, atoms: Atoms) -> _Reading:
         label, element = self.label, stored_element(array.dtype, array.name, array.known_as)
@@ -90,36 +93,26 @@ class Item:
                 f"{array.name} is complex, but {self.key!r} is delivered as {self._dtype}."
             )
         if is_hessian(label):
-            check_shape(array, frames, atoms, [(3 * atoms.count, 3 * atoms.count)])
+            _check_shape(array, frames, atoms, [(3 * atoms.count, 3 * atoms.count)])
             stage = Rows(element, self._dtype, 3, hessian=True)
             recipe = conversion(element, self._dtype) if atoms.order is None else (stage,)
             return _Reading(self._shape(atoms, 0), recipe, atoms.order, atoms.count)
         rows, index_map = 1, None
         if label.atomic:
+            stored_all = array.size == frames * atoms.count * label.ndof
+            rows, index_map = self._selection(array.name, atoms, stored_all)
             layouts = [(atoms.count, label.ndof)]
-            if label.type_sel is not None:
-                self._refuse_mixed(
-                    atoms, array.name, array.size == frames * atoms.count * label.ndof
-                )
-                layouts.append((int(atoms.selected(label.type_sel).sum()), label.ndof))
-            stored_rows, _ = check_shape(array, frames, atoms, layouts)
-            rows, index_map = self._selection(atoms, stored_rows == atoms.count)
+            if self._type_sel is not None:
+                layouts.append((int(atoms.selected(self._type_sel).sum()), label.ndof))
+            _check_shape(array, frames, atoms, layouts)
         else:
-            check_shape(array, frames, atoms, [(label.ndof,)])
+            _check_shape(array, frames, atoms, [(label.ndof,)])
         if self._summed:
             return _Reading((label.ndof,), (Sum(element, self._dtype),), index_map, rows)
         recipe = conversion(element, self._dtype)
         if index_map is not None or label.repeat > 1:
             recipe = (Rows(element, self._dtype, label.ndof * label.repeat, label.repeat),)
         return _Reading(self._shape(atoms, rows), recipe, index_map, 0)
-
-    def _refuse_mixed(self, atoms: Atoms, name: str, stored_all: bool) -> None:
-        if atoms.mixed and not (stored_all and self.label.output_natoms_for_type_sel):
-            raise DataError(
-                f"{name} is of mixed type, where the atoms that type_sel picks differ from frame "
-                f"to frame. Store {self.key!r} for all atoms, and set "
-                "output_natoms_for_type_sel=True."
-            )
 
     def default(self, frames: int, atoms: Atoms, zeros: bool = False) -> Run:
         """Frames that lack the file."""
@@ -130,9 +123,7 @@ class Item:
 
     def _filled(self, atoms: Atoms, default: Any) -> Run:
         label, dtype = self.label, self._dtype
-        if self._selects:
-            self._refuse_mixed(atoms, "A system", stored_all=True)
-        rows, _ = self._selection(atoms, stored_all=True)
+        rows, _ = self._selection("A system", atoms, stored_all=True)
         values = torch.from_numpy(np.atleast_1d(default)).to(torch_dtype(dtype))
         if len(values) not in (1, 1 if is_hessian(label) else label.ndof):
             raise ValueError(
@@ -153,33 +144,30 @@ def types_run(frame_set: FrameSet, atoms: Atoms, tally: int | None = None) -> Ru
     if atoms.mixed and frames:
         array, translation = frame_set.arrays[MIXED_TYPES], atoms.translation
         assert translation is not None
-        check_shape(array, frames, atoms, [(atoms.count, 1)])
+        _check_shape(array, frames, atoms, [(atoms.count, 1)])
         element = stored_element(array.dtype, array.name)
         if element.name in COMPLEX:
             raise DataError(f"{array.name} holds complex numbers, but atom types were expected.")
         index_map = np.concatenate([[len(translation)], translation], dtype=np.int32)
         shape = (atoms.count if tally is None else tally + 2,)
-        return reshaped_run(
-            array, frames, shape, (Types(element, tally is not None),), index_map, atoms.count
-        )
+        recipe = (Types(element, tally is not None),)
+        return reshaped_run(array, frames, shape, recipe, index_map, atoms.count)
     if tally is None:
         return constant_run(frames, atoms.delivered_types, "int32")
     counts = np.bincount(atoms.types, minlength=tally)
     return constant_run(frames, [atoms.count, atoms.count, *counts], "int32")
 
 
-def check_shape(array: StoredArray, frames: int, atoms: Atoms, layouts: Sequence[Shape]) -> Shape:
-    """The one of the possible frame `layouts` that the array has, whether or not it is
-    flattened."""
-    for layout in layouts:
-        if array.size == frames * math.prod(layout):
-            if not array.size or _frames_come_first(array.shape, frames, layout):
-                return layout
-            raise DataError(
-                f"{array.name} has shape {array.shape}, but {(frames, math.prod(layout))} was "
-                "expected. Was it saved with its axes swapped?"
-            )
-    raise DataError(_mismatch(array, frames, atoms, layouts))
+def _check_shape(array: StoredArray, frames: int, atoms: Atoms, layouts: Sequence[Shape]) -> None:
+    """Refuse an array whose frames, flattened or not, have none of the possible `layouts`."""
+    layout = next((own for own in layouts if array.size == frames * math.prod(own)), None)
+    if layout is None:
+        raise DataError(_mismatch(array, frames, atoms, layouts))
+    if array.size and not _frames_come_first(array.shape, frames, layout):
+        raise DataError(
+            f"{array.name} has shape {array.shape}, but {(frames, math.prod(layout))} was "
+            "expected. Was it saved with its axes swapped?"
+        )
 
 
 def _frames_come_first(shape: Shape, frames: int, layout: Shape) -> bool:
@@ -189,9 +177,8 @@ def _frames_come_first(shape: Shape, frames: int, layout: Shape) -> bool:
         return axes in ([n for n in other if n != 1] for other in shapes)
 
     axes, width = [n for n in shape if n != 1], math.prod(layout)
-    if len(axes) < 2 or among(
-        (frames, width), (frames, *layout), (frames * layout[0], *layout[1:])
-    ):
+    usual = (frames, width), (frames, *layout), (frames * layout[0], *layout[1:])
+    if len(axes) < 2 or among(*usual):
         return True
     # np.vstack joins the frame axis with the next, as in (3 * frames, 3) for boxes.
     swapped = among((frames, *layout[::-1]), (*layout, frames), (width, frames))
@@ -202,12 +189,12 @@ def _mismatch(array: StoredArray, frames: int, atoms: Atoms, layouts: Sequence[S
     widths = [math.prod(layout) for layout in layouts]
     rows, coord = array.shape[0] if array.shape else 1, f"coord{array.name[-4:]}"
     width = array.size // rows if rows else widths[0]
-    if rows != frames and (width in widths or array.size % frames):
-        if width in widths:
-            return (
-                f"{array.name} has {rows:,} frames, but {coord} beside it has {frames:,}. Were "
-                "they written at different times?"
-            )
+    if rows != frames and width in widths:
+        return (
+            f"{array.name} has {rows:,} frames, but {coord} beside it has {frames:,}. Were they "
+            "written at different times?"
+        )
+    if rows != frames and array.size % frames:
         return (
             f"{array.name} has shape {array.shape}, but {(frames, widths[0])} was expected: a row "
             f"for each frame of {coord}. Does the file belong to this set?"

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,8 +11,12 @@ from framefeed.base.dtypes import FLOAT8, name_of
 from framefeed.base.errors import DataError, did_you_mean, one_of, whole_number
 from framefeed.base.warn import warn
 from framefeed.datasets.deepmd.atoms import Atoms
-from framefeed.datasets.deepmd.systems import System, key_of
+from framefeed.datasets.deepmd.systems import FrameSet, key_of
 from framefeed.formats.arrays import StoredArray
+
+Sets: TypeAlias = Sequence[tuple[FrameSet, Atoms]]
+_Seen: TypeAlias = dict[tuple[Atoms, int], StoredArray]
+"""Each distinct pairing of a system's atoms with values per frame, and a file that shows it."""
 
 # Name: values per frame or atom (None: as the files have it), and whether it is per atom.
 _KNOWN: dict[str, tuple[int | None, bool]] = {
@@ -84,30 +88,22 @@ def is_hessian(label: Label) -> bool:
     return label.special_shape == "hessian" or label.name == "hessian"
 
 
-def label_for(name: str, systems: Sequence[System], atoms: Sequence[Atoms]) -> Label:
+def label_for(name: str, sets: Sets) -> Label:
     """The optional label that a bare name means: a known one, or what its files suggest."""
     key = key_of(name)
     if key == "numb_copy":
         return Label(key, 1, default=1, dtype="int64")
     ndof, atomic = _KNOWN.get(key, (None, None))
-    # Each distinct pairing of a system's atoms with values per frame, and a file that shows it.
-    seen = {
-        (
-            own,
-            _width(array, frame_set.frames, own.count)
-            if ndof is None
-            else array.size // frame_set.frames,
-        ): array
-        for system, own in zip(systems, atoms, strict=True)
-        for frame_set in system.sets
-        if frame_set.frames and (array := frame_set.arrays.get(key)) is not None
-    }
+    seen: _Seen = {}
+    for frame_set, own in sets:
+        if (frames := frame_set.frames) and (array := frame_set.arrays.get(key)) is not None:
+            seen[own, array.size // frames if ndof else _width(array, frames, own.count)] = array
     if not seen and ndof is None:
-        present = {k for system in systems for frame_set in system.sets for k in frame_set.arrays}
+        present = {k for frame_set, _ in sets for k in frame_set.arrays}
         raise DataError(
-            f"No set of {systems[0].name}{' or the other systems' * (len(systems) > 1)} has "
-            f"{name}.npy, so its shape is unknown; ff.Label({name!r}, ndof) would fill it with "
-            f"zeros. {did_you_mean(name, present | set(_KNOWN) - {key})}"
+            f"Neither {sets[0][0].name} nor any other set has {name}.npy, so its shape is "
+            f"unknown; ff.Label({name!r}, ndof) would fill it with zeros. "
+            f"{did_you_mean(name, present | set(_KNOWN) - {key})}"
         )
     if atomic is None:
         atomic = _is_per_atom(key, seen)
@@ -131,13 +127,11 @@ def _width(array: StoredArray, frames: int, atoms: int) -> int:
     return array.size // rows if rows else 0
 
 
-def _is_per_atom(key: str, seen: dict[tuple[Atoms, int], StoredArray]) -> bool:
+def _is_per_atom(key: str, seen: _Seen) -> bool:
     if key.startswith("atom_"):
         return True
-    if (
-        any(width % own.count for own, width in seen)
-        or len({w // own.count for own, w in seen}) > 1
-    ):
+    each = {width / own.count for own, width in seen}
+    if len(each) > 1 or not each.pop().is_integer():
         return False
     (own, width), array = next(iter(seen.items()))
     if len({w for _, w in seen}) > 1 or (len(array.shape) > 2 and array.shape[1] == own.count > 3):
@@ -153,9 +147,7 @@ def _is_per_atom(key: str, seen: dict[tuple[Atoms, int], StoredArray]) -> bool:
     return atomic
 
 
-def _selected_types(
-    key: str, ndof: int, seen: dict[tuple[Atoms, int], StoredArray]
-) -> tuple[int, ...] | None:
+def _selected_types(key: str, ndof: int, seen: _Seen) -> tuple[int, ...] | None:
     """The one choice of types that explains files with fewer rows than atoms, if there is any."""
     narrow = [(own, width) for own, width in seen if width != ndof * own.count]
     present = sorted({t for own, _ in narrow for t in np.unique(own.types).tolist()})

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from operator import itemgetter
@@ -14,6 +14,7 @@ from framefeed.base.dtypes import Array
 from framefeed.base.errors import DataError
 from framefeed.datasets.deepmd.text import (
     MAX_TEXT_BYTES,
+    parsed,
     read_text,
     text_array,
     type_names,
@@ -55,6 +56,10 @@ class System(NamedTuple):
     mixed: bool
     sets: list[FrameSet]
     """Those that have frames; if none has, the first."""
+
+    @property
+    def frames(self) -> int:
+        return sum(frame_set.frames for frame_set in self.sets)
 
 
 class _Directory(NamedTuple):
@@ -148,8 +153,7 @@ def _directory_systems(found: list[_Directory], wanted: Wanted) -> list[System]:
         if not sets and "coord.raw" in names:
             texts = _keys(names - _WITHOUT_FRAMES, wanted, ".raw")
             listed = [(path, {key: text_array(f"{path}/{file}") for key, file in texts.items()})]
-        type_map = read_text(f"{path}/type_map.raw") if "type_map.raw" in names else None
-        return _system(path, read_text(f"{path}/type.raw"), type_map, "nopbc" not in names, listed)
+        return _system(path, names, lambda side: read_text(f"{path}/{side}"), listed)
 
     return paths.each(system_of, found, itemgetter(0))
 
@@ -175,7 +179,7 @@ def _groups(group: Any, nested: bool, ancestors: tuple[Any, ...] = ()) -> Iterat
 
 
 def _hdf5_systems(path: str, member: str | None, wanted: Wanted, nested: bool) -> list[System]:
-    file, systems = File.at(path), []
+    file = File.at(path)
     with hdf5.reading(path) as handle:
         address = "/" + (member or "").strip("/")
         if address not in handle:
@@ -183,33 +187,21 @@ def _hdf5_systems(path: str, member: str | None, wanted: Wanted, nested: bool) -
             raise FileNotFoundError(
                 errno.ENOENT, f"{path} has no group {address}. It has: {members}."
             )
-        for group in _groups(handle[address], nested):
-            name = f"{path}#{group.name.rstrip('/')}"
-            sets = [
-                (n, group[n])
-                for n in sorted(group)
-                if n.startswith("set.") and hasattr(node_at(group, n), "keys")
-            ]
-            listed = [
-                (
-                    f"{name}/{label}",
-                    {
-                        key: hdf5.describe(node[item], f"{name}/{label}/{item}", file)
-                        for key, item in _keys(list(node), wanted).items()
-                        if hasattr(node_at(node, item), "dtype")
-                    },
-                )
-                for label, node in sets
-            ]
-            types = _as_text(group["type.raw"], f"{name}/type.raw")
-            type_map = (
-                _as_text(group["type_map.raw"], f"{name}/type_map.raw")
-                if "type_map.raw" in group
-                else None
-            )
-            system = _system(name, types, type_map, "nopbc" not in group, listed)
-            systems.append(system._replace(name=name.removesuffix("#")))
-    return systems
+        return [_hdf5_system(g, path, file, wanted) for g in _groups(handle[address], nested)]
+
+
+def _hdf5_system(group: Any, path: str, file: File, wanted: Wanted) -> System:
+    name, listed = f"{path}#{group.name.rstrip('/')}", []
+    for label in sorted(group):
+        if label.startswith("set.") and hasattr(node := node_at(group, label), "keys"):
+            arrays = {
+                key: hdf5.describe(node[item], f"{name}/{label}/{item}", file)
+                for key, item in _keys(list(node), wanted).items()
+                if hasattr(node_at(node, item), "dtype")
+            }
+            listed.append((f"{name}/{label}", arrays))
+    system = _system(name, group, lambda side: _as_text(group[side], f"{name}/{side}"), listed)
+    return system._replace(name=name.removesuffix("#"))
 
 
 def _as_text(dataset: Any, name: str) -> bytes:
@@ -221,13 +213,14 @@ def _as_text(dataset: Any, name: str) -> bytes:
 
 def _system(
     name: str,
-    types_text: bytes,
-    map_text: bytes | None,
-    periodic: bool,
+    entries: Container[str],
+    read: Callable[[str], bytes],
     listed: list[tuple[str, dict[str, StoredArray]]],
 ) -> System:
-    types = type_numbers(types_text, f"{name}/type.raw")
-    type_map = None if map_text is None else type_names(map_text, f"{name}/type_map.raw")
+    """`entries` has the names in it, and `read` gives the content of a side file."""
+    types, type_map = parsed(type_numbers, read("type.raw"), f"{name}/type.raw"), None
+    if "type_map.raw" in entries:
+        type_map = parsed(type_names, read("type_map.raw"), f"{name}/type_map.raw")
     if not listed:
         raise DataError(f"{name} has type.raw but no set.* directory, and no coord.raw.")
     sets = [
@@ -242,7 +235,8 @@ def _system(
                 f"{has.name} has {MIXED_TYPES}.npy, but {lacks.name} does not. The sets of a "
                 "system are all of mixed type, or none is."
             )
-    return System(name, types, type_map, periodic, mixed, [s for s in sets if s.frames] or sets[:1])
+    sets = [frame_set for frame_set in sets if frame_set.frames] or sets[:1]
+    return System(name, types, type_map, "nopbc" not in entries, mixed, sets)
 
 
 def _count_frames(name: str, arrays: dict[str, StoredArray], atoms: int) -> int:

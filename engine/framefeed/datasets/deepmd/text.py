@@ -4,7 +4,9 @@ import io
 import json
 import os
 import re
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -53,23 +55,20 @@ def _text(content: bytes) -> str:
     return _COMMENT.sub("", text).translate(_WINDOWS_1252)
 
 
-def type_names(content: bytes, name: str) -> tuple[str, ...]:
+def parsed(parse: Callable[[bytes], Any], content: bytes, name: str) -> Any:
+    """`parse` on the content of the file `name`. Systems with the same file get the same object."""
     try:
-        return _type_names(content)
+        return _remembered(parse, content) if len(content) < _USUAL_TEXT_BYTES else parse(content)
     except ValueError as error:
         raise DataError(f"{name} {error}") from None
 
 
-def type_numbers(content: bytes, name: str) -> Array:
-    """A read-only int32 array. Systems with the same file get the same array."""
-    try:
-        return (_shared_type_numbers if len(content) < 1 << 14 else _type_numbers)(content)
-    except ValueError as error:
-        raise DataError(f"{name} {error}") from None
+@lru_cache(maxsize=4096)
+def _remembered(parse: Callable[[bytes], Any], content: bytes) -> Any:
+    return parse(content)
 
 
-@lru_cache(maxsize=256)
-def _type_names(content: bytes) -> tuple[str, ...]:
+def type_names(content: bytes) -> tuple[str, ...]:
     names = tuple(_text(content).translate(_SEPARATORS).split())
     if not names:
         raise ValueError("is empty, but it should name each atom type. Fill it in or delete it.")
@@ -94,11 +93,11 @@ def _by_number(entries: tuple[str, ...]) -> tuple[str, ...] | None:
     return tuple(name for _, name in sorted(zip(numbers, names, strict=True)))
 
 
-def _type_numbers(content: bytes) -> Array:
+def type_numbers(content: bytes) -> Array:
+    """A read-only int32 array."""
     text = _text(content)
-    if "," in text and _DECIMAL_COMMA.fullmatch(
-        text[:4096].rpartition("\n")[0] + "\n" if len(text) > 4096 else text
-    ):
+    first_lines = text[:4096].rpartition("\n")[0] + "\n" if len(text) > 4096 else text
+    if "," in text and _DECIMAL_COMMA.fullmatch(first_lines):
         raise ValueError(
             f"has lines like {text.split()[0]!r}, which could be one type with a decimal comma or "
             "two types. Write whole numbers."
@@ -109,9 +108,6 @@ def _type_numbers(content: bytes) -> Array:
     types = np.fromiter(map(_type_number, words), np.int32, len(words))
     types.flags.writeable = False
     return types
-
-
-_shared_type_numbers = lru_cache(maxsize=4096)(_type_numbers)
 
 
 @lru_cache(maxsize=1024)

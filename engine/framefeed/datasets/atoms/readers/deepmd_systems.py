@@ -34,8 +34,8 @@ def opened(addresses: Sequence[str]) -> Opened:
         columns["atype"] = columns["atype"].transformed(Clip(min=0), "atomic_numbers")
     sets = [frame_set for system in systems for frame_set in system.sets]
     lengths = [frame_set.frames for frame_set in sets]
-    parts = [(system.name, sum(s.frames for s in system.sets)) for system in systems]
-    columns["pbc"] = flag_column([[s.periodic] * 3 for s in systems], [n for _, n in parts])
+    parts = [(system.name, system.frames) for system in systems]
+    columns["pbc"] = flag_column([[s.periodic] * 3 for s in systems], [s.frames for s in systems])
     keys = []
     for key, column in columns.items():
         if key == TYPE_COUNTS or key.removeprefix("find_") in columns.keys() - {key}:
