@@ -45,9 +45,8 @@ class NpyFolderDataset(torch.utils.data.Dataset[dict[str, Any]]):
             )
         if keys is None:
             folders.require_keys(folder, names, None)
-            keys = sorted(
-                next(filter(None, (folders.keys_in(f"{folder}/{name}") for name in names)))
-            )
+            listed = (folders.keys_in(f"{folder}/{name}") for name in names)
+            keys = sorted(next(filter(None, listed)))
         self.keys = folders.key_list(keys)
         folders.require_keys(folder, names, self.keys)
 
@@ -59,10 +58,8 @@ class NpyFolderDataset(torch.utils.data.Dataset[dict[str, Any]]):
             for dtype in scan.dtypes:
                 column, field = scan.column(dtype, only_stored=True), f"{key} {dtype}"
                 present.append(column.present())
-                columns[field] = replace(
-                    column, shapes=tuple((0,) if s is None else s for s in column.shapes)
-                )
-                self._fields[field] = key
+                shapes = tuple((0,) if shape is None else shape for shape in column.shapes)
+                columns[field], self._fields[field] = replace(column, shapes=shapes), key
         self._present = np.stack(present, axis=1)
         self._dataset = from_columns(columns, folder)
 

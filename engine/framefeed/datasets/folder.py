@@ -43,25 +43,20 @@ def open_folder(
     The files' headers are read when fields or batches are first asked for.
     """
     with paths.opening(storage_options):
-        return _open_folder(paths.name_of(root), keys, stored_dtype)
-
-
-def _open_folder(root: str, keys: Iterable[str] | None, stored_dtype: Any) -> Dataset:
-    if not paths.is_folder(root) and paths.is_file(root):
-        raise DataError(
-            f"{root} is a file, but a folder with a directory for each sample was expected."
-        )
-    names = sample_names(root)
-    if not names:
-        raise DataError(f"{root} has no directories, but one for each sample was expected.")
-    chosen = None if keys is None else key_list(keys)
-    require_keys(root, names, chosen)
-    if isinstance(stored_dtype, Mapping):
-        require_keys(root, names, list(stored_dtype))
-        stored_dtype = {key: _type_name(dtype) for key, dtype in stored_dtype.items()}
-    else:
-        stored_dtype = _type_name(stored_dtype)
-    find = _columns if paths.is_local(root) else partial(_remote_columns, current_opening())
+        root, chosen = paths.name_of(root), None if keys is None else key_list(keys)
+        if not paths.is_folder(root) and paths.is_file(root):
+            raise DataError(
+                f"{root} is a file, but a folder with a directory for each sample was expected."
+            )
+        if not (names := sample_names(root)):
+            raise DataError(f"{root} has no directories, but one for each sample was expected.")
+        require_keys(root, names, chosen)
+        if isinstance(stored_dtype, Mapping):
+            require_keys(root, names, list(stored_dtype))
+            stored_dtype = {key: _type_name(dtype) for key, dtype in stored_dtype.items()}
+        else:
+            stored_dtype = _type_name(stored_dtype)
+        find = _columns if paths.is_local(root) else partial(_remote_columns, current_opening())
     columns = partial(find, absolute(root), names, chosen, stored_dtype)
     return Dataset(Contents(columns, (root,), Membership.from_lengths([len(names)]), names=names))
 

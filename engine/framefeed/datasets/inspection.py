@@ -10,7 +10,6 @@ from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
@@ -20,7 +19,7 @@ from framefeed.datasets.atoms.summary import summary as summary
 from framefeed.datasets.atoms.summary import symbol_of as symbol_of
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.deepmd.dataset import dataset_of
-from framefeed.datasets.deepmd.systems import MIXED_TYPES, find_systems
+from framefeed.datasets.deepmd.systems import MIXED_TYPES, System, find_systems
 from framefeed.datasets.detect import layout_of
 from framefeed.datasets.frames import open_frames
 from framefeed.formats.address import expand
@@ -144,9 +143,7 @@ def salvage(path: str, frame_ndim: int | None, whole: _Opener, errors: _Errors) 
         elif layout == "folder":
             datasets += _lone_files(root, "", errors)
         else:
-            systems = sorted(
-                folder for folder, _, files in paths.walk(address) if "type.raw" in files
-            )
+            systems = sorted(at for at, _, files in paths.walk(address) if "type.raw" in files)
             datasets += [d for system in systems or [address] for d in _deepmd(system, errors)]
     return datasets
 
@@ -179,13 +176,14 @@ def _deepmd(root: str, errors: _Errors) -> Iterator[Dataset]:
         errors[str(error)] = None
         yield from _lone_files(root, "set.", errors)
         return
+
+    def opened(system: System, fields: list[str] | None) -> list[Dataset]:
+        return _opened(partial(dataset_of, [system], None, fields, True, "float64"), errors)
+
     for system in systems:
-        yield from (
-            whole := _opened(partial(dataset_of, [system], None, None, True, torch.float64), errors)
-        )
-        for frame_set in () if whole else system.sets:
-            part = [system._replace(sets=[frame_set], name=frame_set.name)]
+        if whole := opened(system, None):
+            yield from whole
+            continue
+        for frame_set in system.sets:
             for key in sorted(frame_set.arrays.keys() - {"coord", "box", MIXED_TYPES}) or ["coord"]:
-                yield from _opened(
-                    partial(dataset_of, part, None, [key], True, torch.float64), errors
-                )
+                yield from opened(system._replace(sets=[frame_set], name=frame_set.name), [key])

@@ -39,9 +39,8 @@ def target_of(field: str, found: Sequence[Stored], precision: str) -> Target:
         return Target(ATOM if known.per_atom else None, known.shape, known.dtype or precision)
     found = [stored for stored in found if stored.having] or found
     dtypes = {stored.column.dtype for stored in found}
-    dtype = (
-        "bool" if dtypes == {"bool"} else "int64" if dtypes <= {"bool", *INTEGERS} else precision
-    )
+    whole = "bool" if dtypes == {"bool"} else "int64"
+    dtype = whole if dtypes <= {"bool", *INTEGERS} else precision
     shapes = list(dict.fromkeys(shape or () for s in found for shape in s.column.shapes))
     follows = all(stored.follows for stored in found)
     if follows and any(shape[:1] > (1,) for shape in shapes):

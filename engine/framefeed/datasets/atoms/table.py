@@ -9,6 +9,9 @@ from typing import NamedTuple, TypeAlias
 
 from framefeed.base.dtypes import Array, Ints
 
+TABLE_BYTES, TABLE_FRAMES = 8 << 20, 1024
+"""A table is full at about this size, or with this many records or smaller tables in it."""
+
 
 class Values(NamedTuple):
     """One key's values, for the frames of a table that have it in this form."""

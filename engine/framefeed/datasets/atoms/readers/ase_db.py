@@ -81,9 +81,7 @@ def _table(rows: list[Any]) -> Table:
             dtype, shape = _BLOBS[key]
             own = {i: (dtype, shape, blob) for i, blob in enumerate(values) if blob is not None}
         elif key in ("key_value_pairs", "data"):
-            own = {
-                i: _decoded(text) for i, text in enumerate(values) if text and text not in _EMPTY
-            }
+            own = {i: _decoded(v) for i, v in enumerate(values) if v and v not in _EMPTY}
         else:
             own = {i: value for i, value in enumerate(values) if value is not None}
         if own:

@@ -11,12 +11,10 @@ from framefeed.base.dtypes import Array, Ints
 from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.elements import SYMBOLS
 from framefeed.datasets.atoms.labels import KNOWN, label_spelt
-from framefeed.datasets.atoms.table import Table, Values
+from framefeed.datasets.atoms.table import TABLE_BYTES, TABLE_FRAMES, Table, Values
 from framefeed.datasets.values import read_rows
 from framefeed.formats.arrays import StoredArray
 
-TABLE_BYTES = 8 << 20
-_MOST_MERGED = 1024
 _NUMBERS = {symbol: number for number, symbol in enumerate(SYMBOLS)}
 
 
@@ -110,7 +108,7 @@ def merged(tables: Iterable[Table]) -> Iterator[Table]:
     for table in tables:
         waiting.append(table)
         nbytes += sum(values.data.nbytes for values in table.values)
-        if nbytes >= TABLE_BYTES or len(waiting) == _MOST_MERGED:
+        if nbytes >= TABLE_BYTES or len(waiting) == TABLE_FRAMES:
             yield _joined(waiting)
             waiting, nbytes = [], 0
     if waiting:

@@ -98,10 +98,8 @@ class Tree:
                 branch.keys.append(key)
                 branch.pages.append(length | kind << 32)
             elif kind & _ON_OWN_PAGES:
-                leaf[key] = (
-                    int.from_bytes(page[start : start + 8], "little") * size + header,
-                    length,
-                )
+                first_page = int.from_bytes(page[start : start + 8], "little")
+                leaf[key] = first_page * size + header, length
             else:
                 leaf[key] = page[start : start + length]
         return branch if flags & _BRANCH else leaf

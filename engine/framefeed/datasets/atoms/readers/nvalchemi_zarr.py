@@ -8,8 +8,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.errors import DataError
-from framefeed.datasets.atoms.readers.conformers import TABLE_BYTES
-from framefeed.datasets.atoms.table import Table, Values
+from framefeed.datasets.atoms.table import TABLE_BYTES, Table, Values
 from framefeed.datasets.values import read_rows, read_whole
 from framefeed.formats import zarr
 from framefeed.formats.arrays import StoredArray

@@ -8,12 +8,10 @@ from itertools import chain, pairwise
 from typing import Any, TypeVar
 
 from framefeed.base.errors import DataError
-from framefeed.datasets.atoms.table import Table
+from framefeed.datasets.atoms.table import TABLE_BYTES, TABLE_FRAMES, Table
 
 _Record = TypeVar("_Record")
 
-_TABLE_FRAMES = 1024
-_TABLE_BYTES = 8 << 20
 # What parsing raises when bytes are missing, or when a value is not of the type that was expected.
 _DAMAGE = (
     *(ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError),
@@ -74,7 +72,7 @@ def _pieces(
             with blaming(name, f"{noun} {number}"):
                 raise
         nbytes += size
-        if len(piece) == _TABLE_FRAMES or nbytes > _TABLE_BYTES:
+        if len(piece) == TABLE_FRAMES or nbytes > TABLE_BYTES:
             yield piece
             piece, nbytes = {}, 0
     if piece:

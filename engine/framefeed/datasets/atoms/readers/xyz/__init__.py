@@ -16,15 +16,17 @@ def tables(path: str, name: str, threads: int, piece_bytes: int = 3 << 20) -> It
     """A table for each `piece_bytes` of text, or for a frame that is longer."""
     threads = min(threads, _MOST_THREADS)
     parsing: deque[Future[Table]] = deque()
-    with ThreadPoolExecutor(threads, "framefeed") as pool:
-        for piece in read_pieces(path, name, piece_bytes):
-            if isinstance(piece, DataError):
-                # A frame that lacks a line shows first in that frame, and only then in the next.
-                for future in parsing:
-                    future.result()
-                raise piece
-            parsing.append(pool.submit(parse, piece))
-            if len(parsing) > threads:
-                yield parsing.popleft().result()
+    with open(path, "rb") as file, ThreadPoolExecutor(threads, "framefeed") as pool:
+        try:
+            for piece in read_pieces(file, name, piece_bytes):
+                parsing.append(pool.submit(parse, piece))
+                if len(parsing) > threads:
+                    yield parsing[0].result()
+                    parsing.popleft()
+        except DataError:
+            # A frame that lacks a line shows first in that frame, and only then in the next.
+            for future in parsing:
+                future.result()
+            raise
         while parsing:
             yield parsing.popleft().result()

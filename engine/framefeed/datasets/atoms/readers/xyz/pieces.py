@@ -61,16 +61,7 @@ class Piece:
         return line.decode(errors="replace").strip(" \t\r")
 
 
-def read_pieces(path: str, name: str, piece_bytes: int) -> Iterator[Piece | DataError]:
-    """The pieces in order. Where the next frame cannot be found, the reason comes last."""
-    with open(path, "rb") as file:
-        try:
-            yield from _cut(file, name, piece_bytes)
-        except DataError as error:
-            yield error
-
-
-def _cut(file: BufferedReader, name: str, piece_bytes: int) -> Iterator[Piece]:
+def read_pieces(file: BufferedReader, name: str, piece_bytes: int) -> Iterator[Piece]:
     stored_bytes = max(os.fstat(file.fileno()).st_size, 1)
     stream = _OPENERS.get(file.peek(2)[:2], lambda plain: plain)(file)
     rest, line, last = np.empty(0, np.uint8), 1, False
