@@ -2,7 +2,9 @@
 
 import threading
 import time
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -68,6 +70,22 @@ def test_a_feed_seeds_by_the_indices():
         one, other, again = feed.load_batches([[1, 2], [2, 1], [1, 2]])
         feed.prefetch_fused_batches([[1, 2]])
         assert one == again == next(feed.get_fused_batches()) and one[1] != other[1]
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, torch.no_grad, partial(torch.autocast, "cpu")]
+)
+def test_the_callers_modes_reach_no_transform(mode):
+    def squared(batch):
+        frames = batch["frames"].mul_(2)
+        return frames @ frames.T, torch.is_grad_enabled()
+
+    values = np.arange(257, 281, dtype=np.float32)[:, None]  # bfloat16 would round these.
+    with ff.Feed(ff.open_frames(values), batch_transforms=[squared], device="cpu") as feed, mode():
+        results = feed.load_batches([[index] for index in range(24)])
+    for (square, has_grad), value in zip(results, values, strict=True):
+        assert has_grad and not square.is_inference()
+        assert_same(square, (2 * value[None]) ** 2)
 
 
 def test_an_error_comes_at_its_batch_and_the_state_stays_exact():

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple, TypeAlias
@@ -101,16 +101,24 @@ class Transforms:
     ) -> Iterator[Any]:
         """Transform a chunk's batches. An error is raised when its batch is asked for."""
         seeds = map(_seed, identities()) if self._is_random else repeat(0)
-        with self._on_stream():  # The batches are guarded for the stream that takes them.
+        with self._surroundings():  # The batches are guarded for the stream that takes them.
             waiting = list(zip(batches, seeds, strict=False))
         first = self._run(_take(waiting, self._portion))
         return self._hand_over(first, waiting, stream, os.getpid())
 
-    def _on_stream(self) -> AbstractContextManager[None]:
-        return self._device.using(self._stream) if self._device and self._stream else nullcontext()
+    @contextmanager
+    def _surroundings(self) -> Iterator[None]:
+        """Our stream, and the modes of a new thread even where a caller's own thread loads."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))  # This undoes `no_grad` too.
+            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            if self._device and self._stream:
+                stack.enter_context(self._device.using(self._stream))
+            yield
 
     def _run(self, portion: list[_Seeded]) -> _Done:
-        with self._on_stream():
+        with self._surroundings():
             done = self._results(portion)
             if self._device and self._stream:
                 self._device.wait(self._stream)
