@@ -66,6 +66,18 @@ def test_an_absent_value_costs_nothing():
     assert epoch_of(dataset, BUDGET, collate="pack") == [[0, 1, 2], [3, 4]]
 
 
+@pytest.mark.parametrize("field", ["edges", "rows"])
+def test_a_value_over_the_budget_counts_as_a_frame_with_that_many_rows(field):
+    def part(*costs):
+        rows = ff.Ragged(np.zeros(sum(costs)), np.cumsum([0, *costs]))
+        return ff.open_frames({"rows": rows, "edges": np.array(costs)})
+
+    dataset, budget = ff.concat([part(4, 5), part(2, 6)]), ff.Budget(5, field)
+    with pytest.raises(ValueError, match=f"Frame 3 .* has size 6 in '{field}', which is over"):
+        epoch_of(dataset, budget, collate="pack")
+    assert epoch_of(dataset, budget, collate="pack", weights=[1, 0]) == [[0], [1], [0], [1]]
+
+
 @pytest.mark.parametrize(
     ("edges", "message"),
     [
