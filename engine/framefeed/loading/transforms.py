@@ -5,7 +5,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import repeat
@@ -50,18 +50,39 @@ class _Done(NamedTuple):
     errors: list[Exception]
 
 
+class _Step(NamedTuple):
+    function: Transform
+    lock: AbstractContextManager[Any]
+    takes_generator: bool
+
+
 class _Portion:
-    """Runs once, as a function may change its batch in place. It is called twice if a pool has
-    queued it but failed to start a thread, or by a parent process and its forked child."""
+    """Work for a pool of the process `pid`, or for the consumer where that pool has no thread."""
 
-    def __init__(self, run: Callable[[], _Done]) -> None:
+    def __init__(self, run: Callable[[], _Done], workers: Workers, pid: int) -> None:
         self._outcome: Callable[[], _Done] | _Done = run
+        self._pid = pid
+        self._future = workers.submit(self._run_once) if pid == os.getpid() else None
 
-    def __call__(self) -> _Done:
+    def _run_once(self) -> _Done:
+        # A pool that fails to start a thread has still queued this, and a function may change its
+        # batch in place.
         with lock_for(self):
             if callable(self._outcome):
                 self._outcome = self._outcome()
             return self._outcome
+
+    def result(self) -> _Done:
+        if self._future is None or self._pid != os.getpid():
+            return self._run_once()
+        try:
+            return self._future.result()
+        except CancelledError:
+            raise RuntimeError("This object has been closed.") from None
+
+    def cancel(self) -> None:
+        if self._future is not None and self._pid == os.getpid():
+            self._future.cancel()
 
 
 class Transforms:
@@ -85,16 +106,16 @@ class Transforms:
         self._stream = self._device.new_stream() if self._device else None
         self._place = self._device.torch_device if self._device else torch.device("cpu")
         self._steps = [self._step(function) for function in functions]
-        self._is_random = any(random for _, _, random in self._steps)
+        self._is_random = any(step.takes_generator for step in self._steps)
         self._portion = 1  # In batches, going by the latest result.
+        self._pid = os.getpid()
 
-    def _step(self, function: Transform) -> tuple[Transform, AbstractContextManager[Any], bool]:
-        """What to call, the lock to hold meanwhile, and whether it takes a generator."""
+    def _step(self, function: Transform) -> _Step:
         if type(function) is Neighbors:
             gpu = (self._device, self._stream) if self._device and self._stream else None
-            return bound(function, self._workers, gpu), nullcontext(), False
+            return _Step(bound(function, self._workers, gpu), nullcontext(), False)
         owner = getattr(function, "__self__", function)
-        return function, lock_for(owner), _takes_generator(function)
+        return _Step(function, lock_for(owner), _takes_generator(function))
 
     def apply(
         self, batches: Iterator[Batch], identities: Callable[[], Iterable[object]], stream: Any
@@ -103,8 +124,7 @@ class Transforms:
         seeds = map(_seed, identities()) if self._is_random else repeat(0)
         with self._surroundings():  # The batches are guarded for the stream that takes them.
             waiting = list(zip(batches, seeds, strict=False))
-        first = self._run(_take(waiting, self._portion))
-        return self._hand_over(first, waiting, stream, os.getpid())
+        return self._hand_over(self._run(_take(waiting, self._portion)), waiting, stream)
 
     @contextmanager
     def _surroundings(self) -> Iterator[None]:
@@ -141,17 +161,12 @@ class Transforms:
         self._count(time.perf_counter() - began)
         return done
 
-    def _hand_over(
-        self, done: _Done, waiting: list[_Seeded], stream: Any, pid: int
-    ) -> Iterator[Any]:
-        ahead: deque[tuple[_Portion, Future[_Done] | None]] = deque()
+    def _hand_over(self, done: _Done, waiting: list[_Seeded], stream: Any) -> Iterator[Any]:
+        ahead: deque[_Portion] = deque()
         try:
             while True:
                 while waiting and not done.errors and len(ahead) < _PORTIONS_AHEAD:
-                    portion = _Portion(partial(self._run, _take(waiting, self._portion)))
-                    is_ours = pid == os.getpid()  # A forked child has none of the threads.
-                    future = self._workers.submit(portion) if is_ours else None
-                    ahead.append((portion, future))
+                    ahead.append(self._start(waiting))
                 while done.results:
                     if self._device is not None:
                         self._guard(self._device, done.results[0], stream)
@@ -160,21 +175,15 @@ class Transforms:
                     raise done.errors.pop()
                 if not ahead:
                     return
-                portion, future = ahead.popleft()
-                done = self._await(portion, future if pid == os.getpid() else None)
+                began = time.perf_counter()
+                done = ahead.popleft().result()
+                self._count_wait(time.perf_counter() - began)
         finally:
-            for _, future in ahead:
-                if future is not None and pid == os.getpid():
-                    future.cancel()
+            for portion in ahead:
+                portion.cancel()
 
-    def _await(self, portion: _Portion, future: "Future[_Done] | None") -> _Done:
-        began = time.perf_counter()
-        try:
-            return portion() if future is None else future.result()
-        except CancelledError:
-            raise RuntimeError("This object has been closed.") from None
-        finally:
-            self._count_wait(time.perf_counter() - began)
+    def _start(self, waiting: list[_Seeded]) -> _Portion:
+        return _Portion(partial(self._run, _take(waiting, self._portion)), self._workers, self._pid)
 
     def _guard(self, device: hardware.Device, result: object, stream: Any) -> None:
         tensors = tensors_in(result, self._place)
