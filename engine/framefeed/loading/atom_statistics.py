@@ -9,16 +9,14 @@ import torch
 
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.errors import DataError
-from framefeed.base.progress import progress_bar
 from framefeed.datasets.atoms.neighbors import Neighbors
 from framefeed.datasets.columns import from_columns
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.devices.executor import Batch
-from framefeed.loading.loader import Loader
+from framefeed.loading.statistics import one_pass
 from framefeed.order.budget import Budget
 
 _BATCH_ATOMS = 1 << 13
-_BUFFER_BYTES = 32 << 20  # Reading in order needs little ahead.
 
 
 @dataclass(frozen=True)
@@ -75,23 +73,13 @@ def atom_statistics(
     wanted = {keys.kinds, *labels, *map(keys.mask.format, labels)}
     wanted |= set() if cutoff is None else {keys.positions, keys.cell, "pbc"}
     largest = max(shape[0] for shape in columns[keys.kinds].shapes if shape)
-    read, totals = {k: column for k, column in columns.items() if k in wanted}, _Totals(keys)
-    with (
-        Loader(
-            from_columns(read, dataset),
-            Budget(max(_BATCH_ATOMS, largest), keys.kinds),
-            rank=0,
-            world_size=1,
-            device="cpu",
-            collate="pack",
-            buffer_bytes=_BUFFER_BYTES,
-            batch_transforms=[] if cutoff is None else [Neighbors(cutoff), _count_edges],
-        ) as loader,
-        progress_bar("Statistics of atoms", len(dataset), progress) as advance,
+    read = from_columns({key: column for key, column in columns.items() if key in wanted}, dataset)
+    budget, totals = Budget(max(_BATCH_ATOMS, largest), keys.kinds), _Totals(keys)
+    transforms = [] if cutoff is None else [Neighbors(cutoff), _count_edges]
+    for batch in one_pass(
+        read, budget, "Statistics of atoms", progress, collate="pack", batch_transforms=transforms
     ):
-        for batch in loader:
-            totals.add({key: tensor.numpy() for key, tensor in batch.items()})
-            advance(len(batch["frame_index"]))
+        totals.add({key: tensor.numpy() for key, tensor in batch.items()})
     return totals.result()
 
 

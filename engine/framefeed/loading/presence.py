@@ -20,6 +20,9 @@ def markers(data: Contents, field: str) -> Iterator[tuple[Column, int]]:
     flag = columns.get("pbc" if field == "box" else f"find_{field}")
     if flag is not None and flag.shapes == ((),) and None not in column.shapes:
         yield flag, 0
+    mask = columns.get(f"{field}_mask")  # Of a label that `open_atoms` found in only some frames.
+    if mask is not None and (mask.dtype, mask.shapes) == ("bool", ((),)):
+        yield mask, 0
     types = columns.get("atype")
     if column.axis == ATOM and types is not None and types.axis == ATOM:
         # Only systems of mixed type have virtual atoms.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,14 +11,14 @@ import torch
 from framefeed.base.dtypes import NARROW_FLOATS, Array, Shape
 from framefeed.base.errors import DataError
 from framefeed.base.progress import progress_bar
-from framefeed.datasets.contents import Contents, is_atomistic
+from framefeed.datasets.columns import from_columns
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.devices.executor import Batch
 from framefeed.jit.compiling import compiled
 from framefeed.loading.loader import Loader
 from framefeed.loading.presence import markers, without_empty_runs
 from framefeed.ops import Cast
-from framefeed.order.membership import Membership
+from framefeed.order.budget import Budget
 from framefeed.plan.column import Column
 
 _BATCH_ELEMENTS = 1 << 18
@@ -51,7 +52,7 @@ def statistics(dataset: Dataset, field: str, *, progress: bool | None = None) ->
             f"Field {field!r} has no mean frame, because its shape varies: {column.shape}."
         )
     moments = Moments(shape)
-    marked = [*markers(data, field), *_label_mask(data, field)]
+    marked = list(markers(data, field))
     columns = [column, *(c for c, _ in marked)] if marked else [without_empty_runs(column)]
     for batch in _batches(columns, f"Statistics of {field}", progress):
         values, present = _values(batch), _present(batch, [gap for _, gap in marked])
@@ -64,14 +65,6 @@ def statistics(dataset: Dataset, field: str, *, progress: bool | None = None) ->
     if not moments.count:
         raise DataError(f"Field {field!r} has no values, so it has no statistics.")
     return moments.result()
-
-
-def _label_mask(data: Contents, field: str) -> list[tuple[Column, int]]:
-    """As `markers`, for a label that `open_atoms` found in only some frames."""
-    mask = data.columns.get(f"{field}_mask")
-    if mask is None or (mask.dtype, mask.shapes) != ("bool", ((),)):
-        return []
-    return [(mask, 0)] if is_atomistic(data.columns) else []
 
 
 def _present(batch: Batch, gaps: list[int]) -> Array | None:
@@ -159,19 +152,21 @@ def _batches(columns: list[Column], label: str, progress: bool | None) -> Iterat
         if column.dtype in NARROW_FLOATS:
             column = column.transformed(Cast(torch.float32), label)
         named[str(number)] = replace(column, axis="", shift_by=None)
-    length, shapes = len(columns[0]), columns[0].shapes
+    shapes = columns[0].shapes
     largest = max(math.prod(shape or ()) for shape in shapes)
+    frames = max(4, _BATCH_ELEMENTS // max(largest, 1))
+    collate = "pack" if len(shapes) > 1 else "stack"
+    return one_pass(from_columns(named, label), frames, label, progress, collate=collate)
+
+
+def one_pass(
+    dataset: Dataset, size: int | Budget, label: str, progress: bool | None, **options: Any
+) -> Iterator[Batch]:
+    """Every frame in order, on the CPU and on any rank, under a progress bar."""
+    options |= {"rank": 0, "world_size": 1, "device": "cpu", "buffer_bytes": _BUFFER_BYTES}
     with (
-        Loader(
-            Dataset(Contents(named, (label,), Membership.from_lengths([length]))),
-            max(4, _BATCH_ELEMENTS // max(largest, 1)),
-            rank=0,
-            world_size=1,
-            device="cpu",
-            collate="pack" if len(shapes) > 1 else "stack",
-            buffer_bytes=_BUFFER_BYTES,
-        ) as loader,
-        progress_bar(label, length, progress) as advance,
+        Loader(dataset, size, **options) as loader,
+        progress_bar(label, len(dataset), progress) as advance,
     ):
         for batch in loader:
             yield batch
