@@ -12,15 +12,16 @@ from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column, column_of
 from framefeed.plan.spec import BatchSpec
+from framefeed.read.remote import Remote
 from framefeed.read.stores import File
 
 
 class ValueReader:
     """Reads frames of one column on the calling thread, and keeps no file open."""
 
-    def __init__(self, column: Column) -> None:
+    def __init__(self, column: Column, remote: Remote | None = None) -> None:
         self._spec = BatchSpec({"values": column}, {"values": "pack"})
-        self._executor = CpuExecutor(self._spec, "native", "pread", keep=0)
+        self._executor = CpuExecutor(self._spec, "native", "pread", keep=0, remote=remote)
 
     def read(self, frames: Ints) -> Array:
         """The rows of at least one frame, end to end. A scalar that is absent reads as zero."""

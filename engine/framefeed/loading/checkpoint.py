@@ -10,21 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.base.buffers import require_memory
 from framefeed.base.dtypes import Array
 from framefeed.base.errors import whole_number
-from framefeed.base.threads import ALONE
 from framefeed.datasets.contents import Contents
-from framefeed.devices.cpu.executor import CpuExecutor
+from framefeed.datasets.values import ValueReader
 from framefeed.loading.resident import stored_bytes
 from framefeed.loading.schedule import Schedule
 from framefeed.order import ALGORITHM, STEADY_ALGORITHM
 from framefeed.order.budget import Budget
-from framefeed.order.request import Request
 from framefeed.order.shuffle import Blocks
-from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
-from framefeed.plan.spec import BatchSpec
 from framefeed.read.node_cache import NodeCache
 from framefeed.read.remote import Remote
 
@@ -79,11 +74,7 @@ def _two_frames(data: Contents, cache: NodeCache | None) -> list[Array]:
     sources = None, *(column.sources[source] for source in runs["source"])
     runs["source"], runs["offset"] = (1, 2), column.offsets(frames)
     pair = replace(column, starts=np.arange(3), runs=runs, sources=sources, index=None)
-    spec = BatchSpec({"bytes": pair}, "pack")
-    plan = Plan(spec, Request.of([np.arange(2)]))
-    require_memory(plan.output_bytes, "Reading two frames for the loader's state")
-    chunk = CpuExecutor(spec, "native", "pread", keep=0, remote=Remote(cache)).load(plan, ALONE)
-    return [next(chunk.batches)["bytes"].numpy()]
+    return [ValueReader(pair, Remote(cache)).read(np.arange(2))]
 
 
 def _budget(budget: Budget, schedule: Schedule) -> dict[str, Any]:
