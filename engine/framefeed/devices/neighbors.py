@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from framefeed.base.dtypes import Array
-from framefeed.jit.records import Fault
+from framefeed.jit.records import MOST_NEIGHBORS, Fault
 
 
 class Structures(NamedTuple):
@@ -36,6 +36,14 @@ class Structures(NamedTuple):
     """bool, one or three for each frame."""
     types: torch.Tensor | None = None
     """int32. An atom of negative type is virtual, and in no pair."""
+
+
+class Rule(NamedTuple):
+    cutoff: float
+    limit: float
+    """On squared distances: the least number whose rounded square root is not below the cutoff."""
+    most: int
+    """The neighbours to keep for each atom."""
 
 
 class Edges(NamedTuple):
@@ -57,9 +65,8 @@ def in_order(edges: Edges) -> Array:
     return rows.take(np.lexsort(rows.T[::-1]), axis=0)
 
 
-def squared_limit(cutoff: float) -> float:
-    """The least number whose rounded square root is not below the cutoff."""
+def rule_of(cutoff: float, most: int | None) -> Rule:
     limit = cutoff * cutoff
     while math.sqrt(lower := math.nextafter(limit, 0)) >= cutoff:
         limit = lower
-    return limit
+    return Rule(cutoff, limit, min(most or MOST_NEIGHBORS, MOST_NEIGHBORS))

@@ -12,8 +12,8 @@ from framefeed.devices.cuda import known
 from framefeed.devices.cuda.executor import WrongBytesError
 from framefeed.devices.cuda.first_use import require_kernel
 from framefeed.devices.cuda.launch import THREADS, Launch
-from framefeed.devices.neighbors import Edges, FrameError, Structures, in_order, squared_limit
-from framefeed.jit.records import ALIGNMENT, GRID, MOST_NEIGHBORS, PLACED, SEARCH, SEARCH_LANES
+from framefeed.devices.neighbors import Edges, FrameError, Structures, in_order, rule_of
+from framefeed.jit.records import ALIGNMENT, GRID, PLACED, SEARCH, SEARCH_LANES
 from framefeed.ops.stages import Variant
 
 VARIANT = Variant("neighbors", Element("float64"), "float64", "int64")
@@ -34,12 +34,10 @@ class CudaNeighbors:
         checked: bool = True,
     ) -> None:
         self._device, self._stream = device, stream
-        cutoff_bits, limit_bits = np.array([cutoff, squared_limit(cutoff)]).view(np.int64).tolist()
-        self._fixed = dict.fromkeys(SEARCH.names or (), 0) | {
-            "cutoff_bits": cutoff_bits,
-            "limit_bits": limit_bits,
-            "most": min(most or MOST_NEIGHBORS, MOST_NEIGHBORS),
-        }
+        rule = rule_of(cutoff, most)
+        cutoff_bits, limit_bits = np.array([rule.cutoff, rule.limit]).view(np.int64).tolist()
+        self._fixed = dict.fromkeys(SEARCH.names or (), 0)
+        self._fixed.update(cutoff_bits=cutoff_bits, limit_bits=limit_bits, most=rule.most)
         with device.using(stream):
             self._kernel = device.load(VARIANT)
         if checked:

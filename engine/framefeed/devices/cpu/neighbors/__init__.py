@@ -10,16 +10,11 @@ from framefeed.base.buffers import Pool, require_memory
 from framefeed.base.dtypes import Array
 from framefeed.base.threads import Workers
 from framefeed.devices.cpu.neighbors.edges import count_to_starts, write_edges
-from framefeed.devices.cpu.neighbors.grids import make_grids
-from framefeed.devices.cpu.neighbors.search import (
-    Binned,
-    Found,
-    new_scratch,
-    search,
-    sort_into_bins,
-)
-from framefeed.devices.neighbors import Edges, FrameError, Structures, squared_limit
-from framefeed.jit.records import BIN, GRID, MOST_NEIGHBORS, PLACED, Fault, Records
+from framefeed.devices.cpu.neighbors.search import Found, search
+from framefeed.devices.cpu.neighbors.sorting import Binned, in_bins
+from framefeed.devices.neighbors import Edges, FrameError, Structures, rule_of
+from framefeed.jit.nearest import new_ranking
+from framefeed.jit.records import Records
 
 _INT32 = np.dtype(np.int32)
 _EDGE_WORDS = 7  # Two int64 and three int32.
@@ -38,12 +33,11 @@ class CpuNeighbors:
     """Makes lists with the workers' help, in memory that is used again. Thread-safe."""
 
     def __init__(self, cutoff: float, most: int | None, workers: Workers) -> None:
-        self._cutoff, self._workers = cutoff, workers
-        self._rule = cutoff, squared_limit(cutoff), min(most or MOST_NEIGHBORS, MOST_NEIGHBORS)
+        self._rule, self._workers = rule_of(cutoff, most), workers
         self._lists, self._pieces = Pool(_LISTS_KEPT), Pool(_PIECES_KEPT)
 
     def __call__(self, structures: Structures) -> Edges:
-        binned, atom_ptr = _binned(structures, self._cutoff), structures.atom_ptr.numpy()
+        binned, atom_ptr = in_bins(structures, self._rule.cutoff), structures.atom_ptr.numpy()
         starts, edge_ptr = binned.counts, np.empty(len(atom_ptr), np.int64)
         work = len(binned.positions) * _ATOM_BYTES
         shares = self._workers.split(partial(self._search, binned), work)
@@ -63,14 +57,13 @@ class CpuNeighbors:
 
     def _search(self, binned: Binned, share: int, shares: int) -> list[_Piece]:
         """A share of the bins, in as many pieces as it takes: no one knows the pairs beforehand."""
-        bins, pieces = binned.bins, []
+        bins, pieces, ranking = binned.bins, [], new_ranking()
         first, stop = len(bins) * share // shares, len(bins) * (share + 1) // shares
         room = _CANDIDATES_PER_ATOM * len(binned.placed) // shares
         room, pairs = min(room, _FIRST_CANDIDATES) + _LEAST_CANDIDATES, 0
         while first < stop:
             found, points = self._room_for(room)
-            scratch = new_scratch(points)
-            reached, fault = search(binned, (first, stop), found, scratch, self._rule)
+            reached, fault = search(binned, (first, stop), found, points, ranking, self._rule)
             if fault:
                 raise FrameError(int(bins["frame"][reached]), fault)
             if reached == first:
@@ -84,29 +77,8 @@ class CpuNeighbors:
         return pieces
 
     def _room_for(self, candidates: int) -> tuple[Found, Array]:
+        """Each takes four words for its row, three for its point, and one for each pair."""
         memory, _ = self._pieces.take((7 + _PAIRS_PER_CANDIDATE) * candidates, _INT32)
         rows, points = memory[: 4 * candidates], memory[4 * candidates : 7 * candidates]
         found = Found(rows.reshape(-1, 4), memory[7 * candidates :].view(np.uint32))
         return found, points.view(np.float32).reshape(3, -1)
-
-
-def _binned(structures: Structures, cutoff: float) -> Binned:
-    given, atom_ptr, cells, pbc, types = (t if t is None else t.numpy() for t in structures)
-    assert given is not None and atom_ptr is not None
-    atoms, frames = len(given), len(atom_ptr) - 1
-    cells = np.zeros(9 * frames) if cells is None else cells.astype(np.float64, copy=False)
-    grids, is_periodic = np.empty(frames, GRID), np.zeros((frames, 3), bool)
-    if pbc is not None:
-        is_periodic[:] = pbc.reshape(frames, -1)
-    frame, fault = make_grids(grids, cells.reshape(-1, 3, 3), is_periodic, atom_ptr, atoms, cutoff)
-    if fault:
-        raise FrameError(frame, fault)
-    table, bins = np.empty(2 * atoms, np.int32), np.empty(atoms, BIN)
-    placed, unsorted = np.empty(atoms, PLACED), np.empty(atoms, PLACED)
-    positions, counts = given.astype(np.float64, copy=False), np.empty(atoms + 1, np.int64)
-    binned = Binned(positions, grids, table, bins, placed, counts)
-    types = table[:0] if types is None else types
-    count, frame = sort_into_bins(binned, unsorted, atom_ptr, types, cutoff)
-    if frame >= 0:
-        raise FrameError(frame, Fault.BAD_POSITION)
-    return Binned(positions, grids, table, bins[:count], placed, counts)
