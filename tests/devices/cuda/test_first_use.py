@@ -8,7 +8,8 @@ import pytest
 import framefeed as ff
 from framefeed.base.dtypes import Element
 from framefeed.devices.cuda import compiler, known
-from framefeed.devices.cuda.executor import WrongBytesError, verify
+from framefeed.devices.cuda.executor import verify
+from framefeed.devices.cuda.first_use import WrongBytesError
 from framefeed.ops.stages import Variant
 from tests.simulation import kernels
 from tests.support import assert_same, noise, saved

@@ -14,8 +14,8 @@ from framefeed.base.threads import ALONE, Workers
 from framefeed.devices.cuda import device as hardware
 from framefeed.devices.cuda import known
 from framefeed.devices.cuda.control import send_jobs
-from framefeed.devices.cuda.first_use import require_kernel
-from framefeed.devices.cuda.lane import Lane
+from framefeed.devices.cuda.first_use import WrongBytesError, require_kernel
+from framefeed.devices.cuda.lane import Lane, uploaded
 from framefeed.devices.cuda.launch import launch_of
 from framefeed.devices.cuda.routing import Routing
 from framefeed.devices.cuda.slabs import carve
@@ -29,10 +29,6 @@ from framefeed.read.direct import aligned_reads
 from framefeed.read.gds import POSIX
 from framefeed.read.host import Fetched, HostReader
 from framefeed.read.remote import Remote
-
-
-class WrongBytesError(RuntimeError):
-    """A known chunk did not come out as expected."""
 
 
 class CudaExecutor:
@@ -77,10 +73,7 @@ class CudaExecutor:
             require_right(variant, index)
 
     def _place(self, array: Array) -> int:
-        pinned = self._device.pinned(max(array.nbytes, 1))
-        pinned.numpy()[: array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
-        self._placed.append(self._device.empty((len(pinned),), torch.uint8))
-        self._device.copy(self._placed[-1], pinned)
+        self._placed.append(uploaded(self._device, array))
         return self._placed[-1].data_ptr()
 
     @contextmanager
@@ -221,6 +214,4 @@ def verify(chunk: known.Known, index: int, backend: str = "native", io: str = "p
 
 def require_right(variant: Variant, index: int) -> None:
     """Raise unless this kernel got its known chunk right when it was first tried."""
-    require_kernel(
-        variant, index, lambda: verify(known.for_kernel(variant), index), WrongBytesError
-    )
+    require_kernel(variant, index, lambda: verify(known.for_kernel(variant), index))

@@ -1,17 +1,21 @@
 """What is tried once in a process, before a user's batches depend on it."""
 
 import threading
-import warnings
 from collections.abc import Callable, Hashable
 
 import torch
 
 from framefeed.base.errors import DataError
+from framefeed.base.warn import warn
 
 causes: dict[Hashable, str] = {}
 """For each thing that was tried, why it failed, or nothing."""
 warned: set[str] = set()
 _lock = threading.RLock()  # One trial may need another.
+
+
+class WrongBytesError(RuntimeError):
+    """A known chunk did not come out as expected."""
 
 
 def cause_of_failure(
@@ -30,11 +34,9 @@ def cause_of_failure(
         return causes[thing]
 
 
-def require_kernel(
-    variant: Hashable, index: int, trial: Callable[[], object], failure: type[Exception]
-) -> None:
+def require_kernel(variant: Hashable, index: int, trial: Callable[[], object]) -> None:
     """Raise unless this kernel got a known result right when it was first tried."""
-    if cause := cause_of_failure(("kernel", variant, index), trial, failure):
+    if cause := cause_of_failure(("kernel", variant, index), trial, WrongBytesError):
         raise RuntimeError(
             f'The kernel {variant} does not work on cuda:{index} ({cause}). Use device="cpu", and '
             "report this with the output of `framefeed doctor`."
@@ -49,4 +51,4 @@ def give_up(problem: str, *, named: bool, instead: str) -> None:
     with _lock:
         if problem not in warned:
             warned.add(problem)
-            warnings.warn(f"{problem}. Using {instead} instead.", stacklevel=2)
+            warn(f"{problem}. Using {instead} instead.")

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 
 from framefeed.base.buffers import roomy
@@ -15,6 +16,14 @@ from framefeed.devices.transport import Transport
 from framefeed.read.direct import BLOCK, DirectReader, usable_here
 from framefeed.read.extents import Reads
 from framefeed.read.files import Files
+
+
+def uploaded(device: hardware.Device, array: Array) -> torch.Tensor:
+    """Queue a copy of an array's bytes to memory of their own, in the current stream."""
+    pinned = device.pinned(max(array.nbytes, 1))
+    pinned.numpy()[: array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
+    device.copy(memory := device.empty((len(pinned),), torch.uint8), pinned)
+    return memory
 
 
 class Lane:
@@ -32,7 +41,7 @@ class Lane:
         self._on_device: dict[str, torch.Tensor] = {}
         self._transport: Transport | None = None
         self._landing: torch.Tensor | None = None
-        self._deregister: Callable[[], object] = _nothing
+        self._deregister: Callable[[], object] = lambda: None
         self.held: list[object] = []
         """What the queued work reads, to be dropped once it is done."""
 
@@ -95,7 +104,3 @@ class Lane:
         with self._device.using(self.stream):
             self.direct.close()
             self._drop_landing()
-
-
-def _nothing() -> None:
-    pass

@@ -9,8 +9,8 @@ import torch
 from framefeed.base.dtypes import Element
 from framefeed.devices.cuda import device as hardware
 from framefeed.devices.cuda import known
-from framefeed.devices.cuda.executor import WrongBytesError
-from framefeed.devices.cuda.first_use import require_kernel
+from framefeed.devices.cuda.first_use import WrongBytesError, require_kernel
+from framefeed.devices.cuda.lane import uploaded
 from framefeed.devices.cuda.launch import THREADS, Launch
 from framefeed.devices.neighbors import Edges, FrameError, Structures, in_order, rule_of
 from framefeed.jit.records import ALIGNMENT, GRID, PLACED, SEARCH, SEARCH_LANES
@@ -41,7 +41,7 @@ class CudaNeighbors:
         with device.using(stream):
             self._kernel = device.load(VARIANT)
         if checked:
-            require_kernel(VARIANT, device.index, lambda: verify(device), WrongBytesError)
+            require_kernel(VARIANT, device.index, lambda: verify(device))
 
     def __call__(self, structures: Structures) -> Edges:
         """Belongs inside `using` its stream, where the result is then valid."""
@@ -139,10 +139,7 @@ def verify(device: hardware.Device) -> None:
     frame, stream = known.crystal(), device.new_stream()
     find = CudaNeighbors(frame.cutoff, frame.most, device, stream, checked=False)
     with device.using(stream):
-        given = [device.empty(tensor.shape, tensor.dtype) for tensor in frame.structures]
-        for target, tensor in zip(given, frame.structures, strict=True):
-            pinned = device.pinned(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
-            device.copy(target, pinned.copy_(tensor))
+        given = [uploaded(device, t.numpy()).view(t.dtype).view(t.shape) for t in frame.structures]
         try:
             edges = find(Structures(*given))
         except FrameError as error:
