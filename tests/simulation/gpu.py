@@ -244,6 +244,10 @@ def device_class(gpu):
         def current_stream(self):
             return gpu.current()
 
+        def lead(self, stream):
+            current, mark = gpu.current(), gpu.current().queued
+            stream.enqueue(lambda: current.synchronize(mark))
+
         def follow(self, stream):
             mark = stream.queued
             gpu.current().enqueue(lambda: stream.synchronize(mark))

@@ -84,6 +84,7 @@ def test_a_second_device_never_touches_the_first(cuda):
     stream = device.new_stream()
     with device.using(stream):
         assert (cuda.current, cuda.driver.thread.devices) == (1, [1])
+    device.lead(stream)
     device.follow(stream)
     assert (device.free_bytes(), device.architecture) == (120, 90)
     assert (cuda.current, cuda.contexts, cuda.driver.thread.devices) == (0, {1}, [])

@@ -178,7 +178,7 @@ def neighbours_outside_a_loader(gpu, tmp_path):
         for frame in frames:
             given = torch.from_numpy(frame.positions)
             positions, bounds = gpu.read_later(given), torch.tensor([0, 9])
-            positions.fill_(torch.nan)
+            positions.copy_(100 * given)  # Until the stream gets to it, there is no pair.
             edges = find.from_current_stream(Structures(positions, bounds))
             reads.append({key: gpu.read_later(t) for key, t in edges._asdict().items()})
             del edges
@@ -261,10 +261,11 @@ ORDERINGS = [
         ("devices.cuda.neighbors", owner, line, "pass", scenario)
         for owner, line, scenario in [
             ("CudaNeighbors", "self._device.wait(self._stream)", neighbours_are_listed),
+            ("CudaNeighbors", "self._device.lead(self._stream)", neighbours_outside_a_loader),
             ("CudaNeighbors", "self._device.follow(self._stream)", neighbours_outside_a_loader),
             (
                 "CudaNeighbors",
-                "self._device.record_stream(edges, current)",
+                "self._device.record_stream(edges, self._device.current_stream())",
                 neighbours_outside_a_loader,
             ),
             ("verify", "device.wait(stream)", known_frame_is_listed),
@@ -311,7 +312,7 @@ def test_the_scenario_fails_without_its_ordering(simulated, tmp_path, monkeypatc
 
 def test_every_wait_and_record_stream_is_in_the_table():
     package = Path(ff.__file__).parent
-    calls = re.compile(r"device\.(?:wait|follow|record_stream)\(")
+    calls = re.compile(r"device\.(?:wait|lead|follow|record_stream)\(")
     in_source = sum(len(calls.findall(path.read_text())) for path in package.rglob("*.py"))
     assert in_source == sum(len(calls.findall(row[2])) for row in ORDERINGS)
 

@@ -162,6 +162,10 @@ class Device:
         """The calling thread's torch stream on this device."""
         return torch.cuda.current_stream(self.index)
 
+    def lead(self, stream: Stream) -> None:
+        """Have `stream`, and not the host, wait for the work queued on the current stream."""
+        stream.in_torch.wait_stream(self.current_stream())
+
     def follow(self, stream: Stream) -> None:
         """Have the current stream, and not the host, wait for the work queued on `stream`."""
         self.current_stream().wait_stream(stream.in_torch)

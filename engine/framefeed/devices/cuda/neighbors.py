@@ -70,12 +70,11 @@ class CudaNeighbors:
 
     def from_current_stream(self, structures: Structures) -> Edges:
         """For a caller outside a loader, whose tensors are valid on its own stream."""
-        current = self._device.current_stream()
-        current.synchronize()
+        self._device.lead(self._stream)
         with self._device.using(self._stream):
             edges = self(structures)
         self._device.follow(self._stream)
-        self._device.record_stream(edges, current)
+        self._device.record_stream(edges, self._device.current_stream())
         return edges
 
     def _carve(self, search: dict[str, int], sizes: dict[str, int]) -> torch.Tensor:
