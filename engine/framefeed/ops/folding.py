@@ -50,13 +50,13 @@ def step_of(op: Scale | Clip | Mask, work: str, shape: Shape) -> Step:
 def widened(image: Image, work: str) -> Image:
     """The image, computed in another type. Its steps may only pick values: clamps and masks."""
 
-    def converted(operand: Array) -> Array:
-        return _operand(operand, work, image.work)
+    def in_work(operand: Array) -> Array:
+        return _converted(operand, work, image.work)
 
     steps = tuple(
-        Step(kind, a if kind == MASK else converted(a), converted(b)) for kind, a, b in image.steps
+        Step(kind, a if kind == MASK else in_work(a), in_work(b)) for kind, a, b in image.steps
     )
-    fill = None if image.fill is None else converted(image.fill)
+    fill = None if image.fill is None else in_work(image.fill)
     return replace(image, work=work, target=work, steps=steps, fill=fill)
 
 
@@ -100,7 +100,7 @@ def _crop(image: Image, op: Crop) -> Image:
     return _rewindow(image, origin, image.strides, window, lambda x: x[..., top:bottom, left:right])
 
 
-def _operand(value: Any, dtype: str, carried: str | None = None) -> Array:
+def _converted(value: Any, dtype: str, carried: str | None = None) -> Array:
     """`value` as torch converts it to `dtype`. `carried` names the type that it is a carrier of."""
     array = np.array(value)
     # NumPy has two uint64 types, and torch refuses the one that it gives numbers from 2**63.
@@ -118,7 +118,7 @@ def _per_pixel(operand: Array, shape: Shape) -> Array:
 
 
 def _scale(op: Scale, work: str, shape: Shape) -> Step:
-    gain, offset = _operand(op.gain, work), _operand(op.offset, work)
+    gain, offset = _converted(op.gain, work), _converted(op.offset, work)
     if gain.ndim or offset.ndim:
         gain, offset = _per_pixel(gain, shape), _per_pixel(offset, shape)
     return Step(AFFINE, gain, offset)
@@ -133,7 +133,7 @@ def _clip(op: Clip, work: str) -> Step:
         if low > most or high < least:
             raise MisfitError(f"{work} holds no value in that range; put a Cast first")
         low, high = int(max(low, least)), int(min(high, most))
-    return Step(CLAMP, _operand(low, work), _operand(high, work))
+    return Step(CLAMP, _converted(low, work), _converted(high, work))
 
 
 def _mask(op: Mask, work: str, shape: Shape) -> Step:
@@ -142,7 +142,7 @@ def _mask(op: Mask, work: str, shape: Shape) -> Step:
         raise MisfitError("bad must have the frame's shape, or that of its last two axes")
     fill = _fill(np.asarray(op.fill), work)
     if work not in ("bool", *INTEGERS):  # A float may round the fill, but not overflow.
-        held, kind = _operand(fill, "complex128", work), torch.finfo(torch_dtype(work))
+        held, kind = _converted(fill, "complex128", work), torch.finfo(torch_dtype(work))
         if not np.isclose(held, op.fill, kind.eps, kind.tiny, equal_nan=True):
             raise MisfitError(f"the fill is outside the range of {work}; put a Cast first")
     return Step(MASK, _per_pixel(op.bad, shape), fill)
@@ -151,7 +151,7 @@ def _mask(op: Mask, work: str, shape: Shape) -> Step:
 def _fill(given: Array, work: str) -> Array:
     if np.iscomplexobj(given) and work not in COMPLEX:
         raise MisfitError(f"{work} cannot hold a complex fill; put a Cast first")
-    fill = _operand(given, work)
+    fill = _converted(given, work)
     if work in ("bool", *INTEGERS) and not np.array_equal(fill, given):
         raise MisfitError(f"{work} cannot hold the fill; put ff.Cast(torch.float32) first")
     return fill

@@ -121,16 +121,4 @@ def _open_image(recipe: Recipe, shape: Shape, op: Op) -> tuple[Recipe, Image]:
         s if isinstance(s, Image | Bins) or s.count is not None else replace(s, count=size)
         for s in recipe
     )
-    height, width = (1, 1, *shape)[-2:]
-    return earlier, Image(
-        source,
-        work=last.target,
-        target=last.target,
-        planes=shape[:-2],
-        plane_size=height * width,
-        origin=0,
-        strides=(width, 1),
-        window=(height, width),
-        corner=(0, 0),
-        canvas=(height, width),
-    )
+    return earlier, Image.whole(source, last.target, shape)

@@ -46,6 +46,23 @@ class Image:
     gain: float = 1.0
     """Multiplies the resampled values."""
 
+    @classmethod
+    def whole(cls, source: Element, work: str, shape: Shape) -> "Image":
+        """Frames of this shape as they lie, converted to `work`."""
+        height, width = (1, 1, *shape)[-2:]
+        return cls(
+            source,
+            work,
+            target=work,
+            planes=shape[:-2],
+            plane_size=height * width,
+            origin=0,
+            strides=(width, 1),
+            window=(height, width),
+            corner=(0, 0),
+            canvas=(height, width),
+        )
+
     @property
     def out(self) -> tuple[int, int]:
         scale = self.scale or (1, 1)

@@ -1,6 +1,7 @@
 """Small chunks whose batches are known without a GPU, to try kernels, backends and routes on."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 from torch.nn.functional import interpolate
 
 from framefeed.base.dtypes import Array, Element, to_numpy, torch_dtype
+from framefeed.ops import Crop, Orient, Pad, Resample
+from framefeed.ops.folding import folded
 from framefeed.ops.stages import Bins, Image, Random, Rows, Stage, Sum, Types, Variant
 from framefeed.plan.column import Column, Run, column_of
 from framefeed.read.sources import Memory, Resident
@@ -81,35 +84,28 @@ def _rows(variant: Variant, numbers: Array) -> _Case:
 
 def _image(variant: Variant, numbers: Array) -> _Case:
     """Transposed, set on a canvas of ones, and where the type allows enlarged, which is exact."""
-    scale = (2.0, 2.0) if variant.work in ("float32", "float64") else None
-    stage = Image(
-        *(variant.source, variant.work, variant.target),
-        planes=(),
-        plane_size=_HEIGHT * _WIDTH,
-        origin=0,
-        strides=(1, _WIDTH),
-        window=(_WIDTH, _HEIGHT),
-        corner=(1, 2),
-        canvas=(_WIDTH + 1, _HEIGHT + 2),
-        fill=to_numpy(torch.ones((), dtype=torch_dtype(variant.work))),
-        scale=scale,
-    )
+    image = _folded(variant, Orient(transpose=True), Pad((1, 0, 2, 0), 1))
     images = np.pad(numbers.swapaxes(1, 2), ((0, 0), (1, 0), (2, 0)), constant_values=1)
-    if scale:
-        planes = torch.from_numpy(images.astype(float))[None]
-        images = interpolate(planes, scale_factor=scale, mode="bilinear")[0].numpy()
-    return _Case(stage, images, {})
+    if variant.work in ("float32", "float64"):
+        image = folded(image, Resample(2), image.out)
+        planes = torch.from_numpy(images.astype(float))
+        images = interpolate(planes[None], scale_factor=2, mode="bilinear")[0].numpy()
+    return _Case(replace(image, target=variant.target), images, {})
 
 
 def _bins(variant: Variant, numbers: Array) -> _Case:
     """Windows of 5 x 2 pixels, whose sums every type holds."""
-    window = _HEIGHT // 5 * 5, _WIDTH // 2 * 2
-    geometry = (), _HEIGHT * _WIDTH, 0, (_WIDTH, 1), window, (0, 0), window
-    stage = Bins(
-        Image(variant.source, variant.work, variant.work, *geometry), (5, 2), False, variant.target
-    )
-    windows = numbers[:, : window[0], : window[1]].reshape(_FRAMES, -1, 5, _WIDTH // 2, 2)
+    height, width = _HEIGHT // 5 * 5, _WIDTH // 2 * 2
+    stage = Bins(_folded(variant, Crop((0, height, 0, width))), (5, 2), False, variant.target)
+    windows = numbers[:, :height, :width].reshape(_FRAMES, -1, 5, width // 2, 2)
     return _Case(stage, windows.sum(axis=(2, 4)), {})
+
+
+def _folded(variant: Variant, *ops: Orient | Pad | Crop) -> Image:
+    image = Image.whole(variant.source, variant.work, (_HEIGHT, _WIDTH))
+    for op in ops:
+        image = folded(image, op, image.out)
+    return image
 
 
 def _types(variant: Variant, numbers: Array) -> _Case:
