@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -38,8 +39,10 @@ def against_the_cpu(device: torch.device) -> dict[str, str | None]:
         for backend in backends:
             for io in ("mmap", "pread"):
                 cases[f"route {backend} {io}"] = samples["cast"], backend, io
-        failures = {name: _failure(device, *case) for name, case in cases.items()}
-        return {"kernel neighbors": _neighbors_failure(device, samples["atoms"]), **failures}
+        return {
+            "kernel neighbors": _failure(_compare_pairs, device, samples["atoms"]),
+            **{name: _failure(_compare_batches, device, *case) for name, case in cases.items()},
+        }
 
 
 def sample_file(path: Path) -> File | None:
@@ -88,34 +91,33 @@ def _samples(folder: Path) -> dict[str, Dataset]:
     }
 
 
-def _neighbors_failure(device: torch.device, atoms: Dataset) -> str | None:
+def _failure(compare: Callable[..., str | None], *arguments: Any) -> str | None:
+    try:
+        return compare(*arguments)
+    except Exception as error:  # Whatever went wrong is the finding.
+        return f"{type(error).__name__}: {error}"
+
+
+def _compare_pairs(device: torch.device, atoms: Dataset) -> str | None:
     def pairs(place: torch.device | str) -> Array:
         options: Any = {"backend": "native", "batch_transforms": [Neighbors(0.3)]}
         with Feed(atoms, device=place, collate="pack", **options) as feed:
             (batch,) = feed.load_batches([range(len(atoms))])
         return in_order(Edges(*(batch[key] for key in Edges._fields)))
 
-    try:
-        return (
-            None if np.array_equal(pairs(device), pairs("cpu")) else "differs from the CPU's list"
-        )
-    except Exception as error:  # Whatever went wrong is the finding.
-        return f"{type(error).__name__}: {error}"
+    return None if np.array_equal(pairs(device), pairs("cpu")) else "differs from the CPU's list"
 
 
-def _failure(device: torch.device, dataset: Dataset, backend: str, io: str) -> str | None:
+def _compare_batches(device: torch.device, dataset: Dataset, backend: str, io: str) -> str | None:
     index_lists = [[23, 0, 7], list(range(8, 20))]
-    try:
-        with Feed(dataset, device="cpu") as feed:
-            expected = feed.load_batches(index_lists)
-        with Feed(dataset, device=device, backend=backend, io=io) as feed:
-            feed.prefetch_fused_batches(index_lists)  # On a new thread, as a Loader's chunks are.
-            found = list(feed.get_fused_batches())
-        for ours, theirs in zip(found, expected, strict=True):
-            for name, tensor in theirs.items():
-                limit = 1e-5 * float(tensor.abs().max()) if tensor.dtype == torch.float32 else 0
-                if not (ours[name].cpu().double() - tensor.double()).abs().max() <= limit:
-                    return f"{name} differs from the CPU's result"
-    except Exception as error:  # Whatever went wrong is the finding.
-        return f"{type(error).__name__}: {error}"
+    with Feed(dataset, device="cpu") as feed:
+        expected = feed.load_batches(index_lists)
+    with Feed(dataset, device=device, backend=backend, io=io) as feed:
+        feed.prefetch_fused_batches(index_lists)  # On a new thread, as a Loader's chunks are.
+        found = list(feed.get_fused_batches())
+    for ours, theirs in zip(found, expected, strict=True):
+        for name, tensor in theirs.items():
+            limit = 1e-5 * float(tensor.abs().max()) if tensor.dtype == torch.float32 else 0
+            if not (ours[name].cpu().double() - tensor.double()).abs().max() <= limit:
+                return f"{name} differs from the CPU's result"
     return None
