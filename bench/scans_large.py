@@ -3,7 +3,9 @@
 Cold: before every run the 1 GB file is dropped from the page cache, and each contender opens it
 anew and reads the same 2,048 frames. Reading only an eighth stands for a scan much larger than
 memory, where the neighbours that the kernel reads ahead for a memmap are gone before their turn.
-The read loops run on 1, 4 and 16 threads, and the fastest counts.
+The read loops run on 1, 4 and 16 threads, and the fastest counts. So short a run also pays for
+opening the file and for first touching the loader's buffers, so a second reads 16,384 frames of a
+10 GB file.
 
 Ten times the frames: a new process streams one epoch of a 1 GB or 10 GB scan, padded and resampled,
 and notes its anonymous memory above the imports after every batch. Time per frame is measured on
@@ -28,6 +30,7 @@ from framefeed.compat.ptyrad import MeasDataLoader
 
 BATCH, SIDE, FRAMES, COLD_FRAMES = 32, 128, 16_384, 2048
 WARM_FRAMES, BLOCK, THREADS = 4096, 1024, (1, 4, 16)
+WAYS = {"buffered": 0, "O_DIRECT": os.O_DIRECT}
 OPS = ff.Pad((32, 32, 32, 32)), ff.Resample(2, conserve_intensity=True)
 
 
@@ -43,8 +46,8 @@ def write_scan(path, frames):
     return path
 
 
-def some_of(frames):
-    return torch.randperm(frames, generator=torch.Generator().manual_seed(0))[:COLD_FRAMES]
+def some_of(frames, count=COLD_FRAMES):
+    return torch.randperm(frames, generator=torch.Generator().manual_seed(0))[:count]
 
 
 def batches(path, *ops, picks=None):
@@ -77,6 +80,20 @@ def only_read(path, picks, threads, flags):
     return len(picks)
 
 
+def read_loops(path, picks):
+    return {
+        (way, threads): partial(only_read, path, picks, threads, WAYS[way])
+        for way, threads in product(WAYS, THREADS)
+    }
+
+
+def beside_read_loops(label, times):
+    for way in WAYS:
+        best = min(times[way, threads] for threads in THREADS)
+        against = f"floor: the best {way} read loop"
+        yield Result(label, against, times["Loader"], best, 0.9, rival=Rival.FLOOR)
+
+
 def cold(path):
     from ptyrad.io import dataloader
 
@@ -96,20 +113,23 @@ def cold(path):
             same(batch["frames"], theirs)
     contenders = {"peer": peer, "MeasDataLoader": stand_in, "Loader": loader}
     contenders = {name: drained(work, COLD_FRAMES) for name, work in contenders.items()}
-    ways = {"buffered": 0, "O_DIRECT": os.O_DIRECT}
-    for way, threads in product(ways, THREADS):
-        contenders[way, threads] = partial(only_read, path, picks, threads, ways[way])
-    times = race(contenders, 5, partial(evict, path))
+    times = race(contenders | read_loops(path, picks), 5, partial(evict, path))
     label = "Plain 64 KB frames, cold"
     yield Result(label, "PtyRAD's memmap path", times["Loader"], times["peer"], 7, rival=Rival.PEER)
-    for way in ways:
-        best = min(times[way, threads] for threads in THREADS)
-        against = f"floor: the best {way} read loop"
-        yield Result(label, against, times["Loader"], best, 0.9, rival=Rival.FLOOR)
+    yield from beside_read_loops(label, times)
     label = "MeasDataLoader, plain 64 KB frames, cold"
     yield Result(
         label, "PtyRAD's memmap path", times["MeasDataLoader"], times["peer"], 5, rival=Rival.PEER
     )
+
+
+def cold_for_longer(large):
+    picks = some_of(10 * FRAMES, FRAMES)
+    numbers = [batch["frames"][:, 0, 0].long() for batch in batches(large, picks=picks)]
+    same(torch.cat(numbers), picks)
+    ours = {"Loader": drained(partial(batches, large, picks=picks), FRAMES)}
+    times = race(ours | read_loops(large, picks), 3, partial(evict, large))
+    yield from beside_read_loops(f"Plain 64 KB frames, cold, {FRAMES:,} of them", times)
 
 
 def megabytes_to_stream(path, frames):
@@ -150,6 +170,7 @@ def run(folder):
     try:
         yield from cold(write_scan(usual, FRAMES))
         yield from ten_times(usual, write_scan(large, 10 * FRAMES))
+        yield from cold_for_longer(large)
     finally:
         usual.unlink(missing_ok=True)
         large.unlink(missing_ok=True)
