@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
@@ -18,38 +18,33 @@ class Workers:
 
     def __init__(self, pool: ThreadPoolExecutor | None = None, size: int = 1) -> None:
         self._pool, self._size = pool, size
-        self._errands: set[Future[Any]] = set()
+        self._submitted: set[Future[Any]] = set()
 
     def submit(self, work: Callable[..., _Result], *arguments: Any) -> Future[_Result] | None:
         """Start work in the background. Until it ends, it has an equal claim on the helpers.
 
-        Gives None where no thread can start, as after the main thread has ended.
+        Gives None where no thread can start, as after the main thread has ended. The work has
+        then not begun, and never will.
         """
-        assert self._pool is not None
-        try:
-            future = self._pool.submit(work, *arguments)
-        except RuntimeError:
-            return None
-        self._errands.add(future)
-        future.add_done_callback(self._errands.discard)
-        return future
+        future: Future[_Result] = Future()
+        self._submitted.add(future)
+        future.add_done_callback(self._submitted.discard)
+        self._start(future, work, *arguments)
+        return None if future.cancelled() else future
 
     def split(self, work: Callable[[int, int], _Result], nbytes: int) -> list[_Result]:
         """Run `work(share, shares)` for every share. Nothing is still running on return.
 
         All of the work takes about as long as copying `nbytes`.
         """
-        threads = math.ceil(self._size / max(len(self._errands), 1))
+        threads = math.ceil(self._size / max(len(self._submitted), 1))
         shares = min(threads, nbytes // _LEAST_SHARE_BYTES)
         if shares <= 1 or self._pool is None:
             return [work(0, 1)]
-        # Our own futures, because a `submit` that fails to start a thread has still queued its
-        # work.
         futures: list[Future[_Result]] = [Future() for _ in range(1, shares)]
         try:
-            with suppress(RuntimeError):  # No thread can start, or Python is exiting.
-                for share, future in enumerate(futures, 1):
-                    self._pool.submit(run_unless_cancelled, future, work, share, shares)
+            for share, future in enumerate(futures, 1):
+                self._start(future, work, share, shares)
             results = [work(0, shares)]
             for share, future in enumerate(futures, 1):
                 # A share that no helper has taken yet is done sooner here.
@@ -60,6 +55,20 @@ class Workers:
             raise
         return results
 
+    def _start(self, future: Future[_Result], work: Callable[..., _Result], *given: Any) -> None:
+        """Queue the work, or else cancel its future.
+
+        The pool's own future will not do: a pool that fails to start a thread raises, and gives
+        none, but has still queued the work.
+        """
+        assert self._pool is not None
+        try:
+            queued = self._pool.submit(run_unless_cancelled, future, work, *given)
+        except RuntimeError:  # No thread can start, or Python is exiting.
+            future.cancel()
+        else:
+            queued.add_done_callback(lambda _: future.cancel())  # If a shutdown has dropped it.
+
 
 def run_unless_cancelled(
     future: Future[_Result], work: Callable[..., _Result], *given: Any
@@ -69,6 +78,7 @@ def run_unless_cancelled(
             future.set_result(work(*given))
         except BaseException as error:
             future.set_exception(error)
+            del future  # The error's traceback would otherwise hold itself through this frame.
 
 
 ALONE = Workers()
