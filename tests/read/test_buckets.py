@@ -283,6 +283,29 @@ def test_a_stall_under_h5pys_lock_does_not_keep_a_process_from_ending(bucket, en
     assert run_python(code, bucket.folder, ending, timeout=60).stdout.split() == ["ended"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stalled", ["a.h5", "b.h5"], ids=["in h5py", "between its calls"])
+def test_a_process_ends_cleanly_while_another_thread_has_an_hdf5_file_open(bucket, stalled):
+    with h5py.File(bucket.folder / "a.h5", "w") as file:
+        file["first"] = VALUES
+        file["later/x"] = h5py.ExternalLink("b.h5", "x")
+    code = """
+        import sys, threading, time, framefeed as ff
+        from tests.servers.faulty import Server
+
+        server = Server(sys.argv[1], delay=0.5)
+        address = server.http("a.h5#later/x")
+        threading.Thread(target=ff.open_frames, args=[address], daemon=True).start()
+        while not server.requests():
+            time.sleep(0.01)
+        server.fail("stall", key=sys.argv[2])
+        while not any(request.key == sys.argv[2] for request in server.requests()):
+            time.sleep(0.01)
+        print("ended")
+        """
+    assert run_python(code, bucket.folder, stalled, timeout=60).stdout.split() == ["ended"]
+
+
 @pytest.mark.extras
 def test_minio_reports_a_replaced_object_wrong_keys_and_a_missing_bucket(minio, tmp_path):
     address = minio.upload(saved(tmp_path / "a.npy", VALUES), "faults/a.npy")

@@ -50,5 +50,5 @@ class BlockReaders:
 def _reader_of(sources: Sequence[Any], io: str, remote: Remote) -> BlockReader:
     """Making one lists the blocks, which in a bucket takes requests that may stall."""
     make = partial(sources[0].layout.reader, sources, io, remote)
-    reader: BlockReader = remote.errands.run([make])[0] if is_remote(sources[0]) else make()
+    reader: BlockReader = remote.errands.run_one(make) if is_remote(sources[0]) else make()
     return reader

@@ -19,7 +19,7 @@ _IN_FLIGHT = 64
 _GLANCE_SECONDS = 0.05
 _IDLE_SECONDS = 1
 _this_thread = threading.local()
-_exiting, _abandoned = threading.Event(), threading.Event()
+_exiting = threading.Event()
 # Python joins the workers before it calls `atexit`'s functions. This hook alone comes earlier.
 threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
 
@@ -57,6 +57,10 @@ class Errands:
         finally:
             for future in futures:
                 future.cancel()
+
+    def run_one(self, call: Callable[[], _Result]) -> _Result:
+        """As `run`, for a call that may stall, so that the caller can give up waiting."""
+        return self.run([call])[0]
 
     def _take_part(self, futures: list[Future[Any]], calls: Sequence[Callable[[], Any]]) -> None:
         """Make the calls that nobody has begun, since all the other threads may be waiting too."""
@@ -101,13 +105,8 @@ class Errands:
 def _is_unwanted() -> bool:
     """Whether nobody is left to want what this thread waits for."""
     if outer := getattr(_this_thread, "errands", None):
-        return bool(outer._closed) or _abandoned.is_set()
+        return bool(outer._closed)
     return _exiting.is_set() and is_worker()
-
-
-def abandon_all() -> None:
-    """At exit: errands that wait for others raise CancelledError."""
-    _abandoned.set()
 
 
 def _may_succeed(future: Future[Any]) -> bool:
@@ -122,14 +121,9 @@ def overlapped(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list
         return errands.run(calls)
 
 
-def aside(work: Callable[[], _Result]) -> _Result:
-    """`work` on a thread of its own, so that the caller can give up waiting."""
-    with closing(Errands()) as errands:
-        return errands.run([work])[0]
-
-
 def interruptibly(work: Callable[[], _Result]) -> _Result:
     """Python handles Ctrl-C only on the main thread, and not while that is in a library's call."""
     if threading.current_thread() is not threading.main_thread():
         return work()
-    return aside(work)
+    with closing(Errands()) as errands:
+        return errands.run_one(work)

@@ -54,7 +54,7 @@ class Remote:
             self.requests += len(pieces)
             self.fetched_bytes += reads.nbytes
         if self.cache is not None:
-            self.errands.run([partial(self.cache.keep, pieces)])
+            self.errands.run_one(partial(self.cache.keep, pieces))
         return memory, address + reads.found[: len(extents)]
 
     def _merged(self, extents: Records) -> Reads:

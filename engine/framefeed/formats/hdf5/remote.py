@@ -8,8 +8,10 @@ import atexit
 import gc
 import os
 import posixpath
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import CancelledError
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,30 +22,35 @@ from framefeed.base.errors import DataError
 from framefeed.formats.hdf5.files import linked_name
 from framefeed.formats.hdf5.remote_virtual import Virtual
 from framefeed.read import paths
-from framefeed.read.errands import abandon_all, aside
+from framefeed.read.errands import Errands
 from framefeed.read.stores import File
 from framefeed.read.streams import Stream, kept_bytes
 
 _MOST_LINKS = 16  # As for HDF5.
-_in_use: set[object] = set()
+_open: set["_Files"] = set()
+_exiting = threading.Event()
 
 
 @atexit.register
-def _take_the_lock() -> None:
-    """Python is about to stop other threads where they are. One that had h5py's lock would keep
-    it, and freeing h5py's objects would then hang."""
-    if _in_use:
-        abandon_all()
+def _close_all() -> None:
+    """Python is about to stop other threads where they are, so their files are closed here.
+
+    HDF5 would do it once Python has gone, and crash on the streams. h5py's lock is never given
+    back: a thread that was stopped with it would hang the freeing of h5py's objects.
+    """
+    _exiting.set()
+    if still_open := list(_open):
+        for files in still_open:
+            files.errands.close()  # Whoever has the lock may be waiting for a request.
         phil.acquire()
+        for files in still_open:
+            files.close()
 
 
 @contextmanager
 def root_of(path: str, fetched: Mapping[int, bytes]) -> Iterator[Any]:
     """The root group. `fetched` has parts of the file that are at hand, by their offsets."""
-    with ExitStack() as stack:
-        _in_use.add(stack)
-        stack.callback(_in_use.discard, stack)
-        files = _Files(stack)
+    with closing(_Files()) as files:
         try:
             yield files.root(path, fetched)
         finally:
@@ -53,29 +60,30 @@ def root_of(path: str, fetched: Mapping[int, bytes]) -> Iterator[Any]:
 
 
 class _Stream(Stream):
-    """It is read under h5py's lock, which any thread needs when its garbage collector frees one of
-    h5py's objects. So a read takes no other lock, and nothing is collected while it waits."""
+    """HDF5 reads it under h5py's lock. Requests are errands, so that giving up frees the lock."""
 
-    def __init__(self, file: File, fetched: Mapping[int, bytes], failures: list[BaseException]):
+    def __init__(self, file: File, fetched: Mapping[int, bytes], files: "_Files") -> None:
         super().__init__(file)
-        self._fetched, self._failures = fetched, failures
+        self._fetched, self._errands, self._failures = fetched, files.errands, files.failures
 
     def readinto(self, buffer: Any) -> int:
-        memory = memoryview(buffer).cast("B")
-        if len(content := self._fetched.get(self.tell(), b"")) >= len(memory):
-            memory[:] = content[: len(memory)]
-            return len(memory)
+        memory, offset = memoryview(buffer).cast("B"), self.tell()
+        content = self._fetched.get(offset, b"")[: len(memory)]
+        if len(content) < len(memory):
+            content = kept_bytes(self.file, offset, len(memory)) or self._requested(len(memory))
+        memory[: len(content)] = content
+        self.seek(offset + len(content))
+        return len(content)
+
+    def _requested(self, nbytes: int) -> Any:
         if self._failures:
             raise self._failures[0]
+        memory = memoryview(bytearray(nbytes))  # Not HDF5's, which an errand may outlive.
+        # An errand's thread that collected one of h5py's objects would wait for our lock.
         collects = gc.isenabled()
         gc.disable()
         try:
-            if kept_bytes(self.file, self.tell(), len(memory)) is not None:
-                return super().readinto(memory)
-            # Giving up frees the lock. The request goes on, so it may not have HDF5's memory.
-            count: int = aside(partial(super().readinto, own := bytearray(len(memory))))
-            memory[:count] = memoryview(own)[:count]
-            return count
+            return memory[: self._errands.run_one(partial(super().readinto, memory))]
         except BaseException as error:
             self._failures.append(error)
             raise
@@ -90,20 +98,34 @@ class _Stream(Stream):
 class _Files:
     """A file and those that it leads to. Each is opened once, so that its nodes compare equal."""
 
-    def __init__(self, stack: ExitStack) -> None:
-        self.failures: list[BaseException] = []
-        self._stack, self._roots = stack, dict[str, "_Group"]()
-        stack.callback(self._roots.clear)  # They refer to this.
+    def __init__(self) -> None:
+        self.errands, self.failures = Errands(), list[BaseException]()
+        self._handles: list[Any] = []
+        self._roots: dict[str, _Group] = {}
+        _open.add(self)
 
     def root(self, path: str, fetched: Mapping[int, bytes] = {}) -> "_Group":
         if path not in self._roots:
-            access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
-            stream = _Stream(File.at(path), fetched, self.failures)
-            access.set_fileobj_driver(h5py.h5fd.fileobj_driver, stream)
-            opened = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, access)
-            handle = self._stack.enter_context(h5py.File(opened))
+            handle = self._opened(path, _Stream(File.at(path), fetched, self))
             self._roots[path] = _Group(handle["/"].id, self, path)
         return self._roots[path]
+
+    def _opened(self, path: str, stream: _Stream) -> Any:
+        if _exiting.is_set():
+            raise CancelledError
+        # Under the lock, so that `_close_all` finds everything that refers to the stream.
+        with phil, closing(h5py.h5p.create(h5py.h5p.FILE_ACCESS)) as access:
+            access.set_fileobj_driver(h5py.h5fd.fileobj_driver, stream)
+            opened = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, access)
+            self._handles.append(h5py.File(opened))
+        return self._handles[-1]
+
+    def close(self) -> None:
+        self.errands.close()
+        for handle in self._handles:
+            handle.close()
+        self._roots.clear()  # They refer to this.
+        _open.discard(self)
 
     def node(self, path: str, address: str) -> Any:
         return self.root(path).get(address) if paths.is_file(path) else None
