@@ -39,10 +39,9 @@ class ToyStore(dict):
     def listing(self, folder, deep):
         return [self.file(name) for name in self if name.startswith(f"{folder}/")]
 
-    def read(self, file, pieces):
+    def read(self, file, offset, memory):
         file.confirm()
-        for offset, memory in pieces:
-            memory[:] = self[file.name][offset : offset + len(memory)]
+        memory[:] = self[file.name][offset : offset + len(memory)]
 
 
 VALUES = noise((12, 5))

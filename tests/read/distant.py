@@ -22,11 +22,10 @@ class Distant(ToyStore):
     def __init__(self):
         self.requests, self.gate = [], lambda: None
 
-    def read(self, file, pieces):
-        pieces = list(pieces)
-        self.requests += [(offset, len(memory)) for offset, memory in pieces]
+    def read(self, file, offset, memory):
+        self.requests.append((offset, len(memory)))
         self.gate()
-        super().read(file, pieces)
+        super().read(file, offset, memory)
 
     @property
     def fetched(self):

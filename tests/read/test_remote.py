@@ -182,15 +182,15 @@ def test_a_request_that_outlives_its_chunk_spoils_no_later_one(store):
     dataset, read = store.plain(LARGE[:16]), store.read
     begun, late, landed = threading.Event(), threading.Event(), threading.Event()
 
-    def ordered(file, pieces):
-        frame = (pieces[0][0] - 128) // LARGE[0].nbytes
+    def ordered(file, offset, memory):
+        frame = (offset - 128) // LARGE[0].nbytes
         if frame == 0:
             assert begun.wait(20)
             raise OSError("reset")
         if frame == 4:
             begun.set()
             assert late.wait(20)
-        read(file, pieces)
+        read(file, offset, memory)
         if frame == 4:
             landed.set()
         if frame == 12:

@@ -50,7 +50,7 @@ def read_whole(array: StoredArray) -> Array:
         return np.zeros(array.shape, array.dtype)
     if isinstance(array.holder, File) and not (array.gap or array.fortran):
         values = np.empty(array.size, array.dtype)  # An executor takes longer to set up.
-        array.holder.store.read(array.holder, [(array.offset, values.view(np.uint8).data)])
+        array.holder.read_into(array.offset, values.view(np.uint8).data)
     else:
         values = ValueReader(array_column(array, 0)).read(np.zeros(1, np.int64))
     return values.reshape(array.shape)

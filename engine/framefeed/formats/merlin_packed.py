@@ -39,7 +39,7 @@ class Packed:
         start, stop, _ = frames.indices(self.shape[0])
         stride = self.file.size // self.shape[0]
         stored = np.empty((stop - start, stride), np.uint8)
-        self.file.store.read(self.file, [(start * stride, stored.reshape(-1).data)])
+        self.file.read_into(start * stride, stored.reshape(-1).data)
         pixels = stored[:, self.header_bytes :].view(">u8").astype("<u8").view(self.dtype)
         if self.bits == 1:
             pixels = np.unpackbits(pixels, axis=1, bitorder="little")

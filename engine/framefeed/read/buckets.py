@@ -67,7 +67,7 @@ class Bucket:
         if not self._key(name):
             raise FileNotFoundError(errno.ENOENT, "The address names no object", name)
         try:
-            file, lead = self._get(name, {"range": (0, PAGE_BYTES)})
+            file, lead = self._get(name, 0, PAGE_BYTES)
         except OSError as error:
             if error.errno not in (errno.ERANGE, errno.ENOTSUP):
                 raise
@@ -109,31 +109,28 @@ class Bucket:
             last = page[-1]["path"]
             yield page
 
-    def read(self, file: File, pieces: Iterable[tuple[int, memoryview]]) -> None:
-        """One request for each piece, in turn. A piece is written only once it has all come."""
-        for offset, memory in pieces:
-            if len(memory):
-                body = self._range(file, offset, len(memory))
-                np.copyto(np.frombuffer(memory, np.uint8), np.frombuffer(body, np.uint8))
-
-    def _range(self, file: File, offset: int, nbytes: int) -> Any:
+    def read(self, file: File, offset: int, memory: memoryview) -> None:
+        """With one request. The memory is written only once all of the bytes have come."""
+        if not len(memory):
+            return
         try:
-            now, body = self._get(file.name, {"range": (offset, offset + nbytes)})
+            now, body = self._get(file.name, offset, len(memory))
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ERANGE, errno.ECONNRESET):
                 with suppress(OSError):
                     file.confirm()  # A change explains a failure best.
             raise
         file.require_same(now)
-        if len(body) != nbytes:
-            raise short_read(file, offset, nbytes, len(body))
-        return body
+        if len(body) != len(memory):
+            raise short_read(file, offset, len(memory), len(body))
+        np.copyto(np.frombuffer(memory, np.uint8), np.frombuffer(body, np.uint8))
 
-    def _get(self, name: str, options: dict[str, Any]) -> tuple[File, Any]:
+    def _get(self, name: str, offset: int, nbytes: int) -> tuple[File, Any]:
+        """The file as it is now, and those of the bytes that it has."""
         key = self._key(name)
 
         def get(client: Any) -> tuple[File, Any]:
-            reply = client.get(key, options=options)
+            reply = client.get(key, options={"range": (offset, offset + nbytes)})
             return self._described(name, reply.meta), reply.bytes()
 
         return self._ask(name, get)

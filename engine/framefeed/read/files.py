@@ -83,7 +83,7 @@ class Files:
         cause."""
         source, offset, nbytes = extent.tolist()
         memory = (ctypes.c_uint8 * nbytes).from_address(target)
-        LOCAL.read(self._confirm(source), [(offset, memoryview(memory).cast("B"))])
+        self._confirm(source).read_into(offset, memoryview(memory).cast("B"))
 
 
 def _records_of(paths: Sequence[str]) -> tuple[Array, Records]:

@@ -14,6 +14,7 @@ from framefeed.jit.records import ALIGNMENT, Records
 from framefeed.read.errands import Errands
 from framefeed.read.extents import Reads, gaps_between, merge_extents
 from framefeed.read.node_cache import PAGE, NodeCache, Piece
+from framefeed.read.stores import File
 
 _NEAR_BYTES = 64 << 10
 """A request costs more than this many bytes that nobody wants."""
@@ -47,9 +48,7 @@ class Remote:
         reads = self._merged(extents)
         memory, address = self._buffers.take(reads.nbytes, _BYTES)
         pieces = list(_pieces(files, reads, memory.data))
-        self.errands.run(
-            [partial(file.store.read, file, [(at, into)]) for file, at, into in pieces]
-        )
+        self.errands.run([partial(File.read_into, *piece) for piece in pieces])
         with self._counting:
             self.requests += len(pieces)
             self.fetched_bytes += reads.nbytes

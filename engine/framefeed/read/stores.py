@@ -22,8 +22,8 @@ class Store(Protocol):
     def file(self, name: str) -> "File":
         """The size and version of a name. FileNotFoundError if there is none."""
 
-    def read(self, file: "File", pieces: Iterable[tuple[int, memoryview]]) -> None:
-        """Fill each piece of memory from its offset. DataError if the version has changed."""
+    def read(self, file: "File", offset: int, memory: memoryview) -> None:
+        """Fill the memory with the bytes at `offset`. DataError if the version has changed."""
 
 
 class RemoteStore(Store, Protocol):
@@ -58,8 +58,12 @@ class File(NamedTuple):
         if self.store is not LOCAL and (content := kept_bytes(self, offset, nbytes)) is not None:
             return content
         memory = bytearray(nbytes)
-        self.store.read(self, [(offset, memoryview(memory))])
+        self.read_into(offset, memoryview(memory))
         return bytes(memory)
+
+    def read_into(self, offset: int, memory: memoryview) -> None:
+        """With one request. The file must have all of these bytes."""
+        self.store.read(self, offset, memory)
 
     def confirm(self) -> None:
         """Raise unless the file is still the one that was opened."""
@@ -105,13 +109,12 @@ class _Local:
             raise DataError(f"{name} is {kind}, but an array file was expected.")
         return File(absolute(name), status.st_size, (status.st_mtime_ns, status.st_ino), self)
 
-    def read(self, file: File, pieces: Iterable[tuple[int, memoryview]]) -> None:
+    def read(self, file: File, offset: int, memory: memoryview) -> None:
         try:
             with file.open() as stream:
-                for offset, memory in pieces:
-                    stream.seek(offset)
-                    if (count := stream.readinto(memory)) != len(memory):  # type: ignore[attr-defined]
-                        raise short_read(file, offset, len(memory), count)
+                stream.seek(offset)
+                if (count := stream.readinto(memory)) != len(memory):  # type: ignore[attr-defined]
+                    raise short_read(file, offset, len(memory), count)
         except OSError as error:
             raise OSError(error.errno, error.strerror, file.name) from None
         finally:

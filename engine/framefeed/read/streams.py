@@ -84,7 +84,7 @@ class Stream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         memory = memoryview(buffer).cast("B")[: max(self.file.size - self._position, 0)]
         if len(memory) > _NEAR * PAGE_BYTES:
-            self.file.store.read(self.file, [(self._position, memory)])
+            self.file.read_into(self._position, memory)
         else:
             self._copy_pages(memory)
         self._position += len(memory)

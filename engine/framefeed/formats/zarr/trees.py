@@ -3,7 +3,7 @@
 import os
 import posixpath
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -117,10 +117,9 @@ class _Member:
         self.archive.confirm_stream()
         return File(name, self.size, self.checksum, self)
 
-    def read(self, file: File, pieces: Iterable[tuple[int, memoryview]]) -> None:
+    def read(self, file: File, offset: int, memory: memoryview) -> None:
         stream = Deflated(self.archive, file.name, self.start, self.size, self.checksum)
-        for offset, memory in pieces:
-            stream.read_into(memory, offset)
+        stream.read_into(memory, offset)
         self.archive.confirm_stream()
 
 
