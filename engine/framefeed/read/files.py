@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import repeat
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
@@ -19,15 +19,15 @@ from framefeed.read.stores import LOCAL, File
 _CALL_BYTES = 1 << 15  # The system calls for an extent take about as long as copying this much.
 
 
-def is_local(source: object) -> TypeGuard[File]:
-    return isinstance(source, File) and source.store is LOCAL
-
-
 class Files:
     """Files by source id. No descriptor stays open between calls."""
 
     def __init__(self, sources: Sequence[object]) -> None:
-        self.by_id = {i: source for i, source in enumerate(sources) if is_local(source)}
+        self.by_id = {
+            i: file
+            for i, file in enumerate(sources)
+            if isinstance(file, File) and file.store is LOCAL
+        }
         self._paths, known = _records_of([file.name for file in self.by_id.values()])
         if self.by_id:
             _, known["size"], versions, _ = zip(*self.by_id.values(), strict=True)
@@ -62,7 +62,6 @@ class Files:
 
         With `announce` the kernel first hears of all of them, and can fetch many at once.
         """
-
         read = partial(system.read_extents, system.functions(), self._records)
         if announce:
             read(extents, targets, True, system.status_room())
