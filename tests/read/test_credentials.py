@@ -9,6 +9,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -16,9 +17,11 @@ import framefeed as ff
 from framefeed.cli.main import app
 from framefeed.read.clients import client_of
 from framefeed.read.stores import File, opening
+from tests.formats.blocks import write
+from tests.formats.test_zarr import version_2
 from tests.servers import KEY, SECRET
 from tests.servers.faulty import Server
-from tests.support import assert_same, load, noise, saved
+from tests.support import assert_same, load, noise, saved, write_system
 
 VALUES = noise((40, 1000))
 NOWHERE = "http://127.0.0.1:1"
@@ -229,6 +232,24 @@ def test_no_secret_is_in_a_repr_a_state_or_a_cache(server, tmp_path):
     kept = [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
     assert kept
     assert not any(HUSH in str(path) or HUSH.encode() in path.read_bytes() for path in kept)
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.zarr", "a.xyz", "samples", "system"])
+def test_keys_are_in_a_pickle_and_in_nothing_else(server, tmp_path, monkeypatch, name):
+    write(server.folder / "a.h5", VALUES, chunks=(1, 1000), compression="gzip")
+    version_2(server.folder / "a.zarr", np.zeros((3, 1, 1), "<u2"))
+    (server.folder / "a.xyz").write_text("1\n\nH 0 0 0\n")
+    saved(server.folder / "samples/0/x.npy", VALUES)
+    write_system(server.folder / "system", [0, 1])
+    monkeypatch.setenv("FRAMEFEED_CACHE", str(cache := tmp_path / "cache"))
+    server.set(private=HUSH)
+    dataset = ff.open(server.s3(name), storage_options=server.options | {"session_token": HUSH})
+    with ff.Loader(dataset, 2, device="cpu", cache=cache) as loader:
+        list(loader)
+        assert HUSH not in repr([dataset, dataset.parts, dataset.fields, loader, loader.stats])
+        assert HUSH.encode() not in pickle.dumps(loader.state_dict())
+    assert not any(HUSH.encode() in p.read_bytes() for p in cache.rglob("*") if p.is_file())
+    assert load(pickle.loads(pickle.dumps(dataset))).keys() == load(dataset).keys()
 
 
 def test_the_doctor_refuses_an_address_and_does_not_show_its_query(server):
