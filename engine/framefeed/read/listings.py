@@ -16,54 +16,50 @@ class Listings:
     """What has been listed so far. Names of folders end in no slash."""
 
     def __init__(self) -> None:
-        self._trees: dict[str, dict[str, Folder]] = {}
-        """For each folder that was listed to the bottom, it and all those below it."""
-        self._levels: dict[str, Folder] = {}
+        self._folders: dict[str, Folder] = {}
+        self._trees: set[str] = set()
+        """The folders that were listed to the bottom."""
         self._begun: dict[str, Iterator[File | str]] = {}
+        """Such listings that `is_folder` has left unfinished."""
 
-    def _known(self, folder: str) -> Folder | None:
-        above = folder
-        while "/" in above:
-            if (tree := self._trees.get(above)) is not None:
-                return tree.get(folder, {})
-            above = above.rpartition("/")[0]
-        return None
-
-    def _around(self, name: str) -> Folder | None:
-        above = name.rpartition("/")[0]
-        known = self._known(above)
-        return self._levels.get(above) if known is None else known
-
-    def cover(self, name: str) -> bool:
-        """Whether `file` knows about this name."""
-        return self._around(name) is not None
-
-    def file(self, name: str) -> "File | None":
-        return (self._around(name) or {}).get(name.rpartition("/")[2])
-
-    def is_folder(self, name: str, store: "RemoteStore") -> bool:
-        """This lists no more than a page. `entries` goes on from there."""
-        if (around := self._around(name)) is not None:
-            return around.get(name.rpartition("/")[2], False) is None
-        if name not in self._trees and name not in self._begun:
-            rest = iter(store.listing(name, True))
-            if len(first := list(islice(rest, _GLANCE))) < _GLANCE:
-                self._trees[name] = _tree(name, first)
-            else:
-                self._begun[name] = chain(first, rest)
-        return name in self._begun or bool(self._known(name))
+    def known(self, folder: str) -> Folder | None:
+        """Its entries, if they take no request."""
+        is_known = folder in self._folders or self._is_in_tree(folder)
+        return self._folders.get(folder, {}) if is_known else None
 
     def entries(self, folder: str, store: "RemoteStore", deep: bool) -> Folder:
         """With `deep`, the same listing answers for all that is below the folder."""
-        if (known := self._known(folder)) is not None:
-            return known
-        if deep:
-            listing = self._begun.pop(folder, None) or store.listing(folder, True)
-            self._trees[folder] = _tree(folder, listing)
-            return self._trees[folder][folder]
-        if folder not in self._levels:
-            self._levels[folder] = _tree(folder, store.listing(folder, False))[folder]
-        return self._levels[folder]
+        if not self._is_in_tree(folder):
+            if deep:
+                begun = self._begun.pop(folder, None)
+                self._add_tree(folder, begun or store.listing(folder, True))
+            elif folder not in self._folders:
+                self._folders[folder] = _tree(folder, store.listing(folder, False))[folder]
+        return self._folders.get(folder, {})
+
+    def is_folder(self, name: str, store: "RemoteStore") -> bool:
+        """This lists no more than a page. `entries` goes on from there."""
+        above, _, last = name.rpartition("/")
+        if (around := self.known(above)) is not None:
+            return last in around and around[last] is None
+        if name in self._begun:
+            return True
+        if name not in self._trees:
+            rest = iter(store.listing(name, True))
+            if len(first := list(islice(rest, _GLANCE))) == _GLANCE:
+                self._begun[name] = chain(first, rest)
+                return True
+            self._add_tree(name, first)
+        return bool(self._folders[name])
+
+    def _is_in_tree(self, folder: str) -> bool:
+        while folder and folder not in self._trees:
+            folder = folder.rpartition("/")[0]
+        return bool(folder)
+
+    def _add_tree(self, folder: str, listing: Iterable["File | str"]) -> None:
+        self._folders.update(_tree(folder, listing))
+        self._trees.add(folder)  # Last, since other threads take it that the folders are there.
 
 
 def _tree(root: str, listing: Iterable["File | str"]) -> dict[str, Folder]:

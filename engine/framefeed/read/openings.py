@@ -77,8 +77,9 @@ class Opening:
 
     def file(self, name: str) -> "File":
         name = self.name_of(name)
-        if self.listings.cover(name):
-            file = self.listings.file(name)
+        folder, _, last = name.rpartition("/")
+        if (listed := self.listings.known(folder)) is not None:
+            file = listed.get(last)
         elif name in self._files:
             file = self._files[name]
         else:
