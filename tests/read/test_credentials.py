@@ -193,6 +193,13 @@ def test_a_bad_option_is_named_without_its_value(scheme, options, cause):
     assert HUSH not in all_that_is_said(caught.value)
 
 
+@pytest.mark.parametrize("bad", [{"endpoint": "127.0.0.1:1"}, {"session_token": f"{HUSH}\n"}])
+def test_an_option_that_makes_no_valid_request_is_explained(server, bad):
+    with pytest.raises(ValueError, match="s3://bucket/a.npy.*http://.*line break") as caught:
+        ff.open(server.s3("a.npy"), storage_options=server.options | bad)
+    assert HUSH not in all_that_is_said(caught.value)
+
+
 def test_keys_in_a_buckets_address_are_refused_and_not_shown(server):
     address = f"s3://user:{HUSH}@bucket/a.npy"
     with pytest.raises(ValueError, match="s3://bucket has an @") as caught:

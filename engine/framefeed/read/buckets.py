@@ -23,7 +23,7 @@ from framefeed.base.optional import require
 from framefeed.read import clients
 from framefeed.read.addresses import choosing_pairs, is_http, split_address
 from framefeed.read.errands import interruptibly
-from framefeed.read.failures import BAD_NAME, explained, is_cut_short
+from framefeed.read.failures import BAD_NAME, explained, is_cut_short, is_panic
 from framefeed.read.stores import File, short_read
 from framefeed.read.streams import PAGE_BYTES, keep_pages
 
@@ -153,7 +153,9 @@ class Bucket:
         for _ in range(_BODY_TRIES):
             try:
                 return interruptibly(partial(request, client))
-            except Exception as error:
+            except BaseException as error:
+                if not (isinstance(error, Exception) or is_panic(error)):
+                    raise
                 failure = explained(error, name, clients.advice_on_access(self._scheme, client))
                 if not is_cut_short(error):
                     break

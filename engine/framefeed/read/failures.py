@@ -15,12 +15,17 @@ _TRANSPORT = {
 }
 
 
-def is_cut_short(error: Exception) -> bool:
+def is_cut_short(error: BaseException) -> bool:
     """Whether a reply began well, and its body then ended or stalled."""
     return bool(re.search(r"kind: (Body|Decode)\b", str(error)))
 
 
-def explained(error: Exception, name: str, advice: str) -> Exception:
+def is_panic(error: BaseException) -> bool:
+    """obstore's have no class that can be imported, and are no `Exception`."""
+    return type(error).__name__ == "PanicException"
+
+
+def explained(error: BaseException, name: str, advice: str) -> Exception:
     """Our error for one of obstore's. It takes no words from it but the status and S3's code."""
     kind, text = type(error).__name__, re.sub(r"\w+://\S+", "", str(error))
     found = re.search(r"(?:status code: |status: |with status )(\d{3})", text)
@@ -42,6 +47,11 @@ def explained(error: Exception, name: str, advice: str) -> Exception:
         return OSError(errno.ENOTSUP, reason, name)
     if kind == "InvalidPathError":
         return DataError(f"{name} cannot be listed, because of an object in it: {BAD_NAME}.")
+    if is_panic(error):
+        return ValueError(
+            f"The settings for {name} do not make a valid request. An endpoint must start with "
+            "http:// or https://, and no endpoint, region or key may have a line break."
+        )
     if "BareRedirect" in text:
         return OSError(errno.EIO, "The bucket is in another region. Give it as `region`", name)
     for pattern, (number, reason) in _TRANSPORT.items():
