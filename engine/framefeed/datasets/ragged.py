@@ -4,8 +4,7 @@ Such a column has a run for each length that occurs, whose frame `i` is the wind
 from row `i`. A frame then costs one entry of an index, which all fields with these offsets share.
 """
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +20,7 @@ from framefeed.formats.address import stored_arrays
 from framefeed.formats.arrays import MAX_ELEMENTS, StoredArray, require_frame
 from framefeed.formats.blocks.frames import Blocked
 from framefeed.ops.stages import Recipe
-from framefeed.plan.column import Column, Run, column_of
+from framefeed.plan.column import Column, column_of
 from framefeed.read.addresses import without_secrets
 from framefeed.read.sources import Memory
 from framefeed.read.stores import File
@@ -100,8 +99,7 @@ def flat_columns(
     for name, array in arrays.items():
         element = stored_element(array.dtype, array.name, array.known_as)
         recipe = conversion(element, (dtypes or {}).get(name, element.name))
-        runs = _window_runs(array, lengths, places, recipe)
-        columns[name] = replace(column_of(runs), index=index, axis=axis, ragged=True)
+        columns[name] = replace(_windows(array, lengths, places, recipe), index=index, axis=axis)
     return columns
 
 
@@ -143,9 +141,11 @@ def _numbered_windows(starts: Ints, places: int, name: str) -> tuple[Ints, Ints]
     return lengths[::-1], index
 
 
-def _window_runs(array: StoredArray, lengths: Ints, places: int, recipe: Recipe) -> Iterator[Run]:
+def _windows(array: StoredArray, lengths: Ints, places: int, recipe: Recipe) -> Column:
+    """A run of `places` frames for each length. There may be hundreds, so one is the model."""
     tail = array.shape[1:]
-    require_frame(array.name, (int(lengths[0]), *tail))
+    shapes = tuple((length, *tail) for length in lengths.tolist())
+    require_frame(array.name, shapes[0])
     if array.gap:
         raise ValueError(f"{array.name} has gaps between its rows, so it cannot be ragged.")
     row = row_run(array, recipe)
@@ -153,9 +153,10 @@ def _window_runs(array: StoredArray, lengths: Ints, places: int, recipe: Recipe)
     if not isinstance(source, File | Memory | np.ndarray):
         kind = BlockWindows if isinstance(source, Blocked) else Windows
         source, step = kind(array, source, lengths, places), places
-    for number, length in enumerate(lengths.tolist()):
-        shape, offset = (length, *tail), row.offset + number * step
-        if math.prod(shape):
-            yield Run(places, source, shape, recipe, offset, row.stride, length * row.nbytes)
-        else:
-            yield empty_run(places, shape, recipe)
+    models = column_of([empty_run(1, None, recipe), row._replace(frames=1, source=source)])
+    numbers, is_filled = np.arange(len(lengths)), lengths * row.nbytes > 0
+    runs = models.runs.take(is_filled)
+    runs["shape"], runs["nbytes"] = numbers, lengths * row.nbytes
+    runs["offset"] += is_filled * numbers * step
+    starts = np.arange(len(lengths) + 1) * places
+    return replace(models, starts=starts, runs=runs, shapes=shapes, ragged=True)
