@@ -45,8 +45,7 @@ class NpyFolderDataset(torch.utils.data.Dataset[dict[str, Any]]):
             )
         if keys is None:
             folders.require_keys(folder, names, None)
-            listed = (folders.keys_in(f"{folder}/{name}") for name in names)
-            keys = sorted(next(filter(None, listed)))
+            keys = next(filter(None, (sorted(folders.keys_in(folder, [name])) for name in names)))
         self.keys = folders.key_list(keys)
         folders.require_keys(folder, names, self.keys)
 

@@ -41,9 +41,9 @@ def layout_of(address: str | os.PathLike[str]) -> str:
     if paths.exists(f"{path}/type.raw"):
         return "deepmd"
     # A few samples settle it, without a walk through a folder of a million.
-    samples = (f"{path}/{name}" for name in sample_names(path) if not name.startswith("set."))
-    filled = list(islice(filter(paths.names_in, samples), _SAMPLES_TO_TRY))
-    if any(map(keys_in, filled)) and not any(has_systems(sample, None) for sample in filled):
+    samples = (name for name in sample_names(path) if not name.startswith("set."))
+    tried = list(islice((n for n in samples if paths.names_in(f"{path}/{n}")), _SAMPLES_TO_TRY))
+    if any(keys_in(path, tried)) and not any(has_systems(f"{path}/{n}", None) for n in tried):
         if len(matches) > 1:
             raise DataError(
                 f"{paths.name_of(address)} matches {len(matches):,} paths, and the first is a "
@@ -54,7 +54,7 @@ def layout_of(address: str | os.PathLike[str]) -> str:
         return "deepmd"
     if any(atomistic.found_in(path)):
         return "atoms"
-    if keys_in(path):
+    if any(name.endswith(".npy") for name in paths.names_in(path)):
         raise DataError(
             f"{path} holds .npy files, which could be parts of one field or several fields. Pass a "
             f'glob such as "{path}/*.npy" to join them, or a dict of fields to ff.open_frames.'

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -81,20 +81,23 @@ def sample_names(root: str) -> tuple[str, ...]:
     return tuple(sorted(entry.name for entry in visible if entry.is_dir()))
 
 
-def keys_in(directory: str) -> list[str]:
-    return [
-        name[:-4]
-        for entry in paths.scan(directory)
-        if (name := entry.name).endswith(".npy") and name[0] != "." and not entry.is_dir()
-    ]
+def keys_in(root: str, names: Iterable[str]) -> Iterator[str]:
+    """Each key of these samples when it is first seen, so that a caller can stop early."""
+    seen = set()
+    for name in names:
+        for file in paths.names_in(f"{root}/{name}"):
+            is_new = file not in seen and file.endswith(".npy") and file[0] != "."
+            if is_new and not paths.is_folder(f"{root}/{name}/{file}"):
+                seen.add(file)
+                yield file.removesuffix(".npy")
 
 
 def require_keys(root: str, names: Sequence[str], keys: list[str] | None) -> None:
     """Look at only as many samples as it takes to see every key once."""
-    found: set[str] = set()
-    for name in names:
-        found.update(keys_in(f"{root}/{name}"))
-        if found and found.issuperset(keys or ()):
+    found = set()
+    for key in keys_in(root, names):
+        found.add(key)
+        if found.issuperset(keys or ()):
             return
     if not found:
         raise DataError(f"None of the {len(names):,} directories in {root} holds an .npy file.")
@@ -105,10 +108,8 @@ def require_keys(root: str, names: Sequence[str], keys: list[str] | None) -> Non
 def _columns(
     root: str, names: Sequence[str], keys: list[str] | None, stored_dtype: Any
 ) -> dict[str, Column]:
-    if keys is None:
-        keys = sorted({key for name in names for key in keys_in(f"{root}/{name}")})
     columns, types = {}, set()
-    for key in keys:
+    for key in keys or sorted(keys_in(root, names)):
         scan = Scan(root, names, key, stored_dtype)
         columns[key] = scan.column(common_type(scan.dtypes or ["float32"]))
         types.update(scan.dtypes)
