@@ -180,3 +180,15 @@ def test_a_frame_costs_eight_bytes_at_most():
     finally:
         tracemalloc.stop()
     assert held < 8.2 * len(dataset)
+
+
+@pytest.mark.parametrize("chunks", [None, (4, 2, 3)])
+def test_values_may_be_a_virtual_slice_of_another_dataset(tmp_path, chunks):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        whole = file.create_dataset("whole", data=np.vstack([-VALUES, VALUES]), chunks=chunks)
+        layout = h5py.VirtualLayout(VALUES.shape, VALUES.dtype)
+        layout[:] = h5py.VirtualSource(whole)[len(VALUES) :]
+        file.create_virtual_dataset("values", layout)
+    dataset = ff.open_frames(ff.Ragged(f"{tmp_path}/a.h5#/values", OFFSETS))
+    for frame, expected in zip(dataset, np.split(VALUES, OFFSETS[1:-1]), strict=True):
+        np.testing.assert_array_equal(frame["frames"], expected)

@@ -148,12 +148,12 @@ def _windows(array: StoredArray, lengths: Ints, places: int, recipe: Recipe) -> 
     require_frame(array.name, shapes[0])
     if array.gap:
         raise ValueError(f"{array.name} has gaps between its rows, so it cannot be ragged.")
-    row = row_run(array, recipe)
-    source, step = row.source, 0
-    if not isinstance(source, File | Memory | np.ndarray):
-        kind = BlockWindows if isinstance(source, Blocked) else Windows
-        source, step = kind(array, source, lengths, places), places
-    models = column_of([empty_run(1, None, recipe), row._replace(frames=1, source=source)])
+    row, step = row_run(array, recipe), 0
+    if not isinstance(row.source, File | Memory | np.ndarray):
+        kind = BlockWindows if isinstance(row.source, Blocked) else Windows
+        windows = kind(array, row.source, lengths, places, row.offset)
+        row, step = row._replace(source=windows, offset=0), places
+    models = column_of([empty_run(1, None, recipe), row._replace(frames=1)])
     numbers, is_filled = np.arange(len(lengths)), lengths * row.nbytes > 0
     runs = models.runs.take(is_filled)
     runs["shape"], runs["nbytes"] = numbers, lengths * row.nbytes

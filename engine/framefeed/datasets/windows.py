@@ -22,6 +22,8 @@ class Windows:
     """The decoder of the array's rows."""
     lengths: Ints
     places: int
+    first: int
+    """The number that `rows` has for the first row. In a virtual dataset it need not be 0."""
 
     @property
     def name(self) -> str:
@@ -30,7 +32,7 @@ class Windows:
     def spans(self, frames: Ints) -> tuple[Ints, Ints]:
         """Each frame's first row, and how many it has."""
         kinds, firsts = np.divmod(frames, self.places)
-        return firsts, self.lengths[kinds]
+        return self.first + firsts, self.lengths[kinds]
 
     def decode(self, frames: Ints) -> tuple[Array, Ints]:
         firsts, counts = self.spans(frames)
