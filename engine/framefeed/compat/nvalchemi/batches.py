@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import nvalchemi
 import torch
-from nvalchemi.data import Batch
+from nvalchemi.data import AtomicData, Batch
 from nvalchemi.data.level_storage import (
     LevelSchema,
     MultiLevelStorage,
@@ -100,7 +101,7 @@ def _segments(offsets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     torch."""
     if not offsets.is_cpu:
         return (offsets := offsets.int()), offsets.diff()
-    starts = offsets.numpy().astype("int32")
+    starts = offsets.numpy().astype(np.int32)
     return torch.from_numpy(starts), torch.from_numpy(starts[1:] - starts[:-1])
 
 
@@ -129,7 +130,10 @@ def _bypassed(form: Form, tensors: Tensors) -> Any:
             UniformLevelStorage if offsets is None else SegmentedLevelStorage, state
         )
     storage = _made(MultiLevelStorage, {"groups": groups, "attr_map": schema, "device": device})
-    return Batch(device=device, storage=storage, keys=form.key_sets())
+    keys = form.key_sets()
+    return _made(
+        Batch, {"_storage": storage, "_data_class": AtomicData, "device": device, "keys": keys}
+    )
 
 
 def _may_bypass() -> bool:
