@@ -92,7 +92,7 @@ class _Stream(Stream):
                 gc.enable()
 
     def _follow_leaps(self, nbytes: int) -> None:
-        """This would wait for threads that other files share."""
+        """Two equal leaps between the blocks of shuffled frames say nothing of the next."""
 
 
 class _Files:
