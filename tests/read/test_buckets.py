@@ -14,7 +14,7 @@ import pytest
 
 import framefeed as ff
 from framefeed.read import paths
-from framefeed.read.stores import File, opening
+from framefeed.read.stores import File
 from tests.formats.test_zarr import version_2
 from tests.servers.faulty import Server
 from tests.support import assert_same, load, noise, run_python, saved, write_system
@@ -56,7 +56,7 @@ def test_an_object_that_changes_is_refused(bucket, etag, change, message):
 
 
 def test_an_object_that_is_replaced_within_a_reply_is_not_mixed(bucket):
-    with opening(bucket.options | {"read_timeout": "2s"}):
+    with paths.opening(bucket.options | {"read_timeout": "2s"}):
         file = File.at(bucket.s3("a.npy"))
     bucket.requests()
     bucket.fail("stall in body", times=1)
@@ -87,7 +87,7 @@ def test_a_passing_fault_in_a_listing_is_retried(bucket, fault):
     saved(bucket.folder / "d/e/a.npy", VALUES)
     for pattern in ("d/e/*.npy", "d/*/a.npy"):
         bucket.fail(fault, times=1, key="list-type")
-        with opening(bucket.options):
+        with paths.opening(bucket.options):
             assert paths.matches(bucket.s3(pattern)) == [bucket.s3("d/e/a.npy")]
 
 
@@ -161,7 +161,7 @@ def test_a_listing_goes_on_after_a_page_that_is_cut(bucket):
     for name in (names := [f"{number:04}" for number in range(1100)]):
         (bucket.folder / "d" / name).touch()
     bucket.fail("short", key="continuation-token")
-    with opening(bucket.options):
+    with paths.opening(bucket.options):
         assert paths.names_in(bucket.s3("d")) == names
 
 

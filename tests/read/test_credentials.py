@@ -15,8 +15,9 @@ from typer.testing import CliRunner
 
 import framefeed as ff
 from framefeed.cli.main import app
+from framefeed.read import paths
 from framefeed.read.clients import client_of
-from framefeed.read.stores import File, opening
+from framefeed.read.stores import File
 from tests.formats.blocks import write
 from tests.formats.test_zarr import version_2
 from tests.servers import KEY, SECRET
@@ -233,7 +234,7 @@ def test_no_secret_is_in_a_repr_a_state_or_a_cache(server, tmp_path):
         with ff.Loader(dataset, 20, device="cpu", cache=tmp_path / "cache") as loader:
             list(loader)
             shown = [dataset, dataset.parts, dataset.fields, loader, loader.state_dict()]
-        with opening(options):
+        with paths.opening(options):
             shown += [File.at(address), ff.Raw(address, "u1", 1)]
         assert HUSH not in repr([shown, ff.Ragged(address, address)])
     kept = [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
@@ -276,7 +277,7 @@ def test_a_version_outlasts_a_signature_but_not_another_query_or_server(server, 
     versions = set()
     with Server(server.folder) as second:
         for host in (server, server, second):
-            with opening(host.options):
+            with paths.opening(host.options):
                 versions.add(File.at(host.s3("a.npy")).version)
     assert len(versions) == 2
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from framefeed.read import paths
-from framefeed.read.stores import File, opening
+from framefeed.read.stores import File
 
 NAMES = ["a.npy", "b.npy", ".c.npy", "d/a.npy", "d/e/f.npy", "d/.g/h.npy", "i/a.npy", "empty"]
 NAMES += ["odd/a b+c%20.npy", "odd/é#1[2]?.npy"]
@@ -21,7 +21,7 @@ def tree(request, tmp_path):
         (folder / name).write_text(name * (name != "empty"))
     if request.param == "minio":
         host.upload(folder, "tree")
-    with opening(host.options):
+    with paths.opening(host.options):
         yield str(folder), host.s3("tree")
 
 
@@ -57,7 +57,7 @@ def test_a_long_listing_is_asked_for_once(server):
     (server.folder / "many").mkdir()
     for number in range(1500):
         (server.folder / f"many/{number}").touch()
-    with opening(server.options):
+    with paths.opening(server.options):
         assert paths.is_folder(server.s3("many/"))
         assert [request.kind for request in server.requests()] == ["list"]
         assert len(paths.names_in(server.s3("many"))) == 1500

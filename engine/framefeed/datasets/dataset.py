@@ -26,7 +26,7 @@ from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
 from framefeed.plan.spec import BatchSpec
-from framefeed.read.stores import opening
+from framefeed.read import paths
 
 
 class Field(NamedTuple):
@@ -183,7 +183,7 @@ class Dataset:
             if isinstance(source, Dataset | Subset):
                 given = contents(source)
             else:
-                with opening(storage_options):
+                with paths.opening(storage_options):
                     given = open_fields({name: source}, frames=len(self))[name]
             if len(given.columns) != 1:
                 raise ValueError(f"The dataset given for {name!r} must have exactly one field.")

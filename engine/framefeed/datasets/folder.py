@@ -22,9 +22,9 @@ from framefeed.jit.records import CONSTANTS
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, Run, column_of
 from framefeed.read import paths
-from framefeed.read.openings import Opening
+from framefeed.read.openings import Opening, current_opening, resumed
 from framefeed.read.sources import Memory, Source
-from framefeed.read.stores import File, absolute, current_opening, resumed
+from framefeed.read.stores import File
 
 _NOTHING = np.empty(0)
 
@@ -57,7 +57,7 @@ def open_folder(
         else:
             stored_dtype = _type_name(stored_dtype)
         find = _columns if paths.is_local(root) else partial(_remote_columns, current_opening())
-    columns = partial(find, absolute(root), names, chosen, stored_dtype)
+    columns = partial(find, paths.absolute(root), names, chosen, stored_dtype)
     return Dataset(Contents(columns, (root,), Membership.from_lengths([len(names)]), names=names))
 
 

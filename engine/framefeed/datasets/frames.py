@@ -7,7 +7,7 @@ from typing import Any
 from framefeed.base.errors import DataError
 from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.fields import open_fields
-from framefeed.read.stores import opening
+from framefeed.read import paths
 
 
 def open_frames(
@@ -35,7 +35,7 @@ def open_frames(
     sources = source if isinstance(source, Mapping) else {"frames": source}
     if not sources:
         raise ValueError("open_frames needs at least one field.")
-    with opening(storage_options):
+    with paths.opening(storage_options):
         fields = open_fields(
             sources, frame_ndim=frame_ndim, frames_last=frames_last, stored_dtype=stored_dtype
         )

@@ -14,7 +14,6 @@ from framefeed.formats.memory import in_memory
 from framefeed.formats.raw import Raw, open_raw
 from framefeed.formats.registry import FORMATS, format_of, recognised
 from framefeed.read import paths
-from framefeed.read.stores import is_local
 
 
 def expand(address: str | os.PathLike[str]) -> list[tuple[str, str | None]]:
@@ -26,7 +25,7 @@ def expand(address: str | os.PathLike[str]) -> list[tuple[str, str | None]]:
     splits: list[tuple[str, str | None]] = [(text, None)]
     splits += [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "#"]
     ways = [_named, _matched]
-    if not is_local(text):  # Each guess is a request, so the likeliest come first.
+    if not paths.is_local(text):  # Each guess is a request, so the likeliest come first.
         splits, ways = [*splits[1:], splits[0]], ways[::-1]
     for way, (path, member) in product(ways, splits):
         if found := way(path, member is not None):

@@ -9,7 +9,8 @@ from framefeed.formats.arrays import StoredArray
 from framefeed.formats.npy import LEAD_BYTES, described, header_length, open_npy, parse_header
 from framefeed.read.errands import overlapped
 from framefeed.read.files import read_leads
-from framefeed.read.stores import File, absolute, is_local
+from framefeed.read.paths import absolute, is_local
+from framefeed.read.stores import File
 
 _FEW = 256  # Loading the compiled loop would take longer than opening these.
 _STEP = 1 << 14

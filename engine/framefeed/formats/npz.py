@@ -10,7 +10,8 @@ from framefeed.formats import zips
 from framefeed.formats.arrays import StoredArray, choose_member
 from framefeed.formats.deflated import MOST_EXPANSION, Deflated
 from framefeed.formats.npy import described, read_header
-from framefeed.read.stores import File, is_local
+from framefeed.read import paths
+from framefeed.read.stores import File
 from framefeed.read.streams import prefetch
 
 _TAIL_BYTES = 4096
@@ -33,7 +34,7 @@ def members(path: str) -> dict[str, Shape]:
     file = File.at(path)
     with zips.opened(file, "npz") as stream:
         entries = _entries(file, stream).items()
-        if not is_local(path):
+        if not paths.is_local(path):
             prefetch(file, [entry.header_offset for _, entry in entries], _TAIL_BYTES)
         return {key: _array(file, stream, entry, f"{path}#{key}").shape for key, entry in entries}
 

@@ -36,6 +36,11 @@ def is_http(name: str) -> bool:
     return name.startswith(("http://", "https://"))
 
 
+def absolute(path: str) -> str:
+    """A name that survives `chdir`. Unlike `abspath`, this leaves `link/..` to the system."""
+    return path if path.startswith("/") or not is_local(path) else os.path.join(os.getcwd(), path)
+
+
 def restored(text: str) -> str:
     """An address that has been through `pathlib.Path` has lost a slash."""
     is_mangled = ":/" in text and _FROM_PATH.match(text) and not os.path.lexists(text)

@@ -1,12 +1,20 @@
 """What an opener learns of remote stores while it runs."""
 
 import errno
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, cast
 
 from framefeed.base.locks import lock_for
-from framefeed.read.addresses import STORES, choosing_pairs, is_http, password_of, split_address
+from framefeed.read.addresses import (
+    STORES,
+    choosing_pairs,
+    is_http,
+    is_local,
+    password_of,
+    split_address,
+)
 from framefeed.read.listings import Listings
 
 if TYPE_CHECKING:
@@ -100,3 +108,42 @@ class Opening:
                 if self.listings.entries(folder, store, deep=False).get(last) is None:
                     return None
             raise
+
+
+_opening: ContextVar[Opening | None] = ContextVar("opening", default=None)
+
+
+def current_opening() -> Opening:
+    return _opening.get() or Opening({})
+
+
+def opening(storage_options: Mapping[str, Any] | None = None) -> AbstractContextManager[None]:
+    """Within this, `File.at` and `paths` use these options, and remember what they find.
+
+    One that is inside another, with the same options or none, is part of it.
+    """
+    if not isinstance(storage_options, Mapping | None):
+        raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
+    outer = _opening.get()
+    if outer is not None and storage_options in (None, outer.options):
+        return resumed(outer)
+    return resumed(Opening(dict(storage_options or {})))
+
+
+@contextmanager
+def resumed(known: Opening) -> Iterator[None]:
+    """For the work that an opener leaves until it is needed."""
+    token = _opening.set(known)
+    try:
+        yield
+    finally:
+        _opening.reset(token)
+
+
+def reopening(*files: "File") -> AbstractContextManager[None]:
+    """Within this, the names of these files stand for the stores and versions that they have."""
+    known = Opening({})
+    for file in files:
+        if not is_local(file.name):
+            known.adopt(file)
+    return resumed(known)

@@ -1,6 +1,6 @@
 """Names in any store, as `os.path` has them for local files.
 
-Use these within `stores.opening`, where one listing answers for a whole remote tree. The parts of
+Use these within `opening`, where one listing answers for a whole remote tree. The parts of
 `os.path` that only cut and join text, such as `basename` and `join`, work on any name.
 """
 
@@ -15,13 +15,15 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from framefeed.base.errors import DataError
+from framefeed.read.addresses import absolute as absolute
 from framefeed.read.addresses import is_http, require_well_formed, restored, split_address
+from framefeed.read.addresses import is_local as is_local
 from framefeed.read.errands import overlapped
 from framefeed.read.listings import Folder
-from framefeed.read.stores import File, current_opening
-from framefeed.read.stores import absolute as absolute
-from framefeed.read.stores import is_local as is_local
-from framefeed.read.stores import opening as opening
+from framefeed.read.openings import current_opening
+from framefeed.read.openings import opening as opening
+from framefeed.read.openings import reopening as reopening
+from framefeed.read.stores import File
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

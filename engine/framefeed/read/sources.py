@@ -10,8 +10,9 @@ import torch
 
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.threads import Workers
+from framefeed.read.addresses import is_local
 from framefeed.read.remote import Remote
-from framefeed.read.stores import LOCAL, File, is_local
+from framefeed.read.stores import LOCAL, File
 
 
 class Memory:

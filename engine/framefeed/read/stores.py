@@ -3,16 +3,14 @@
 import io
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from framefeed.base.errors import DataError
 from framefeed.read.addresses import STORES as STORES
-from framefeed.read.addresses import is_local as is_local
+from framefeed.read.addresses import absolute, is_local
 from framefeed.read.mounts import makes_up_inodes
-from framefeed.read.openings import Opening
+from framefeed.read.openings import current_opening
 from framefeed.read.streams import Stream, kept_bytes
 
 
@@ -124,51 +122,7 @@ class _Local:
 LOCAL = _Local()
 
 
-def absolute(path: str) -> str:
-    """A name that survives `chdir`. Unlike `abspath`, this leaves `link/..` to the system."""
-    return path if path.startswith("/") or not is_local(path) else os.path.join(os.getcwd(), path)
-
-
 def short_read(file: File, offset: int, wanted: int, got: int) -> DataError:
     return DataError(
         f"{file.name}: a read of {wanted:,} bytes at offset {offset:,} returned only {got:,}."
     )
-
-
-_opening: ContextVar[Opening | None] = ContextVar("opening", default=None)
-
-
-def current_opening() -> Opening:
-    return _opening.get() or Opening({})
-
-
-def opening(storage_options: Mapping[str, Any] | None = None) -> AbstractContextManager[None]:
-    """Within this, `File.at` and `paths` use these options, and remember what they find.
-
-    One that is inside another, with the same options or none, is part of it.
-    """
-    if not isinstance(storage_options, Mapping | None):
-        raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
-    outer = _opening.get()
-    if outer is not None and storage_options in (None, outer.options):
-        return resumed(outer)
-    return resumed(Opening(dict(storage_options or {})))
-
-
-@contextmanager
-def resumed(known: Opening) -> Iterator[None]:
-    """For the work that an opener leaves until it is needed."""
-    token = _opening.set(known)
-    try:
-        yield
-    finally:
-        _opening.reset(token)
-
-
-def reopening(*files: File) -> AbstractContextManager[None]:
-    """Within this, the names of these files stand for the stores and versions that they have."""
-    known = Opening({})
-    for file in files:
-        if not is_local(file.name):
-            known.adopt(file)
-    return resumed(known)

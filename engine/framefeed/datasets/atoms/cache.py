@@ -22,7 +22,6 @@ from framefeed.datasets.atoms.spool import Spool
 from framefeed.datasets.atoms.stored import Opened
 from framefeed.datasets.atoms.table import Reader
 from framefeed.read import paths
-from framefeed.read.stores import absolute
 
 VERSION = 5
 """Raise it with any change to what an entry holds, or to what a reader makes of a file."""
@@ -100,7 +99,7 @@ def _write(folder: Path, origin: Origin, reader: Reader) -> None:
     finally:
         origin.confirm()  # A change explains a failure best.
     shutil.rmtree(folder / "fetched", ignore_errors=True)
-    about = {"source": absolute(origin.path), "format": origin.format}
+    about = {"source": paths.absolute(origin.path), "format": origin.format}
     write_manifest(folder, about | spool.finish())
 
 

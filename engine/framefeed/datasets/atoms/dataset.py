@@ -18,7 +18,7 @@ from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.deepmd.dataset import precision_of
 from framefeed.order.membership import Membership
 from framefeed.plan.column import Column, join_fields
-from framefeed.read.stores import opening
+from framefeed.read.paths import opening
 
 _Suppliers = Mapping[str, Sequence[Stored]]
 

@@ -17,7 +17,7 @@ from framefeed.datasets.deepmd.systems import MIXED_TYPES, Address, System, find
 from framefeed.datasets.runs import warn_if_slow
 from framefeed.order.membership import Membership
 from framefeed.plan.column import column_of
-from framefeed.read.stores import opening
+from framefeed.read import paths
 
 TYPE_COUNTS = "real_natoms_vec"
 _STRUCTURE = ("coord", "box", "atype", "pbc", MIXED_TYPES)
@@ -45,7 +45,7 @@ def open_deepmd(
         if not isinstance(request, str | Label):
             raise TypeError(f"fields holds names and ff.Label objects, not {request!r}.")
     wanted = (lambda _: True) if requests is None else wanted_keys(requests).__contains__
-    with opening(storage_options):
+    with paths.opening(storage_options):
         found = find_systems(systems, wanted)
     return dataset_of(found, type_map, requests, sort_atoms, dtype)
 

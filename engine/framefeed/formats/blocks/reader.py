@@ -24,7 +24,7 @@ from framefeed.jit.records import EXTENT, Records, filled
 from framefeed.read import paths
 from framefeed.read.host import HostReader
 from framefeed.read.remote import Remote
-from framefeed.read.stores import File, is_local
+from framefeed.read.stores import File
 
 _BYTES = np.dtype(np.uint8)
 # A thread reads blocks in waves, since those of one chunk may hold far more than its frames.
@@ -75,7 +75,7 @@ class Reader:
         shared = layout.block_frames > 1 and layout.block_bytes <= cache.BLOCK_BYTES
         self._caches, self._random = shared and bool(layout.codecs), random.Random()
         nbytes = int(self._settings["narrow"][0]) or layout.block_bytes
-        self._is_remote = not is_local(members[0].array.name)
+        self._is_remote = not paths.is_local(members[0].array.name)
         room = _CACHED_WAVE_BYTES if self._caches and not self._is_remote else _WAVE_BYTES
         self._wave = min(max(room // nbytes, 1), _WAVE_BLOCKS)
         self._effort = nbytes * (_DECODING_COST if layout.codecs else 1) + _BLOCK_COST

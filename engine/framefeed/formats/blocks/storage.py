@@ -7,7 +7,7 @@ from framefeed.formats.arrays import StoredArray
 from framefeed.formats.blocks import BlockArray, OwnFiles
 from framefeed.formats.hdf5.array import Hdf5Array
 from framefeed.formats.hdf5.files import reading
-from framefeed.read.stores import reopening
+from framefeed.read import paths
 
 
 class Storage(NamedTuple):
@@ -31,7 +31,7 @@ def storage_of(source: object) -> Storage | None:
         stored = sum(file.size for file in files) if isinstance(files, OwnFiles) else sizes.sum()
         return Storage(holder.block, names, int(stored), nbytes)
     if isinstance(holder, Hdf5Array) and holder.chunks:
-        with reopening(holder.file), reading(holder.file.name) as handle:
+        with paths.reopening(holder.file), reading(holder.file.name) as handle:
             stored = handle[holder.address].id.get_storage_size()
         return Storage(holder.chunks, tuple(holder.parts.filters.values()), stored, nbytes)
     return None

@@ -15,7 +15,7 @@ from framefeed.formats.hdf5.files import h5py, node_at
 from framefeed.formats.hdf5.files import reading as reading
 from framefeed.formats.hdf5.signals import Signal, default_group, signal_of
 from framefeed.read import paths
-from framefeed.read.stores import File, is_local
+from framefeed.read.stores import File
 from framefeed.read.streams import PAGE_BYTES
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -28,7 +28,7 @@ def recognises(path: str, lead: bytes) -> bool:
     # Each further look at a remote file is a request, which files of other formats are spared.
     reach = (
         file.size
-        if is_local(path) or paths.unnumbered(path).lower().endswith(_SUFFIXES)
+        if paths.is_local(path) or paths.unnumbered(path).lower().endswith(_SUFFIXES)
         else PAGE_BYTES - 1
     )
     with file.open() as stream:

@@ -17,7 +17,8 @@ from framefeed.formats.arrays import Slicer, StoredArray
 from framefeed.formats.blocks import BlockArray
 from framefeed.formats.hdf5.files import h5py, reading, require_filters
 from framefeed.formats.hdf5.parts import Parts
-from framefeed.read.stores import File, is_local, reopening
+from framefeed.read import paths
+from framefeed.read.stores import File
 
 _LEAST_SPARE_DESCRIPTORS = 16  # Other threads may have closed this many since HDF5 ran out.
 
@@ -62,15 +63,15 @@ class Hdf5Array:
 
     def _slicer(self, stack: ExitStack) -> Slicer:
         require_filters(self.parts.filters, f"{self.file.name}#{self.address}")
-        has_sources = self.parts.sources and is_local(self.file.name)
+        has_sources = self.parts.sources and paths.is_local(self.file.name)
         if has_sources and len(self.parts.files) > _spare_descriptors() // 2:
             return self._read_by_frames
         return partial(self._read, stack.enter_context(self._dataset()))
 
     @contextmanager
     def _dataset(self) -> Iterator[Any]:
-        with reopening(*self.parts.files), reading(self.file.name) as handle:
-            if not is_local(self.file.name):
+        with paths.reopening(*self.parts.files), reading(self.file.name) as handle:
+            if not paths.is_local(self.file.name):
                 yield handle[self.address]
                 return
             opened = h5py.h5d.open(handle.id, os.fsencode(self.address), self.parts.access())

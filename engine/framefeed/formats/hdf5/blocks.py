@@ -15,7 +15,8 @@ from framefeed.formats.hdf5.remote_index import Index, index_of, nodes_of
 from framefeed.jit.compiling import compile_kernel
 from framefeed.jit.intrinsics import view
 from framefeed.jit.records import filled, int64_record
-from framefeed.read.stores import File, is_local, reopening
+from framefeed.read import paths
+from framefeed.read.stores import File
 
 _SHUFFLE, _BITSHUFFLE = 2, 32008
 _EXTENSIBLE_ARRAY = 4
@@ -47,7 +48,7 @@ def blocks_of(
         return None
     if math.prod(block) * dtype.itemsize > MAX_BLOCK_BYTES:
         return None
-    index = None if is_local(file.name) else index_of(dataset, file)
+    index = None if paths.is_local(file.name) else index_of(dataset, file)
     listing = partial(_list_blocks, file, dataset.name, index)
     return BlockArray(name, shape, dtype, block, codecs, listing, fill=fill)
 
@@ -99,7 +100,10 @@ def _hdf5(function: str, identifier: Any, *arguments: Any) -> None:
 def _list_blocks(file: File, address: str, index: Index | None = None) -> Listing:
     """h5py's `chunk_iter` would run Python for each block, which takes ten times as long."""
     try:
-        with reopening(file), reading(file.name, nodes_of(index, file) if index else {}) as handle:
+        with (
+            paths.reopening(file),
+            reading(file.name, nodes_of(index, file) if index else {}) as handle,
+        ):
             dataset = handle[address]
             axes = np.array([dataset.shape, dataset.chunks], np.int64)
             rows = np.empty((dataset.id.get_num_chunks(), 4), np.int64)

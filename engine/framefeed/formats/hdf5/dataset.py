@@ -12,7 +12,8 @@ from framefeed.formats.hdf5.blocks import blocks_of
 from framefeed.formats.hdf5.files import h5py, require_filters
 from framefeed.formats.hdf5.parts import Parts, external_storage
 from framefeed.formats.hdf5.virtual import spans_of
-from framefeed.read.stores import File, absolute
+from framefeed.read import paths
+from framefeed.read.stores import File
 
 _MATLAB_TYPES = {"single": "float32", "logical": "uint8", "char": "uint16"}
 
@@ -37,7 +38,7 @@ def describe(dataset: Any, name: str, file: File) -> StoredArray:
     require_shape(name, shape)
     if dtype.kind == "u" and dataset.attrs.get("MATLAB_empty"):
         return _matlab_empty(dataset, name, file)
-    if absolute(dataset.file.filename) != file.name:
+    if paths.absolute(dataset.file.filename) != file.name:
         file = File.at(dataset.file.filename)  # An external link.
     numbers = dtype.kind in "biufc" and _is_as_numpy(dataset)
     if numbers and (place := _plain_bytes(dataset, name, file)):

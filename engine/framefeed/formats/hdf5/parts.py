@@ -16,7 +16,7 @@ from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
 from framefeed.formats.hdf5.files import filters_of, h5py, linked_name, node_at, reading, selected
 from framefeed.read import paths
-from framefeed.read.stores import File, absolute
+from framefeed.read.stores import File
 
 _ORIGIN = "${ORIGIN}"  # To HDF5, the folder of the file that holds the dataset.
 _MOST_NESTING = 16
@@ -90,7 +90,7 @@ class Parts:
         if path is None:
             raise FileNotFoundError(errno.ENOENT, f"{name} takes frames from a missing file", given)
         relative = os.path.basename(given) if os.path.isabs(given) else given
-        if given != path == absolute(relative) != _under(_ORIGIN, dataset, relative):
+        if given != path == paths.absolute(relative) != _under(_ORIGIN, dataset, relative):
             self.virtual_folder = os.getcwd()
         if (path, address) not in self.sources:
             self.files[File.at(path)] = None
@@ -181,7 +181,7 @@ def _exists(dataset: Any, mapping: Any, number: int) -> bool:
 
 def _find_source(dataset: Any, given: str) -> str | None:
     """The file that HDF5 takes for a virtual source, by its order of search."""
-    own = absolute(dataset.file.filename)
+    own = paths.absolute(dataset.file.filename)
     if given == ".":
         return own
     if not paths.is_local(own):
@@ -198,5 +198,5 @@ def _find_source(dataset: Any, given: str) -> str | None:
 def _under(folder: str, dataset: Any, name: str) -> str:
     if not paths.is_local(own := dataset.file.filename):
         return linked_name(own, name)
-    origin = os.path.dirname(absolute(own))
-    return absolute(os.path.join(folder.replace(_ORIGIN, origin), name))
+    origin = os.path.dirname(paths.absolute(own))
+    return paths.absolute(os.path.join(folder.replace(_ORIGIN, origin), name))

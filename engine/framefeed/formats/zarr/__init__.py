@@ -20,7 +20,7 @@ from framefeed.formats.zarr.blocks import list_blocks
 from framefeed.formats.zarr.metadata import numeric_shape, parse
 from framefeed.formats.zarr.trees import METADATA_NAMES, Archive, Content, Folder, Tree, each_in
 from framefeed.read import paths
-from framefeed.read.stores import File, absolute
+from framefeed.read.stores import File
 
 _MOST_JSON_BYTES = 1 << 24
 _MOST_DEPTH = 32
@@ -60,7 +60,7 @@ def members(path: str) -> dict[str, Shape]:
 
 
 def _tree(path: str) -> Tree:
-    return Folder(absolute(path)) if paths.is_folder(path) else Archive(File.at(path))
+    return Folder(paths.absolute(path)) if paths.is_folder(path) else Archive(File.at(path))
 
 
 def _arrays_below(tree: Tree, key: str) -> Iterator[tuple[str, Shape]]:

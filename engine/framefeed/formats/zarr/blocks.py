@@ -14,7 +14,8 @@ from framefeed.formats.blocks import WHOLE_FILE, Listing, OwnFiles, grid_of
 from framefeed.formats.codecs import crc32c
 from framefeed.formats.zarr.metadata import Metadata, Shards
 from framefeed.formats.zarr.trees import Content, Folder, Tree, each_in
-from framefeed.read.stores import File, is_local, reopening
+from framefeed.read import paths
+from framefeed.read.stores import File
 
 # Fewer files are quick to list. A larger grid is likely to be sparse, and its table would be large.
 _UNLISTED_BLOCKS = range(20_000, 1 << 23)
@@ -27,11 +28,11 @@ def list_blocks(tree: Tree, key: str, metadata: Metadata, source: File) -> Listi
     source.confirm()
     grid = grid_of(metadata.shape, metadata.block)
     # In a bucket, looking for one file takes as long as listing a thousand.
-    if isinstance(tree, Folder) and is_local(tree.path) and not metadata.shards:
+    if isinstance(tree, Folder) and paths.is_local(tree.path) and not metadata.shards:
         if (count := math.prod(grid)) in _UNLISTED_BLOCKS:
             find, every = partial(_own_file, tree, key, metadata, grid, source), np.arange(count)
             return Listing(OwnFiles(count, find), every, 0, WHOLE_FILE, every)
-    with reopening(source):
+    with paths.reopening(source):
         # An archive's directory is not kept beyond this call.
         contents = _contents(replace(tree), key, metadata, grid)
     files = list(dict.fromkeys(content.file for _, content in contents))
