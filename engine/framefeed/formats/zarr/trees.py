@@ -5,7 +5,7 @@ import posixpath
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from framefeed.base.errors import DataError
@@ -118,9 +118,13 @@ class _Member:
         return File(name, self.size, self.checksum, self)
 
     def read(self, file: File, offset: int, memory: memoryview) -> None:
-        stream = Deflated(self.archive, file.name, self.start, self.size, self.checksum)
-        stream.read_into(memory, offset)
+        _stream_of(self, file.name).read_into(memory, offset)
         self.archive.confirm_stream()
+
+
+@lru_cache(maxsize=16)  # Without its bookmarks, each read of a large shard would start at byte 0.
+def _stream_of(member: _Member, name: str) -> Deflated:
+    return Deflated(member.archive, name, member.start, member.size, member.checksum)
 
 
 Tree: TypeAlias = Folder | Archive
