@@ -1,6 +1,7 @@
 """`inspect` and `check` on containers, blocks and scans."""
 
 import re
+import zipfile
 
 import h5py
 import numpy as np
@@ -9,6 +10,7 @@ import tifffile
 
 from tests.cli.test_commands import as_json, framefeed
 from tests.formats.test_signals import master, nxdata, written
+from tests.formats.test_zarr import version_2, zipped
 from tests.support import noise, saved
 
 FRAMES = noise((24, 8, 8), "u2")
@@ -48,6 +50,13 @@ def test_inspect_shows_blocks_codecs_and_the_compression_ratio(tmp_path):
     assert (found["stored_bytes"], found["decoded_bytes"]) == (stored, FRAMES.nbytes)
     assert (report["files"], report["file_bytes"]) == (1, path.stat().st_size)
     assert f"{FRAMES.nbytes / stored:.1f} to 1" in framefeed("inspect", path).stdout
+
+
+def test_a_zarr_in_a_deflated_zip_is_one_file(tmp_path):
+    path = zipped(version_2(tmp_path / "a.zarr"), zipfile.ZIP_DEFLATED)
+    report = as_json("inspect", path)
+    assert (report["files"], report["file_bytes"]) == (1, path.stat().st_size)
+    framefeed("bench", path, "--cold", "--seconds", 0.01, "--device", "cpu")
 
 
 def test_inspect_shows_a_masters_scan_and_data_files(tmp_path):

@@ -48,7 +48,9 @@ def files_of(dataset: Dataset) -> list[File]:
         for source in column.sources:
             holder = getattr(_array_behind(source), "holder", source)
             if isinstance(holder, BlockArray):
-                files |= dict.fromkeys(holder.table().files)
+                # The deflated members of a zip are files only to their own store.
+                listed = holder.table().files
+                files |= dict.fromkeys(getattr(own.store, "archive", own) for own in listed)
             elif isinstance(holder, Hdf5Array):
                 files |= dict.fromkeys(holder.parts.files)
             elif isinstance(file := getattr(holder, "file", holder), File):
