@@ -104,6 +104,22 @@ def test_a_label_that_is_nan_is_named(label, row):
         ff.atom_statistics(opened(arrays, SIZES[:6]))
 
 
+def test_a_reader_may_lack_forces_in_a_frame_but_not_for_an_atom():
+    def with_rows(*counts):
+        forces = [None if count is None else np.full((count, 3), count / 1) for count in counts]
+        return ff.from_reader([{"atomic_numbers": np.ones(2, int), "forces": f} for f in forces])
+
+    assert ff.atom_statistics(with_rows(2, None, 2)).force_rms == 2
+    with pytest.raises(ff.DataError, match="Frame 2 .* 1 rows of forces, but 2 atoms"):
+        ff.atom_statistics(with_rows(2, 2, 1, 3))
+
+
+def test_forces_may_be_attached_as_one_array(tmp_path):
+    write_system(tmp_path / "a", [0] * 5, [2], ["O"])
+    dataset = ff.open_deepmd(tmp_path / "a").with_fields({"force": np.full((2, 5, 3), -3.0)})
+    assert ff.atom_statistics(dataset).force_rms == 3
+
+
 def test_data_without_atoms_is_refused():
     with pytest.raises(ff.DataError, match="needs frames with atomic_numbers or atype"):
         ff.atom_statistics(ff.open_frames(np.zeros((3, 2))))

@@ -116,14 +116,26 @@ class _Totals:
             self._whole = _with_rows(self._whole, rows)
             self._per_atom = _with_rows(self._per_atom, np.insert(shares, 0, 1, axis=1))
             self._energies += len(rows)
-        if (forces := batch.get(self._keys.forces)) is not None:
-            has = self._frames_with(self._keys.forces, batch, forces, sizes)
-            forces = forces[has.repeat(sizes) & is_real].astype(np.float64)
-            self._force_squares += np.square(forces).sum()
-            self._components += forces.size
+        if self._keys.forces in batch:
+            self._add_forces(batch, sizes, is_real)
         if "edge_starts" in batch:
             self._edges.append(np.diff(batch["edge_ptr"]))
             self._connected += int(np.count_nonzero(np.diff(batch["edge_starts"])))
+
+    def _add_forces(self, batch: dict[str, Array], sizes: Ints, is_real: Array) -> None:
+        """Forces that have bounds of their own have no rows in a frame that lacks them."""
+        name = self._keys.forces
+        rows = np.diff(batch[f"{name}_ptr"]) if f"{name}_ptr" in batch else sizes
+        for at in np.flatnonzero((rows > 0) & (rows != sizes))[:1]:
+            raise DataError(
+                f"Frame {batch['frame_index'][at]} of the dataset has {rows[at]} rows of {name}, "
+                f"but {sizes[at]} atoms."
+            )
+        forces = batch[name].reshape(-1, 3)  # An attached field of one length is stacked.
+        has = self._frames_with(name, batch, forces, rows)
+        forces = forces[has.repeat(rows) & is_real[(rows > 0).repeat(sizes)]].astype(np.float64)
+        self._force_squares += np.square(forces).sum()
+        self._components += forces.size
 
     def _frames_with(
         self, label: str, batch: dict[str, Array], values: Array, rows: Ints | int
