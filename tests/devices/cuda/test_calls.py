@@ -149,9 +149,10 @@ def test_the_driver_has_the_functions_and_constants_that_are_used():
 def test_cupy_takes_the_module_and_launch_arguments_as_far_as_the_driver():
     """A wrong name or type would fail sooner, and with another error."""
     script = """
-        import cupy, pytest, types
+        import cupy, numpy, pytest, types
         from framefeed.devices.cuda import device
         from framefeed.devices.cuda.launch import launch_of
+        from framefeed.jit.records import SEARCH
         from framefeed.ops.stages import Random
 
         no_driver = cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError
@@ -162,6 +163,9 @@ def test_cupy_takes_the_module_and_launch_arguments_as_far_as_the_driver():
         launch = launch_of(Random(0), 2**47, 2**47, 1, 9, 2**47)
         with pytest.raises(no_driver):
             device.Device.launch(None, kernel, launch, stream)
+        by_value = numpy.zeros(1, SEARCH), numpy.int64(0), numpy.int64(1)  # A neighbour list's.
+        with pytest.raises(no_driver):
+            device.Device.launch(None, kernel, launch._replace(arguments=by_value), stream)
         with pytest.raises(TypeError):
             device.Device.launch(None, kernel, launch._replace(arguments=("text",)), stream)
         print(callable(cupy.cuda.Module.get_function))
