@@ -41,7 +41,7 @@ class Format(NamedTuple):
     tables: Reader
     units: str | None = None
     container: str | None = None
-    """The format of arrays that it is written in."""
+    """The format of arrays that its files are written in."""
     aliases: Mapping[str, str] = {}
     opened: Callable[[str, Callable[[], Opened]], Opened] = lambda path, parsed: parsed()
     """Opens a path in place, or else calls for its cache entry."""
@@ -62,7 +62,7 @@ FORMATS = {
     "aselmdb": Format(_named("aselmdb|lmdb"), ase_lmdb.tables),
     "ASE trajectory": Format(_named("traj"), ase_traj.tables, "Å, eV"),
     "DeePMD LMDB": Format(deepmd_lmdb.recognises, deepmd_lmdb.tables, "Å, eV"),
-    "nvalchemi Zarr": Format(nvalchemi_zarr.recognises, nvalchemi_zarr.tables, None, "zarr"),
+    "nvalchemi Zarr": Format(nvalchemi_zarr.recognises, nvalchemi_zarr.tables),
     "MD17 npz": Format(md17.recognises, md17.tables, None, "npz", md17.ALIASES, md17.opened),
     "SPICE HDF5": Format(
         SPICE.recognises, SPICE.tables, "bohr, hartree", "hdf5", {"dft_total_energy": "energy"}
@@ -88,7 +88,7 @@ class Found(NamedTuple):
 
 def file_format(path: str) -> str | None:
     """Which of `FORMATS` a path has. DataError for a container that is too damaged to tell."""
-    container = recognised(path) if paths.is_folder(path) or paths.is_file(path) else None
+    container = recognised(path) if paths.is_file(path) else None
     asked = ((name, known) for name, known in FORMATS.items() if known.container == container)
     return next((name for name, known in asked if known.recognises(path)), None)
 
