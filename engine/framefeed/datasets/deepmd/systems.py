@@ -83,10 +83,17 @@ def find_systems(
         raise ValueError("The list of systems is empty.")
     with paths.opening():
         names = list(map(paths.name_of, listed))
-        return [*chain(*paths.each(lambda name: _systems_at(name, wanted, nested), names))]
+        places = [*chain(*paths.each(lambda name: _places_at(name, wanted, nested), names))]
+        # Headers are read far sooner in bulk: the local ones together, and then the remote.
+        directories = [place for place in places if isinstance(place, _Directory)]
+        opened: dict[str, System] = {}
+        for is_local in (True, False):
+            own = [place for place in directories if paths.is_local(place.name) == is_local]
+            opened |= {system.name: system for system in _directory_systems(own, wanted)}
+    return [place if isinstance(place, System) else opened[place.name] for place in places]
 
 
-def _systems_at(address: str, wanted: Wanted, nested: bool) -> list[System]:
+def _places_at(address: str, wanted: Wanted, nested: bool) -> list[System | _Directory]:
     matches = expand(address)
     warn_of_order(address, matches)
     places = paths.each(lambda match: _places(*match, wanted, nested), matches, itemgetter(0))
@@ -97,15 +104,12 @@ def _systems_at(address: str, wanted: Wanted, nested: bool) -> list[System]:
             f"{address} holds no DeePMD system: a directory or HDF5 group with type.raw and set.* "
             f"in it.{hint * paths.is_readable(os.path.join(address, 'data.mdb'))}"
         )
-    directories = [place for place in found.values() if isinstance(place, _Directory)]
-    opened = iter(_directory_systems(directories, wanted))
-    return [place if isinstance(place, System) else next(opened) for place in found.values()]
+    return list(found.values())
 
 
 def _places(
     path: str, member: str | None, wanted: Wanted, nested: bool
 ) -> Sequence[System | _Directory]:
-    """Directories are opened later, all together."""
     if paths.is_folder(path):
         return sorted(_directories(path.rstrip("/") or "/", nested))
     return _hdf5_systems(path, member, wanted, nested) if format_of(path) == "hdf5" else []
