@@ -27,9 +27,9 @@ class Workers:
         then not begun, and never will.
         """
         future: Future[_Result] = Future()
+        self._start(future, work, *arguments)
         self._submitted.add(future)
         future.add_done_callback(self._submitted.discard)
-        self._start(future, work, *arguments)
         return None if future.cancelled() else future
 
     def split(self, work: Callable[[int, int], _Result], nbytes: int) -> list[_Result]:
