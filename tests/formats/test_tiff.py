@@ -119,3 +119,21 @@ def test_a_file_that_is_cut_short_is_not_a_shorter_stack(tmp_path, share, option
     content = tiff(tmp_path / "x.tif", FRAMES, compression=compression, **options).read_bytes()
     with pytest.raises(ff.DataError, match="x.tif is .*truncated"):
         ff.open(written(tmp_path / "x.tif", content[: int(share * len(content))]))
+
+
+@pytest.mark.parametrize("back_to", [0, 120])
+def test_pages_that_lead_to_each_other_in_a_long_circle_are_refused(tmp_path, back_to):
+    path = tiff(tmp_path / "x.tif", noise((150, 2, 5), "uint8"), metadata=None, byteorder="<")
+    with tifffile.TiffFile(path) as file:
+        last_link, target = file.pages.next_page_offset, file.pages[back_to].offset
+    with open(path, "r+b") as file:
+        file.seek(last_link)
+        file.write(target.to_bytes(4, "little"))
+    with pytest.raises(ff.DataError, match="x.tif is damaged: its pages lead to each other"):
+        ff.open(path)
+
+
+@pytest.mark.parametrize("options", [{}, {"metadata": None}, {"imagej": True}])
+def test_a_stack_of_thousands_of_pages_is_not_taken_for_a_circle(tmp_path, options):
+    values = noise((2100, 2, 5), "uint8")
+    assert_same(load(ff.open(tiff(tmp_path / "x.tif", values, **options)))["frames"], values)

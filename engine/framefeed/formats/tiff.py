@@ -5,7 +5,7 @@ import math
 import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from framefeed.base.dtypes import Shape
@@ -17,6 +17,7 @@ from framefeed.formats.tiff_pages import dtype_of, image_of, page_arrays
 from framefeed.read.stores import File
 
 _MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PAGES_UNCHECKED = 2048
 
 
 class _Stack(NamedTuple):
@@ -54,8 +55,23 @@ def _opened(path: str, file: File) -> Iterator[Any]:
     ):
         if len(set(re.findall(r'FileName="([^"]*)"', tiff.ome_metadata or ""))) > 1:
             tiff.is_ome = False
+        _require_an_end(path, tiff.pages)
         _require_whole(path, tiff)
         yield tiff
+
+
+def _require_an_end(path: str, pages: Any) -> None:
+    """tifffile would follow a circle of over 100 pages until memory ran out.
+
+    Pages usually lie in order, and in a circle they cannot, so only a few need a look.
+    """
+    count = _PAGES_UNCHECKED
+    with suppress(IndexError):  # The last page was reached.
+        while True:
+            if pages[count].offset <= pages[count // 2].offset:
+                if len({pages[number].offset for number in range(count)}) < count:
+                    raise DataError(f"{path} is damaged: its pages lead to each other in a circle.")
+            count *= 2
 
 
 def _require_whole(path: str, tiff: Any) -> None:
