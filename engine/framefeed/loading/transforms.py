@@ -65,12 +65,10 @@ class _Portion:
         self._future = workers.submit(self._run_once) if pid == os.getpid() else None
 
     def _run_once(self) -> _Done:
-        # A pool that fails to start a thread has still queued this, and a function may change its
-        # batch in place.
-        with lock_for(self):
-            if callable(self._outcome):
-                self._outcome = self._outcome()
-            return self._outcome
+        """A forked child finds what its parent has done, which may have changed the batches."""
+        if callable(self._outcome):
+            self._outcome = self._outcome()
+        return self._outcome
 
     def result(self) -> _Done:
         if self._future is None or self._pid != os.getpid():
