@@ -157,6 +157,26 @@ def test_one_cell_serves_every_frame_of_its_group(tmp_path, frames, shape):
     assert batch["charge"].tolist() == [-1] * (frames + 3)
 
 
+@pytest.mark.parametrize(("key", "frames"), [("pbc", 3), ("cell", 9)])
+def test_a_column_with_a_value_for_each_frame_is_not_shared_by_all(tmp_path, key, frames):
+    box = {"cell": np.eye(3), "pbc": [True] * 3, key: noise((frames, 1)) > 0.5}
+    box["cell"] = box["cell"] * 5.0
+    np.savez(tmp_path / "a.npz", **md17(frames), **box)
+    group = box | {"species": [1], "coordinates": noise((frames, 1, 3))}
+    for path in tmp_path / "a.npz", hdf5(tmp_path / "ani.h5", {"a": group}):
+        with pytest.raises(ff.DataError, match=rf"has the shape \(1,\), but {key} needs {frames}"):
+            ff.open_atoms(path)
+
+
+def test_what_an_npz_file_holds_as_none_is_absent(tmp_path):
+    np.savez(tmp_path / "a.npz", **(arrays := md17()), cell=None, pbc=None, stress=None)
+    batch = packed(tmp_path / "a.npz")
+    assert_same(batch["energy"], arrays["E"][:, 0])
+    assert_same(batch["cell"], np.zeros((4, 3, 3)))
+    assert_same(batch["pbc"], np.zeros((4, 3), bool))
+    assert "stress" not in batch
+
+
 @pytest.mark.parametrize(
     ("key", "values", "message"),
     [

@@ -23,7 +23,7 @@ from framefeed.datasets.atoms.stored import Opened
 from framefeed.datasets.atoms.table import Reader
 from framefeed.read import paths
 
-VERSION = 5
+VERSION = 6
 """Raise it with any change to what an entry holds, or to what a reader makes of a file."""
 _ATTEMPTS = 3
 _LEAST_BYTES_FOR_A_BAR = 4 << 20

@@ -33,7 +33,8 @@ class Known(NamedTuple):
     def wanted(self) -> str:
         if self.per_atom:
             return f"{math.prod(self.shape)} numbers for each atom"
-        return f"{' or '.join(map(str, self.sizes))} numbers for each frame"
+        noun = "number" if self.sizes == (1,) else "numbers"
+        return f"{' or '.join(map(str, self.sizes))} {noun} for each frame"
 
 
 KNOWN = {

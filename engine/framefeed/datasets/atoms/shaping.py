@@ -99,7 +99,7 @@ def _where(chosen: Array, column: Column, otherwise: Column) -> Column:
 def _converted(opened: Opened, field: str, stored: Stored, target: Target) -> Column:
     column, known = stored.column, KNOWN.get(field)
     if known and not known.fits(stored):
-        held = "holds booleans in" if column.dtype == "bool" else "has"
+        held = "holds booleans in" if column.dtype == "bool" != known.dtype else "has"
         raise DataError(
             f"{stored.key!r} of {opened.name} {held} the shape {column.shape}, but {field} needs "
             f"{known.wanted()}. Give it another name with rename, or leave it out of fields."

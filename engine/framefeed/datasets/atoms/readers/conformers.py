@@ -1,6 +1,5 @@
 """Tables from arrays whose first axis counts the frames of one size."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from framefeed.datasets.values import read_rows
 from framefeed.formats.arrays import StoredArray
 
 _NUMBERS = {symbol: number for number, symbol in enumerate(SYMBOLS)}
+_SHARED_SHAPES = {"cell": ((3, 3), (9,), (1, 3, 3), (1, 9)), "pbc": ((3,), (1, 3))}
 
 
 class Molecule(NamedTuple):
@@ -70,7 +70,7 @@ def molecule_of(name: str, arrays: Mapping[str, Any], aliases: Collection[str] =
         is_numeric = array.dtype.kind in "biuf"
         if key == "atomic_numbers" and len(species) == 1:
             shared[key] = _atomic_numbers(_rows(array, 0, species[0]), name)
-        elif is_numeric and key in ("cell", "pbc") and array.size == math.prod(KNOWN[key].shape):
+        elif is_numeric and array.shape in _SHARED_SHAPES.get(key, ()):
             shared[key] = _rows(array, 0, array.shape[0]).reshape(KNOWN[key].shape)
         elif key == "atomic_numbers" or (is_numeric and array.shape[:1] == positions[:1]):
             own[key] = array

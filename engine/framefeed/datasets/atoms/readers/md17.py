@@ -30,6 +30,8 @@ def recognises(path: str) -> bool:
 
 def _molecule(path: str, name: str) -> Molecule:
     arrays = {key: npz.arrays(path, key)[0] for key in npz.members(path)}
+    # np.savez stores None as one pickled object.
+    arrays = {key: array for key, array in arrays.items() if array.shape or array.dtype != object}
     numeric = {key for key, array in arrays.items() if array.dtype.kind in "biuf"}
     r, z = next((keys for keys in _STRUCTURES.items() if numeric.issuperset(keys)), ("", ""))
     if not r:
