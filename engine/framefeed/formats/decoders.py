@@ -51,10 +51,10 @@ def _file_of(holder: Any) -> Any:
 
 
 @contextmanager
-def _byte_reader(holder: Any) -> Iterator[Callable[[memoryview, int], None]]:
+def _byte_reader(holder: Any) -> Iterator[Callable[[int, memoryview], None]]:
     """A function that fills memory from an offset. The file is confirmed at the end."""
 
-    def read_into(memory: memoryview, offset: int) -> None:
+    def read_into(offset: int, memory: memoryview) -> None:
         stream.seek(offset)
         if stream.readinto(memory) != len(memory):
             raise DataError(f"{holder.name} ends before byte {offset + len(memory):,}.")
@@ -81,7 +81,7 @@ class Streamed(_Frames):
         with _byte_reader(self.array.holder) as read_into:
             for start, stop in _stretches(np.diff(frames) != 1):
                 offset = self.array.offset + int(frames[start]) * self.frame_bytes
-                read_into(_bytes_of(out[start:stop]), offset)
+                read_into(offset, _bytes_of(out[start:stop]))
         return out
 
 
@@ -115,7 +115,7 @@ class Interleaved(_Frames):
                 picked = frames[start:stop] - low
                 for row in range(0, elements, rows):
                     part = buffer[: elements - row]
-                    read_into(_bytes_of(part), array.offset + (row * total + low) * itemsize)
+                    read_into(array.offset + (row * total + low) * itemsize, _bytes_of(part))
                     out[row : row + rows, start:stop] = part[:, picked]
         result = np.empty((len(frames), *self.frame), array.dtype)
         shaped = out.reshape(*(self.frame[::-1] if array.fortran else self.frame), len(frames))

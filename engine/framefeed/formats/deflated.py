@@ -42,7 +42,7 @@ class Deflated:
     def __reduce__(self) -> tuple[Any, ...]:
         return Deflated, (self.file, self._name, self._start, self._size, self._checksum)
 
-    def read_into(self, memory: memoryview, offset: int) -> None:
+    def read_into(self, offset: int, memory: memoryview) -> None:
         out, done = np.frombuffer(memory, np.uint8), 0
         while done < len(out):
             number, skip = divmod(offset + done, self._block_bytes)

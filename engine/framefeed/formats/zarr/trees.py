@@ -118,7 +118,7 @@ class _Member:
         return File(name, self.size, self.checksum, self)
 
     def read(self, file: File, offset: int, memory: memoryview) -> None:
-        _stream_of(self, file.name).read_into(memory, offset)
+        _stream_of(self, file.name).read_into(offset, memory)
         self.archive.confirm_stream()
 
 
