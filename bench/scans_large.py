@@ -58,6 +58,11 @@ def batches(path, *ops, picks=None):
         yield from loader
 
 
+def check_numbers(path, picks):
+    numbers = [batch["frames"][:, 0, 0].long() for batch in batches(path, picks=picks)]
+    same(torch.cat(numbers), picks)
+
+
 def only_read(path, picks, threads, flags):
     """The same bytes into one buffer for each thread. Buffered reads announce each batch first."""
     size = SIDE * SIDE * 4
@@ -125,8 +130,7 @@ def cold(path):
 
 def cold_for_longer(large):
     picks = some_of(10 * FRAMES, FRAMES)
-    numbers = [batch["frames"][:, 0, 0].long() for batch in batches(large, picks=picks)]
-    same(torch.cat(numbers), picks)
+    check_numbers(large, picks)
     ours = {"Loader": drained(partial(batches, large, picks=picks), FRAMES)}
     times = race(ours | read_loops(large, picks), 3, partial(evict, large))
     yield from beside_read_loops(f"Plain 64 KB frames, cold, {FRAMES:,} of them", times)
@@ -143,8 +147,7 @@ def megabytes_to_stream(path, frames):
 
 def ten_times(usual, large):
     picks = {usual: some_of(FRAMES), large: some_of(10 * FRAMES)}
-    numbers = [batch["frames"][:, 0, 0].long() for batch in batches(large, picks=picks[large])]
-    same(torch.cat(numbers), picks[large])
+    check_numbers(large, picks[large])
 
     def opening(path):
         return islice(batches(path, *OPS), WARM_FRAMES // BATCH)
