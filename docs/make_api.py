@@ -19,7 +19,7 @@ CHAPTERS = {
     "Ops": "Cast Scale Clip Mask Orient Crop Bin Pad Resample",
     "Loading": "Loader Budget Blocks Feed",
     "Statistics": "statistics atom_statistics",
-    "Graphs": "Neighbors compat.mace.ToMace compat.pyg.to_pyg",
+    "Graphs": "Neighbors PadGraphs compat.mace.ToMace compat.pyg.to_pyg",
     "Stand-ins and DALI": "dali.Pipeline compat.deepmd.main compat.ptyrad.install "
     "compat.ptyrad.uninstall compat.ptyrad.MeasDataLoader compat.nvalchemi.Dataset "
     "compat.nvalchemi.InMemoryDataset compat.omniloader.NpyFolderDataset",

@@ -12,6 +12,7 @@ with paused_collector():
     from framefeed.base.errors import DataError
     from framefeed.datasets.atoms.dataset import open_atoms
     from framefeed.datasets.atoms.neighbors import Neighbors
+    from framefeed.datasets.atoms.pad_graphs import PadGraphs
     from framefeed.datasets.concat import concat
     from framefeed.datasets.dataset import Dataset
     from framefeed.datasets.deepmd.dataset import open_deepmd
@@ -47,6 +48,7 @@ __all__ = [
     "Neighbors",
     "Orient",
     "Pad",
+    "PadGraphs",
     "Ragged",
     "Raw",
     "Resample",

@@ -1,4 +1,4 @@
-"""What `ToMace` and `to_pyg` share: the frames of packed atoms, and edges as models want them."""
+"""What the adapters share: the frames of packed atoms, and edges as models want them."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,9 @@ import numpy as np
 import torch
 
 from framefeed.base.dtypes import Array, Ints
-from framefeed.datasets.atoms.schema import IS_VIRTUAL
+from framefeed.datasets.atoms.batch_axes import ATOM_MASK, FRAME_MASK, atom_offsets_key, known_axes
+from framefeed.datasets.atoms.schema import ATOMS, IS_VIRTUAL
+from framefeed.datasets.contents import ATOM
 from framefeed.devices.executor import Batch
 from framefeed.jit.compiling import compiled
 
@@ -24,9 +26,7 @@ def atom_offsets(batch: Batch, transform: str, positions_key: str, *keys: str) -
     """
     if not isinstance(batch, Mapping):
         raise TypeError(f"{transform} takes a dict of tensors, not a {type(batch).__name__}.")
-    offsets_key = "atom_ptr"
-    if offsets_key not in batch and f"{positions_key}_ptr" in batch:
-        offsets_key = f"{positions_key}_ptr"  # Arrays that `open_frames` joins have their own.
+    offsets_key = atom_offsets_key(batch, positions_key)
     for key in (positions_key, offsets_key, *keys):
         if key not in batch:
             fix = _FIXES.get(key, "Open the data with ff.open_atoms.").format(transform=transform)
@@ -42,18 +42,24 @@ def row_frames(offsets: torch.Tensor, rows: int) -> torch.Tensor:
 def without_virtual_atoms(batch: Batch, offsets: torch.Tensor) -> tuple[Batch, torch.Tensor]:
     """Return a batch of only its real atoms, and each frame's first of those, then the total.
 
-    No pair has a virtual atom, so all pairs stay. A key is per atom if it has as many rows.
+    No pair has a virtual atom, so all pairs stay. A padded batch has to keep its shapes, so there
+    they become spare atoms. A key of unknown axis is per atom if it has as many rows.
     """
-    is_real = ~batch[IS_VIRTUAL]
+    is_padded = FRAME_MASK in batch
+    is_real = ~batch[IS_VIRTUAL] & batch[ATOM_MASK] if is_padded else ~batch[IS_VIRTUAL]
     real_before = torch.cat([offsets.new_zeros(1), is_real.cumsum(0)])
-    kept = is_real.nonzero()[:, 0]
-    real = dict(batch)
+    kept = (~is_real).argsort(stable=True) if is_padded else is_real.nonzero()[:, 0]
+    real, axes = dict(batch), known_axes(batch)
     for key, tensor in batch.items():
-        has_other_rows = key.endswith("_ptr") or f"{key}_ptr" in batch or key == "unit_shifts"
-        if tensor.shape[:1] == is_real.shape and not has_other_rows:
+        has_other_rows = key in axes or key.endswith("_ptr") or f"{key}_ptr" in batch
+        if axes.get(key) == ATOM or (tensor.shape[:1] == is_real.shape and not has_other_rows):
             real[key] = tensor[kept]
     real["edge_index"] = real_before[batch["edge_index"]]
     real["atom_ptr"] = real_before[offsets]
+    if is_padded:
+        real[ATOM_MASK] = is_real[kept]
+        real[ATOMS.species] = real[ATOMS.species].where(real[ATOM_MASK], batch[ATOMS.species][-1])
+        real["atom_ptr"][1:] = real["atom_ptr"][1:].where(batch[FRAME_MASK], len(is_real))
     return real, real["atom_ptr"]
 
 

@@ -12,9 +12,11 @@ from framefeed.base.dtypes import Shape, dtype_name, torch_dtype
 from framefeed.base.errors import check_int
 from framefeed.compat.graphs import atom_offsets, incoming_edges, row_frames, without_virtual_atoms
 from framefeed.compat.mace_cells import fill_open_axes, reciprocal_cells
+from framefeed.datasets.atoms.batch_axes import FRAME_MASK, known_axes
 from framefeed.datasets.atoms.labels import MACE_NAMES
 from framefeed.datasets.atoms.neighbors import implied_pbc, listed_cutoff
 from framefeed.datasets.atoms.schema import IS_VIRTUAL
+from framefeed.datasets.contents import ATOM
 from framefeed.devices.executor import Batch
 
 __all__ = ["ToMace"]
@@ -55,6 +57,26 @@ _HOMONYMS = ("virials", "dipole", "polarizability", "charges", "magmom")
 """Files also use these names for other things, as ASE does `magmom` for a frame's total moment."""
 
 
+class _PaddedOffsets(torch.Tensor):
+    """The `ptr` that losses see in a padded batch: to divide by its zero atoms is to divide by 1.
+
+    MACE's losses divide by each frame's atoms before they apply its weight, which for an empty
+    frame gives NaN. Other offsets are no way out, since the losses also repeat the weights by them.
+    """
+
+    def __rtruediv__(self, dividend: Any) -> Any:
+        return dividend / self.as_subclass(torch.Tensor).clamp(min=1)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Keep the type for what is still a count, and for nothing else."""
+        result = super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
+        is_no_count = isinstance(result, cls) and result.dtype != torch.int64
+        return result.as_subclass(torch.Tensor) if is_no_count else result
+
+
 class MaceBatch(dict[str, torch.Tensor]):
     """The dict that a model takes, with the members that MACE's losses and trainer use."""
 
@@ -63,6 +85,11 @@ class MaceBatch(dict[str, torch.Tensor]):
             return self[key]
         except KeyError:
             raise AttributeError(f"The batch has no {key}, only {list(self)}.") from None
+
+    @property
+    def ptr(self) -> torch.Tensor:
+        """Each frame's first atom, and then the number of atoms."""
+        return self["ptr"].as_subclass(_PaddedOffsets) if FRAME_MASK in self else self["ptr"]
 
     @property
     def num_graphs(self) -> int:
@@ -83,9 +110,9 @@ class ToMace:
 
     It follows `ff.Neighbors`, in a loader with `collate="pack"`. Its result is a dict whose keys
     are also attributes, and which has `num_graphs`, `to` and `to_dict`. The keys and defaults are
-    those of MACE's own loader. A label that a frame lacks has weight zero, and other keys are
-    passed on. It is tested with MACE 0.3.17, which it does not import. See
-    docs/potentials.md#feed-mace.
+    those of MACE's own loader. A label that a frame lacks has weight zero, and so have the spare
+    frames of `ff.PadGraphs`. Other keys are passed on. It is tested with MACE 0.3.17, which it does
+    not import. See docs/potentials.md#feed-mace.
 
     Args:
         elements: The model's `atomic_numbers`, in its order.
@@ -138,12 +165,18 @@ class ToMace:
         if pbc.shape != (frames, 3):
             pbc = pbc.reshape(frames, -1).expand(frames, 3).contiguous()
         graph["pbc"] = pbc
-        cell = fill_open_axes(cell, pbc, batch["positions"], graph["batch"], cutoff)
-        graph["rcell"], graph["volume"] = reciprocal_cells(cell, self._dtype)
+        # The cells are worked out on the host, which is quicker, but for a padded batch on a GPU.
+        on_host = cell.is_cpu or FRAME_MASK not in batch
+        cell = fill_open_axes(
+            cell, pbc, batch["positions"], graph["batch"], cutoff, on_host=on_host
+        )
+        graph["rcell"], graph["volume"] = reciprocal_cells(cell, self._dtype, on_host=on_host)
         cell = cell.to(self._dtype)
         graph.update(incoming_edges(batch, cell), cell=cell.reshape(-1, 3))
 
-        graph["weight"] = self._weight(batch, "config_weight", _full(positions, (frames,), 1))
+        is_real = batch.get(FRAME_MASK)
+        weight = _full(positions, (frames,), 1) if is_real is None else is_real.to(self._dtype)
+        graph["weight"] = self._weight(batch, "config_weight", weight)
         for name, spec in _PROPERTIES.items():
             graph.update(self._property(batch, graph, name, spec))
         densities = batch.get("density_coefficients")
@@ -158,7 +191,7 @@ class ToMace:
         frames = ptr.shape[0] - 1
         shape = (positions.shape[0] if spec.per_atom else frames, *spec.shape)
         key = _find_key(batch, spec, shape, ptr)
-        mask = None if key is None else batch.get(f"{key}_mask")
+        mask = None if key is None else batch.get(f"{key}_mask", batch.get(FRAME_MASK))
         if key is None:
             value = _full(positions, shape, spec.default)
         else:
@@ -214,7 +247,8 @@ def _find_key(batch: Batch, spec: _Property, shape: Shape, ptr: torch.Tensor) ->
     if key is None:
         return None
     value, offsets = batch[key], batch.get(f"{key}_ptr")
-    rows_match = not spec.per_atom or offsets is None or torch.equal(offsets, ptr)
+    is_cut_like_atoms = offsets is None or known_axes(batch).get(key) == ATOM
+    rows_match = not spec.per_atom or is_cut_like_atoms or torch.equal(batch[f"{key}_ptr"], ptr)
     if value.numel() == math.prod(shape) and rows_match:
         return key
     at_other_level = len(ptr) - 1 if spec.per_atom else len(batch["positions"])
@@ -235,7 +269,8 @@ def _require_labels_in_use(batch: Batch) -> None:
     for key, label in MACE_NAMES.items():
         if key not in batch or (label in batch and f"{label}_mask" not in batch):
             continue
-        unused = batch.get(f"{key}_mask", torch.tensor(True, device="cpu"))
+        is_real = batch.get(FRAME_MASK, torch.tensor(True, device="cpu"))
+        unused = batch.get(f"{key}_mask", is_real)
         if label in batch:
             unused = unused & ~batch[f"{label}_mask"]
         if unused.any():

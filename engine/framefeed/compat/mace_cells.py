@@ -5,11 +5,14 @@ reciprocal cell. So the vectors that its loader makes up for open axes change th
 """
 
 import math
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
-from framefeed.base.dtypes import Array
+_Values: TypeAlias = Any
+"""NumPy's arrays on the host, where for so few numbers each of torch's calls costs more than all of
+NumPy's. Otherwise tensors, of which no value is looked at, so that a GPU is not waited for."""
 
 _LEAST_LENGTH = 1e-8  # What is left of a vector, if it is shorter than this, is rounding.
 _NEXT, _LAST = np.array([1, 2, 0]), np.array([2, 0, 1])
@@ -21,6 +24,8 @@ def fill_open_axes(
     positions: torch.Tensor,
     atom_frames: torch.Tensor,
     cutoff: float | None,
+    *,
+    on_host: bool,
 ) -> torch.Tensor:
     """Return the cells with MACE's vectors for a molecule's axes, and for any other zero vector.
 
@@ -28,18 +33,20 @@ def fill_open_axes(
 
     Args:
         cells: `(frames, 3, 3)`.
-        pbc: bool `(frames, 3)`. On a GPU, looking at it is a wait.
+        pbc: bool `(frames, 3)`.
         positions: `(atoms, 3)`.
         atom_frames: The frame of each atom.
         cutoff: Of the neighbour list, if it is known.
+        on_host: Whether to look at the cells, and skip what they do not need. On a GPU that is a
+            wait.
     """
-    periodic = pbc.numpy(force=True)
-    if periodic.all():
+    periodic: _Values = pbc.numpy(force=True) if on_host else pbc
+    if on_host and periodic.all():
         return cells
-    vectors = cells.double().numpy(force=True)
+    vectors: _Values = cells.double().numpy(force=True) if on_host else cells.double()
     is_molecule = periodic.sum(1) == 0
     is_made_up = is_molecule[:, None] | ~(periodic | vectors.any(2))
-    if not is_made_up.any():
+    if on_host and not is_made_up.any():
         return cells
     if cutoff is None:
         raise ValueError(
@@ -47,56 +54,68 @@ def fill_open_axes(
             "tensors that ff.Neighbors gave. Put both in batch_transforms, or state the cutoff, "
             'as in batch["edge_ptr"].neighbor_cutoff = 5.0.'
         )
-    on_host = np.tile(np.eye(3), (len(cells), 1, 1))
-    is_tilted = is_made_up.any(1) & ~is_molecule
-    if is_tilted.any():
-        on_host[is_tilted] = _open_directions(vectors[is_tilted], periodic[is_tilted])
-    directions = torch.from_numpy(on_host).to(cells.device)
+    axes = np.eye(3) if on_host else torch.eye(3, dtype=torch.float64, device=cells.device)
     along = positions.detach().double()
-    if is_tilted.any():
+    if on_host and not is_made_up[~is_molecule].any():
+        directions = torch.as_tensor(axes, device=cells.device)
+    else:
+        directions = torch.as_tensor(_open_directions(vectors, periodic, axes), device=cells.device)
         along = (directions[atom_frames] * along[:, None]).sum(2)
     rows, empty = atom_frames[:, None].expand(-1, 3), along.new_zeros(len(cells), 3)
     highest, lowest = (
         empty.scatter_reduce(0, rows, along, end, include_self=False) for end in ("amax", "amin")
     )
     boxes = (highest - lowest + 2 * cutoff + 1)[:, :, None] * directions
-    return boxes.where(torch.from_numpy(is_made_up).to(cells.device)[:, :, None], cells)
+    return boxes.where(torch.as_tensor(is_made_up, device=cells.device)[:, :, None], cells)
 
 
-def _open_directions(cells: Array, periodic: Array) -> Array:
+def _open_directions(cells: _Values, periodic: _Values, axes: _Values) -> _Values:
     """Return a unit vector for each open axis, at right angles to the periodic ones and each other.
 
     It is what is left of the Cartesian axis of the same number, or if nothing is, of x, y or z.
+    `axes` has those three.
     """
-    frames = np.arange(len(cells))
-    free = np.tile(np.eye(3), (len(cells), 1, 1))  # Projects onto the directions that are left.
+    library: Any = np if isinstance(cells, np.ndarray) else torch
+    free = library.zeros_like(cells) + axes  # Projects onto the directions that are left.
 
-    def take(vectors: Array, wanted: Array) -> Array:
-        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-        is_taken = wanted[:, None] & (lengths > _LEAST_LENGTH)
-        units: Array = np.divide(vectors, lengths, out=np.zeros_like(vectors), where=is_taken)
+    def lengths_of(vectors: _Values) -> _Values:
+        return (vectors * vectors).sum(-1)[..., None] ** 0.5
+
+    def take(vectors: _Values, wanted: _Values) -> _Values:
+        lengths = lengths_of(vectors)
+        units = vectors / library.where(
+            wanted[:, None] & (lengths > _LEAST_LENGTH), lengths, np.inf
+        )
         free[:] -= units[:, :, None] * units[:, None]
         return units
 
     for axis in range(3):
-        take(np.einsum("fxy,fy->fx", free, cells[:, axis]), periodic[:, axis])
-    directions = np.zeros_like(free)
+        take((free * cells[:, axis, None]).sum(2), periodic[:, axis])
+    directions = []
     for axis in range(3):
-        candidates = free[:, [axis, 0, 1, 2]]
-        first = (np.linalg.norm(candidates, axis=2) > _LEAST_LENGTH).argmax(1)
-        directions[:, axis] = take(candidates[frames, first], ~periodic[:, axis])
-    return directions
+        is_left, chosen = lengths_of(free) > _LEAST_LENGTH, free[:, 2]
+        for preferred in (1, 0, axis):
+            chosen = library.where(is_left[:, preferred], free[:, preferred], chosen)
+        directions.append(take(chosen, ~periodic[:, axis]))
+    return library.stack(directions, 1)
 
 
-def reciprocal_cells(cells: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def reciprocal_cells(
+    cells: torch.Tensor, dtype: torch.dtype, *, on_host: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the reciprocal vectors, as rows that are zero for a flat cell, and the volumes."""
-    # On the host, since for so few numbers each of torch's calls costs more than all of NumPy's.
-    vectors = cells.double().numpy(force=True)
-    second, third = vectors[:, _NEXT], vectors[:, _LAST]
-    normals = second[..., _NEXT] * third[..., _LAST] - second[..., _LAST] * third[..., _NEXT]
+    vectors: _Values = cells.double()
+    if on_host:
+        vectors = vectors.numpy(force=True)
+        second, third = vectors[:, _NEXT], vectors[:, _LAST]
+        normals = second[..., _NEXT] * third[..., _LAST] - second[..., _LAST] * third[..., _NEXT]
+    else:
+        normals = torch.linalg.cross(vectors.roll(-1, 1), vectors.roll(1, 1))
     volumes = (vectors[:, 0] * normals[:, 0]).sum(1)
-    scales = np.divide(2 * math.pi, volumes, out=np.zeros_like(volumes), where=volumes != 0)
+    is_flat = volumes == 0
+    scales = 2 * math.pi / (volumes + is_flat) * ~is_flat
     rows = (normals * scales[:, None, None]).reshape(-1, 3)
-    return torch.from_numpy(rows).to(cells.device, dtype), torch.from_numpy(volumes).to(
-        cells.device, dtype
+    return (
+        torch.as_tensor(rows, dtype=dtype, device=cells.device),
+        torch.as_tensor(volumes, dtype=dtype, device=cells.device),
     )

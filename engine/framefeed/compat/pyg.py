@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from framefeed.compat.graphs import atom_offsets, incoming_edges, row_frames
-from framefeed.datasets.atoms.schema import ATOMS, DEEPMD, IS_VIRTUAL, find_schema
+from framefeed.datasets.atoms.batch_axes import EDGE, known_axes
+from framefeed.datasets.atoms.schema import ATOMS, DEEPMD, find_schema
+from framefeed.datasets.contents import ATOM
 from framefeed.devices.executor import Batch
 
 try:
@@ -19,8 +21,6 @@ except ImportError as error:
 __all__ = ["to_pyg"]
 
 _RENAMED = {ATOMS.positions: "pos", DEEPMD.positions: "pos", ATOMS.species: "z"}
-_PER_ATOM = "pos", "z", DEEPMD.species, IS_VIRTUAL, ATOMS.forces, DEEPMD.forces
-_PER_EDGE = "edge_index", "unit_shifts", "shifts"
 _PRIVATE_NAMES = "_num_graphs", "_slice_dict", "_inc_dict"
 """What `Batch.from_data_list` records, so that a batch can be indexed and taken apart."""
 
@@ -44,7 +44,8 @@ def to_pyg(batch: Batch) -> Any:
 
     Use it as a batch transform. The result can be indexed, and taken apart with `to_data_list`.
     Positions become `pos` and atomic numbers `z`, and other keys keep their names. Edges run from
-    the neighbour to the atom, and an edge's vector is `pos[target] - pos[source] + shifts`. It is
+    the neighbour to the atom, and an edge's vector is `pos[target] - pos[source] + shifts`. PyG has
+    no weights, so after `ff.PadGraphs`, weigh a loss by the masks, which are passed on. It is
     tested with PyG 2.8. See docs/potentials.md#feed-pytorch-geometric.
 
     Args:
@@ -96,13 +97,16 @@ def _offsets_by_key(batch: Batch, values: Batch, ptr: torch.Tensor) -> Batch:
     one_row_each = torch.arange(len(ptr), device="cpu")
     frames, atoms = len(ptr) - 1, len(values["pos"])
     edges = len(batch.get("unit_shifts", ()))
+    axes = {_RENAMED.get(key, key): axis for key, axis in known_axes(batch).items()}
+    if "edge_index" in batch:
+        axes["shifts"] = EDGE
     for key, tensor in values.items():
-        if key in _PER_EDGE:
-            offsets[key] = batch["edge_ptr"]
-        elif key in _PER_ATOM:
-            offsets[key] = ptr
-        elif f"{key}_ptr" in batch:
+        if f"{key}_ptr" in batch:
             offsets[key] = batch[f"{key}_ptr"]
+        elif axes.get(key) == EDGE:
+            offsets[key] = batch["edge_ptr"]
+        elif axes.get(key) == ATOM:
+            offsets[key] = ptr
         elif not tensor.ndim:
             continue
         elif len(tensor) == frames:
