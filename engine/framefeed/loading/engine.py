@@ -22,6 +22,7 @@ from framefeed.base.errors import check_int
 from framefeed.base.memory import format_bytes, require_memory
 from framefeed.base.tasks import PerProcess, Task
 from framefeed.base.threads import Workers, temporary_workers, worker_pool
+from framefeed.datasets.atoms.batch_axes import axes_of_spec, note_axes
 from framefeed.devices.cpu.executor import CpuExecutor
 from framefeed.devices.executor import DECODED_ON_GPU, Batch, Executor
 from framefeed.loading.footprint import MOST_BYTES, PLAN_BYTES, Footprint, require_countable
@@ -205,10 +206,12 @@ class _ProcessState:
 
             gpu = Device(settings.device.index)
             self.throttle = throttle.Throttle(gpu, settings.buffer_bytes)
+        self._axes = axes_of_spec(spec)
         self._transforms: TransformRunner | None = None
         if transforms:
             self._transforms = TransformRunner(
                 transforms,
+                axes=self._axes,
                 gpu=gpu,
                 buffer_bytes=settings.buffer_bytes,
                 workers=self.workers,
@@ -237,6 +240,8 @@ class _ProcessState:
             require_memory(plan.output_bytes, f"Loading {frames:,} frames at once")
             self._largest_chunk_bytes = plan.output_bytes
         batches, bytes_by_route = self._executor.load(plan, self.workers, chunk.stream)
+        if self._axes is not None:
+            batches = map(partial(note_axes, self._axes), batches)
         if self._transforms is not None:
             seed_keys = partial(chunk.seed_keys, plan.request)
             batches = self._transforms.apply(batches, seed_keys, chunk.stream)

@@ -13,6 +13,7 @@ import numpy as np
 from framefeed.base.locks import cached_property
 from framefeed.base.tasks import PerProcess, Task
 from framefeed.datasets.atoms.neighbors import Neighbors
+from framefeed.datasets.atoms.pad_graphs import PadGraphs
 from framefeed.loading.engine import BatchesAndCounter, ChunkRequest, Engine
 from framefeed.loading.transforms import Transform
 from framefeed.routes.local import LocalFiles
@@ -47,7 +48,7 @@ class NextEpochPrefetch:
     def __init__(self, engine: Engine, transforms: Sequence[Transform]) -> None:
         self._engine = engine
         # A user's function may count its calls, or depend on what the loop does between epochs.
-        self._is_pure = all(type(transform) is Neighbors for transform in transforms)
+        self._is_pure = all(type(transform) in (Neighbors, PadGraphs) for transform in transforms)
         self._expected: PerProcess[_ExpectedEpoch] = PerProcess()
 
     @cached_property

@@ -25,12 +25,14 @@ from framefeed.base.redaction import quoted
 from framefeed.base.tasks import PerProcess, Task
 from framefeed.base.threads import Workers
 from framefeed.base.torch_internals import sparse_coo_parts, view_base
+from framefeed.datasets.atoms.batch_axes import Axes, note_axes
 from framefeed.datasets.atoms.neighbors import (
     Neighbors,
     bind_to_chunks,
     bind_to_loader,
     restore_cutoff,
 )
+from framefeed.datasets.atoms.pad_graphs import PadGraphs
 from framefeed.devices.executor import Batch
 from framefeed.order.request import Request
 from framefeed.order.shuffle import rng_key
@@ -97,6 +99,7 @@ class TransformRunner:
 
     Args:
         functions: The batch transforms, of which there is at least one.
+        axes: Those of the keys of packed atoms, to note again where a function drops the note.
         gpu: The device that the batches are on, or None for the CPU.
         buffer_bytes: The loader's, which on a GPU also bounds a portion.
         workers: They run the portions after a chunk's first.
@@ -109,6 +112,7 @@ class TransformRunner:
         self,
         functions: Sequence[Transform],
         *,
+        axes: Axes | None,
         gpu: "Device | None",
         buffer_bytes: int,
         workers: Workers,
@@ -116,6 +120,7 @@ class TransformRunner:
         count_time: Callable[[float], None],
         count_wait: Callable[[float], None],
     ) -> None:
+        self._axes = axes
         self._gpu = gpu
         self._stream = gpu.new_stream() if gpu else None
         self._device = gpu.torch_device if gpu else torch.device("cpu")
@@ -150,6 +155,8 @@ class TransformRunner:
             return _BoundTransform(
                 search, nullcontext(), takes_generator=False, cutoff=function.cutoff
             )
+        if type(function) is PadGraphs:  # It has no state, so it needs no lock either.
+            return _BoundTransform(function, nullcontext(), takes_generator=False)
         return _BoundTransform(function, _lock_of(function), has_generator_parameter(function))
 
     def apply(
@@ -217,6 +224,8 @@ class TransformRunner:
                     generator = torch.Generator(self._device).manual_seed(seed)
                 cutoff = None
                 for function, lock, takes_generator, own_cutoff in self._transforms:
+                    if self._axes is not None:
+                        note_axes(self._axes, batch)
                     if cutoff is not None:
                         restore_cutoff(batch, cutoff)
                     cutoff = own_cutoff or cutoff
