@@ -78,6 +78,19 @@ def test_counted_edges_bound_each_batch():
     assert 200 < max(totals) <= 400 and sum(totals) == stats.edges.sum()
 
 
+def test_edges_are_counted_under_max_neighbors():
+    sizes = SIZES[:30]
+    arrays = made_up(sizes)
+    dataset = opened(arrays, sizes)
+    stats = ff.atom_statistics(dataset, cutoff=3, max_neighbors=2)
+    lists = [every_pair(Frame(p), 3) for p in np.split(arrays["positions"], sizes.cumsum()[:-1])]
+    kept = [np.bincount(rows[:, 0].astype(int)).clip(max=2) for rows in lists]
+    assert stats.edges.tolist() == [counts.sum() for counts in kept] != list(map(len, lists))
+    assert stats.mean_neighbors == stats.edges.sum().item() / sum(map(np.count_nonzero, kept))
+    with pytest.raises(ValueError, match="max_neighbors needs cutoff"):
+        ff.atom_statistics(dataset, max_neighbors=2)
+
+
 def test_deepmd_data_is_counted_by_type_without_virtual_atoms(tmp_path):
     frame, types = crystal(5, 4), np.array([[1, 0, 1, 1, -1], [0, 0, 1, -1, -1]])
     arrays = write_system(tmp_path / "a", [0] * 5, [2], ["O", "H"], force=15, energy=1)

@@ -38,7 +38,11 @@ class AtomStatistics:
 
 
 def atom_statistics(
-    dataset: Dataset, *, cutoff: float | None = None, progress: bool | None = None
+    dataset: Dataset,
+    *,
+    cutoff: float | None = None,
+    max_neighbors: int | None = None,
+    progress: bool | None = None,
 ) -> AtomStatistics:
     r"""Return the elements, reference energies and scales that a potential's set-up needs.
 
@@ -50,6 +54,8 @@ def atom_statistics(
     Args:
         dataset: Atomistic data, under the keys of `ff.open_atoms` or of `ff.open_deepmd`.
         cutoff: With this distance, the pairs that `ff.Neighbors` would list are counted too.
+        max_neighbors: As for `ff.Neighbors`: count only so many pairs for each atom, in both
+            `edges` and `mean_neighbors`. It needs a cutoff.
         progress: Whether to show a progress bar. By default, on terminals and in notebooks.
 
     Returns:
@@ -66,7 +72,7 @@ def atom_statistics(
           subtracting those. The deviation divides by one less than the count.
         - `force_rms`: the root mean square over all components.
         - `mean_neighbors`: over the atoms that have any.
-        - `edges`: a tensor of the number of pairs in each frame, in both directions.
+        - `edges`: a tensor of the number of pairs that `ff.Neighbors` lists for each frame.
 
     Raises:
         DataError: The dataset has no frames or no species, an energy or force is not finite, or
@@ -82,6 +88,8 @@ def atom_statistics(
         >>> stats.edges.tolist(), stats.force_rms
         ([0, 2], None)
     """
+    if max_neighbors is not None and cutoff is None:
+        raise ValueError("max_neighbors needs cutoff=, the distance within which pairs count.")
     data = contents(dataset)
     columns = data.columns
     schema = data.schema or find_schema(columns, by="species")
@@ -95,7 +103,8 @@ def atom_statistics(
     transforms: list[Callable[[Batch], Batch]] = []
     if cutoff is not None:
         needed |= {schema.positions, schema.cell, schema.pbc}
-        transforms = [Neighbors(cutoff), partial(_keep_edge_starts, schema)]
+        neighbors = Neighbors(cutoff, max_neighbors=max_neighbors)
+        transforms = [neighbors, partial(_keep_edge_starts, schema)]
     largest_frame = max(shape[0] for shape in columns[schema.species].shapes if shape)
     batches = read_in_order(
         from_columns({key: column for key, column in columns.items() if key in needed}, dataset),
