@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from framefeed.base.dtypes import INTEGERS, Array, Ints, dtype_name, torch_dtype
+from framefeed.base.dtypes import INTEGERS, Array, Ints, Shape, dtype_name, torch_dtype
 from framefeed.base.errors import DataError, did_you_mean, printable
 from framefeed.base.indices import as_array, frame_numbers, selected_frames
 from framefeed.base.locks import cached_property
@@ -21,8 +21,10 @@ from framefeed.datasets.fields import open_fields
 from framefeed.datasets.file_order import FileOrder
 from framefeed.datasets.host_read import FrameReader
 from framefeed.datasets.pairing import attached_column, common_axes
-from framefeed.datasets.splitting import split_frames
+from framefeed.datasets.split_keys import field_keys, given_keys, require_keys
+from framefeed.datasets.splitting import split_by_key, split_by_part, split_frames
 from framefeed.datasets.texts import strings_at
+from framefeed.datasets.whole_pass import kept_frames, read_field
 from framefeed.ops import Cast, Op, Scale
 from framefeed.storage import paths
 
@@ -211,14 +213,17 @@ class Dataset:
             return selected_frames(indices, len(self))
         array = as_array(indices)
         frames = selected_frames(array, len(self))
-        # Only a mask has got here with several axes.
-        conflict = CountingAxes.of([array.shape]).conflict(self._contents.counting_axes)
+        self._require_own_axes("The mask", array.shape)  # Only a mask has got here with several.
+        return frames
+
+    def _require_own_axes(self, name: str, shape: Shape) -> None:
+        """Refuse an array with an entry for each frame, if its axes disagree with the scan's."""
+        conflict = CountingAxes.of([shape]).conflict(self._contents.counting_axes)
         if conflict is not None:
             raise DataError(
-                f"The mask has the axes {conflict[0]}, but {self._contents.description} counts its "
+                f"{name} has the axes {conflict[0]}, but {self._contents.description} counts its "
                 f"frames along {conflict[1]}. {reordering_advice(*conflict)}"
             )
-        return frames
 
     def transform(self, field: str, *ops: Op) -> "Dataset":
         """Return a dataset in which ops change each frame of one field, while it is loaded.
@@ -282,27 +287,108 @@ class Dataset:
             return Dataset(self._contents.subset(span))
         return Dataset(self._contents.subset(self._selected_frames(indices)))
 
-    def split(self, sizes: Sequence[float], *, seed: int = 0) -> list["Dataset"]:
+    def filter(self, keep: Callable[[dict[str, torch.Tensor]], Any]) -> "Dataset":
+        """Return the subset of the frames that pass a test, in their order.
+
+        It reads every frame once, now. See docs/training.md#look-at-the-data-and-filter-it.
+
+        Args:
+            keep: A function from a batch to one bool for each of its frames. Batches are on the
+                CPU, as `collate="pack"` makes them, and may hold any of the frames.
+
+        Raises:
+            TypeError: `keep` returns something other than bools.
+            ValueError: It does not return one for each frame.
+
+        Example:
+            >>> numbers = ff.open_frames({"n": np.arange(10)})
+            >>> numbers.filter(lambda batch: batch["n"] % 4 == 0).read("n")
+            tensor([0, 4, 8])
+        """
+        return Dataset(self._contents.subset(kept_frames(self._contents, keep)))
+
+    def read(self, field: str) -> torch.Tensor:
+        """Read one field of every frame, after its ops, into a new tensor on the CPU.
+
+        Frames of one shape are stacked. Those of unequal length are packed, and then
+        `read("atom_ptr")` or `read("<field>_ptr")` gives their offsets.
+
+        As in a batch, a label is zero in a frame that lacks it. `read("<field>_mask")`, or DeePMD's
+        `read("find_<field>")`, says which frames have it. See
+        docs/training.md#look-at-the-data-and-filter-it.
+
+        Args:
+            field: The field's name.
+
+        Raises:
+            DataError: The frames differ in another axis than the first.
+            ValueError: The dataset has no such field.
+
+        Example:
+            >>> ragged = ff.open_frames({"x": ff.Ragged(np.arange(5), [0, 2, 5])})
+            >>> ragged.read("x").tolist(), ragged.read("x_ptr").tolist()
+            ([0, 1, 2, 3, 4], [0, 2, 5])
+        """
+        if field not in self._contents.columns and field in self._contents.text_keys:
+            raise ValueError(f"{field!r} is text, and no field. Use dataset.metadata({field!r}).")
+        return read_field(self._contents, field)
+
+    def split(self, sizes: Sequence[float], *, seed: int = 0, by: Any = None) -> list["Dataset"]:
         """Divide the frames at random into disjoint subsets, which together cover the dataset.
 
         Each keeps its frames in their stored order, so that `ff.Blocks` still reads neighbours
-        together. The choice depends only on the dataset's length and the arguments. See
-        docs/training.md#hold-out-frames.
+        together. The choice is the same in every process. See docs/training.md#hold-out-frames.
 
         Args:
             sizes: Counts that add up to the length, or fractions that add up to 1, which are
-                rounded as in torch's `random_split`.
+                rounded as in torch's `random_split`. With `by` they are approximate.
             seed: Picks the frames.
+            by: What keeps frames together: `"part"`, the name of a text value or scalar field, or
+                an array with a key for each frame. Except for `"part"`, a key's side depends only
+                on the key, the seed and the fractions, so it stays as data is added.
 
         Returns:
             A list with a dataset for each of `sizes`.
 
+        Raises:
+            DataError: Some frames have no key, or there are fewer parts than sides.
+
         Example:
-            >>> [len(side) for side in ff.synthetic(100, {"x": ()}).split([0.9, 0.1])]
+            >>> dataset = ff.open_frames({"run": np.arange(100) // 10})
+            >>> [len(side) for side in dataset.split([0.9, 0.1])]
             [90, 10]
+            >>> train, valid = dataset.split([0.7, 0.3], by="run")
+            >>> set(train.read("run").tolist()) & set(valid.read("run").tolist())
+            set()
         """
-        sides = split_frames(len(self), sizes, seed)
+        if isinstance(by, str) and by == "part":
+            return list(map(Dataset, split_by_part(self._contents, sizes, seed)))
+        if by is None:
+            sides = split_frames(len(self), sizes, seed)
+        else:
+            sides = split_by_key(self._split_keys(by), sizes, seed)
         return [Dataset(self._contents.subset(frames)) for frames in sides]
+
+    def _split_keys(self, by: Any) -> Array:
+        """Return the key of each frame, given `split`'s argument."""
+        data = self._contents
+        if not isinstance(by, str):
+            keys = given_keys(by)
+            if not keys.ndim or keys.size != len(self):
+                raise ValueError(
+                    f'by must be "part", a name, or an array with a key for each of the '
+                    f"{len(self):,} frames, but it has the shape {keys.shape}: {quoted(by):.80}."
+                )
+            self._require_own_axes("by", keys.shape)
+            return keys.ravel()
+        if by in data.columns and by not in data.text_keys:
+            return field_keys(data, by)
+        if not any(text.key == by for text in data.texts):
+            advice = did_you_mean(by, ["part", *data.text_keys, *data.columns])
+            raise ValueError(f"The dataset has no field or text value {quoted(by)}. {advice}")
+        keys = self.metadata(by)
+        require_keys(data, by, keys == "", "metadata")
+        return keys
 
     def with_fields(
         self, sources: Mapping[str, Any], *, storage_options: Mapping[str, Any] | None = None
