@@ -18,6 +18,7 @@ MODULES = {
     "atoms.xyz": "Extended XYZ, the first pass",
     "atoms.ase_records": "ASE's databases and trajectories, the first pass",
     "atoms.reopened": "Atomistic files, opened again",
+    "atoms.filtering": "Filtering a million frames",
     "atoms.neighbors": "Neighbour lists and MACE",
     "deepmd.water": "DeePMD frames",
     "deepmd.many_systems": "Many DeePMD systems",

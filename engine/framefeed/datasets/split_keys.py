@@ -43,7 +43,7 @@ def field_keys(data: Contents, field: str) -> Array:
 def require_keys(data: Contents, name: str, is_absent: Array, method: str) -> None:
     """Refuse frames that lack a key, which could be one group or as many as there are frames."""
     if is_absent.any():
-        frame = is_absent.argmax()
+        frame = np.flatnonzero(is_absent)[0]
         raise DataError(
             f"Frame {frame:,} ({data.part_names[data.frame_parts.at(frame)]}) has no {name!r} to "
             f"split by; {is_absent.sum():,} of the {len(data):,} frames lack it. To keep those "
