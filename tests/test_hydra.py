@@ -30,6 +30,12 @@ def test_labels_keep_their_options(tmp_path):
     assert frame["q"].shape == (1, 1) and frame["r"].tolist() == [3, 3]
 
 
+def test_a_list_of_limits_stays_what_it_is():
+    rows = ff.open_frames(ff.Ragged(np.zeros(9), [0, 1, 2, 3, 9]))
+    loader = ff.Loader(rows, configured(ff.Budget(6), 2), collate="pack", device="cpu")
+    assert [batch["frame_index"].tolist() for batch in loader] == [[0, 1], [2], [3]]
+
+
 def test_ops_stay_what_they_are():
     ops = configured(ff.Crop((0, 1, 0, 2)), ff.Scale(2.0))
     frames = ff.open_frames(np.ones((1, 2, 2))).transform("frames", *ops)

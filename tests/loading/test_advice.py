@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import framefeed as ff
-from tests.support import write_system
 
 
 def scan(path, counts, block, written=False, **options):
@@ -117,16 +116,3 @@ def test_with_the_advice_an_epoch_reads_the_file_less_than_twice(tmp_path):
     with ff.Loader(dataset, 32, shuffle=advice, device="cpu", io="pread") as loader:
         assert sum(len(batch["frames"]) for batch in loader) == 8192
         assert loader.stats.bytes_by_route["pread"] < 2 * path.stat().st_size
-
-
-def test_weights_under_which_some_frames_never_come_get_one_warning(tmp_path):
-    write_system(tmp_path / "large", [0, 0], frames=(20,))
-    write_system(tmp_path / "rare", [0, 0, 0], frames=(2,))
-    systems = ff.open_deepmd(tmp_path)
-    with pytest.warns(UserWarning, match="2 frames never come") as caught:
-        ff.Loader(systems, 4, weights=[100, 1], device="cpu")
-    assert len(caught) == 1
-    assert not warnings_of(systems, 4, weights=[1, 0])
-    assert not warnings_of(systems, 4, weights=[100, 1], collate="pack")
-    packed = ff.Loader(systems, 4, weights=[100, 1], collate="pack", device="cpu")
-    assert any(batch["frame_index"].max() >= 20 for _ in range(30) for batch in packed)

@@ -43,6 +43,7 @@ def _send(thing):
 COPIERS = st.sampled_from(
     [_send, *(lambda x, p=p: pickle.loads(pickle.dumps(x, p)) for p in range(6))]
 )
+LIMITS = st.lists(st.integers(1, 4) | st.builds(ff.Budget, st.integers(4, 20)), min_size=1)
 
 
 class Data(NamedTuple):
@@ -74,7 +75,12 @@ class Reading:
         with self._made(Data(ff.open_frames(self.data.frames), None), self.options) as plain:
             plain.set_epoch(self.epoch)
             order = [batch["frame_index"].tolist() for batch in plain]
-        assert sorted(i for batch in order for i in batch) == list(range(len(self.data.frames)))
+        count, size = len(self.data.frames), self.options["epoch_size"]
+        drawn = np.bincount([i for batch in order for i in batch], minlength=count)
+        assert drawn.sum() == (size or count)
+        if size is None or not self.options["shuffle"]:
+            turn = np.arange(drawn.sum()) + self.epoch * (size or 0)
+            assert drawn.tolist() == np.bincount(turn % max(count, 1), minlength=count).tolist()
         return order
 
     def check(self, batch, indices):
@@ -101,7 +107,7 @@ class Reading:
         elif self.position == len(order):
             self.epoch, self.start, self.position, self.is_left = self.epoch + 1, 0, 0, False
         elif not is_peek:
-            self.is_left = self.options["shuffle"]
+            self.is_left = self.options["shuffle"] or self.options["epoch_size"] is not None
         self.peeks = self.peeks + 1 if is_peek else 0
         state = self.loader.state_dict()
         assert (self.loader.epoch, state["position"]) == (self.epoch, self.position)
@@ -159,12 +165,14 @@ class Program(RuleBasedStateMachine):
     @rule(
         target=readings,
         given=data,
-        size=st.integers(1, 4),
+        size=st.integers(1, 4) | LIMITS,
+        epoch_size=st.none() | st.integers(1, 20),
         shuffle=st.booleans(),
         resident=st.booleans(),
     )
-    def make_loader(self, given, size, shuffle, resident):
-        return Reading(given, {"batch_size": size, "shuffle": shuffle, "resident": resident})
+    def make_loader(self, given, size, epoch_size, shuffle, resident):
+        options = {"batch_size": size, "shuffle": shuffle, "resident": resident}
+        return Reading(given, options | {"epoch_size": epoch_size if len(given.frames) else None})
 
     @rule(
         reading=readings, steps=st.none() | st.integers(1, 4), peek_at=st.none() | st.integers(0, 2)

@@ -15,7 +15,7 @@ from framefeed.base.warn import warn
 from framefeed.formats.block_cache import CACHE_BYTES, MAX_CACHED_BLOCK_BYTES
 from framefeed.formats.decoders import BlockSharing, array_decoders
 from framefeed.loading.engine import Engine
-from framefeed.order.budget import Budget
+from framefeed.loading.ordering import BatchSize
 from framefeed.order.shuffle import Blocks
 from framefeed.plan.column import Column
 from framefeed.routes.sources import real_sources
@@ -51,7 +51,7 @@ class _BlockedArray(NamedTuple):
 
 
 def warn_of_repeated_decoding(
-    columns: Mapping[str, Column], shuffle: bool | Blocks, batch_size: int | Budget
+    columns: Mapping[str, Column], shuffle: bool | Blocks, batch_size: BatchSize
 ) -> None:
     """Give one warning if this order would decode some field's blocks many times in an epoch."""
     blocked = {column: arrays for column in columns.values() if (arrays := _blocked_arrays(column))}
@@ -62,7 +62,7 @@ def warn_of_repeated_decoding(
 
 
 def _warn_of_stored_order(
-    blocked: Mapping[Column, list[_BlockedArray]], batch_size: int | Budget
+    blocked: Mapping[Column, list[_BlockedArray]], batch_size: BatchSize
 ) -> None:
     """Warn if the fields' layers do not fit the cache together, and each spans many batches."""
     layers = [max(arrays, key=lambda array: array.layer_bytes) for arrays in blocked.values()]
@@ -71,7 +71,7 @@ def _warn_of_stored_order(
         return
     largest = max(layers, key=lambda array: array.layer_bytes)
     frames = min(largest.span, len(next(iter(blocked))))
-    batch_frames = 1 if isinstance(batch_size, Budget) else batch_size
+    batch_frames = batch_size if isinstance(batch_size, int) else 1
     decodings = min(math.ceil(frames / batch_frames), largest.stretches)
     if decodings > _MOST_ORDERED_DECODINGS:
         warn(

@@ -4,7 +4,8 @@ A state is a flat dict: a version, an epoch and a position, the data's fingerpri
 *identity* of the order. Those two have to be the same for that position to mean the same batch.
 
 Some checkpointers load only the keys that a new loader's state has, and insist on all of them. So
-a state gets no new keys: a batch sampler's bookmark is kept under `shuffle`, which it replaces.
+a state gets no new keys: a batch sampler's bookmark is kept under `shuffle`, which it replaces, and
+`epoch_size` is named only where it is set.
 """
 
 import copy
@@ -29,21 +30,20 @@ _MOST_LISTED_WEIGHTS = 16  # A state holds only the digest of more.
 def order_identity(schedule: Schedule) -> dict[str, Any]:
     """Return what has to be the same for a position to mean the same batch, in JSON's types."""
     ordering, order = schedule.ordering, schedule.order
-    batch_size, shuffle = ordering.batch_size, ordering.shuffle
+    shuffle = ordering.shuffle
     weights: object = ordering.weights
     if ordering.weights is not None and len(ordering.weights) > _MOST_LISTED_WEIGHTS:
         weights = digest_arrays(np.array(ordering.weights))
     return {
         "algorithm": schedule.algorithm,
         "frames": len(schedule.data),
-        "batch_size": (
-            batch_size if isinstance(batch_size, int) else _budget_identity(batch_size, schedule)
-        ),
+        "batch_size": _batch_size_identity(schedule),
         "shuffle": shuffle if isinstance(shuffle, bool) else _blocks_identity(shuffle),
         "seed": ordering.seed,
         "drop_last": ordering.drop_last,
         "weights": weights,
-        "stackable_groups": len(order.pools.first_of_group) - 1,
+        "stackable_groups": order.pools.groups,
+        **({"epoch_size": ordering.epoch_size} if ordering.epoch_size else {}),
     }
 
 
@@ -54,10 +54,18 @@ def sampler_identity(schedule: Schedule) -> dict[str, Any]:
     return identity
 
 
-def _budget_identity(budget: Budget, schedule: Schedule) -> dict[str, Any]:
-    """Return a budget's part of the identity. It covers the frames' sizes, which ops can change."""
-    padded, sizes = schedule.order.padded, schedule.sizes_digest
-    return {"n": budget.n, "field": budget.field, "padded": padded, "sizes": sizes}
+def _batch_size_identity(schedule: Schedule) -> object:
+    """Return the batch size's part of the identity. It covers the sizes, which ops can change."""
+    given = schedule.ordering.batch_size
+    if isinstance(given, int):
+        return given
+    limits = list(zip(schedule.order.limits, schedule.sizes_digests, strict=True))
+    if isinstance(given, Budget):
+        ((limit, sizes),) = limits
+        return {"n": given.n, "field": given.field, "padded": limit.padded, "sizes": sizes}
+    # Neither the order of a list nor the names of its fields change the batches.
+    described = (f"{each.n}{' padded' if each.padded else ''} of {sizes}" for each, sizes in limits)
+    return ", ".join(sorted(described))
 
 
 def _blocks_identity(blocks: Blocks) -> dict[str, Any]:
@@ -86,9 +94,11 @@ def make_state(
 
 def find_saved_schedule(state: object, schedule: Schedule) -> Schedule:
     """Return the schedule that a state was saved under, or the given one if none fits."""
-    if not isinstance(state, Mapping) or not isinstance(state.get("batch_size"), Mapping):
+    if not isinstance(state, Mapping) or state.get("algorithm") == _SAMPLER_ALGORITHM:
         return schedule
-    alternatives = schedule.alternatives(state.get("algorithm"), state["batch_size"].get("field"))
+    budget = state.get("batch_size")
+    named = budget.get("field") if isinstance(budget, Mapping) else None
+    alternatives = schedule.alternatives(state.get("algorithm"), named)
     for candidate in chain([schedule], alternatives):
         if all(state.get(key) == value for key, value in order_identity(candidate).items()):
             return candidate
@@ -113,7 +123,7 @@ def restore_state(
     fingerprint.require_same_order(state.get("dataset"))
     differences = [
         f"{key} is {state.get(key)!r} in the state, but {value!r} here"
-        for key, value in identity.items()
+        for key, value in {"epoch_size": None, **identity}.items()
         if state.get(key) != value
     ]
     if differences:

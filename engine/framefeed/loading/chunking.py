@@ -17,7 +17,6 @@ from framefeed.devices.executor import Batch
 from framefeed.loading.engine import ChunkRequest, Engine, PendingChunk
 from framefeed.loading.footprint import LEEWAY
 from framefeed.loading.schedule import Schedule
-from framefeed.order.budget import Budget
 from framefeed.order.request import Request
 from framefeed.order.share import Share
 from framefeed.order.shuffle import Blocks
@@ -36,18 +35,21 @@ def scheduled_chunks(
     """Return the chunks of this rank's share of one of a schedule's epochs."""
     batch_size, shuffle = schedule.ordering.batch_size, schedule.ordering.shuffle
     ranks = share.shard.world_size
-    if isinstance(batch_size, Budget):
-        mean_frames = len(schedule.data) / max(len(share.epoch), 1)
+    mean_frames: float
+    if isinstance(batch_size, int):
+        mean_frames = min(batch_size, share.epoch.frames)
     else:
-        mean_frames = min(batch_size, len(schedule.data))
+        mean_frames = share.epoch.frames / max(len(share.epoch), 1)
     window_frames = 0.0  # Those that this rank takes.
     if isinstance(shuffle, Blocks):
         window_frames = shuffle.size * shuffle.window / (1 if shuffle.per_rank else ranks)
     sizer = ChunkSizer(engine, mean_frames, window_batches=window_frames / max(mean_frames, 1))
+    # Under an `epoch_size`, an epoch may begin in the middle of a window.
+    earlier_epochs = share.epoch.draws_before / max(mean_frames, 1) / ranks if window_frames else 0
     return sizer.cut_epoch(
         share.request,
         steps=share.steps,
-        batches_before=int(share.start) // ranks,
+        batches_before=earlier_epochs + int(share.start) // ranks,
         is_head_start=is_head_start,
     )
 
@@ -86,7 +88,7 @@ class ChunkSizer:
         request_steps: Callable[[int, int], Request],
         *,
         steps: int,
-        batches_before: int,
+        batches_before: float,
         is_head_start: bool,
     ) -> Iterator[ChunkRequest]:
         """Yield the chunks of an epoch whose order can be computed.
@@ -103,7 +105,7 @@ class ChunkSizer:
         size = self._next_size(math.inf) if is_head_start else 1
         first = bulk_first = bulk_stop = 0
         while first < steps:
-            stop = min(self._chunk_stop(batches_before + first, size) - batches_before, steps)
+            stop = min(self._chunk_stop(first, size, batches_before), steps)
             if stop > bulk_stop:
                 # The order of many chunks in bulk costs little more than that of one.
                 many = min(int(_BULK_FRAMES / self._batch_frames), 4 * first)
@@ -143,14 +145,15 @@ class ChunkSizer:
         in_time = self._engine.frames_per_chunk_hint / self._batch_frames
         return max(1, min(_GROWTH * n_batches, self._most_batches, in_time))
 
-    def _chunk_stop(self, first: int, size: float) -> int:
+    def _chunk_stop(self, first: int, size: float, batches_before: float) -> int:
         """Return the stop of a chunk of about `size` batches, which is the end of a window.
 
-        Both it and `first` count this rank's batches from the epoch's start.
+        Both it and `first` are steps, before which this rank's windows have `batches_before`.
         """
-        windows_before = math.floor(first / self._window_batches + _ROUNDING)
+        windows_before = math.floor((batches_before + first) / self._window_batches + _ROUNDING)
         windows = windows_before + max(1, size // self._window_batches)
-        return max(math.ceil(windows * self._window_batches - _ROUNDING), first + 1)
+        stop = math.ceil(windows * self._window_batches - batches_before - _ROUNDING)
+        return max(stop, first + 1)
 
     def _split_to_fit(self, request: Request) -> Iterator[ChunkRequest]:
         """Yield a chunk that was sized for mean frames, in pieces if its own are larger."""

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from framefeed.loading.loader import Loader
 from framefeed.loading.options import Settings
-from framefeed.order.budget import Budget
+from framefeed.loading.ordering import BatchSize
 from framefeed.plan.spec import BatchSpec
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class LoaderInternals:
         return self._loader._placement.spec
 
     @property
-    def batch_size(self) -> int | Budget:
+    def batch_size(self) -> BatchSize:
         """The argument of that name, which is 1 with a `batch_sampler`."""
         return self._loader._ordering.batch_size
 

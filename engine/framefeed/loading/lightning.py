@@ -55,10 +55,18 @@ def finish_resuming() -> None:
         )
 
 
-def warn_of_uneven_epoch() -> None:
+def warn_of_uneven_epoch(*, is_endless: bool) -> None:
     """Warn that this epoch may have another length than the others, if Lightning is fitting."""
     trainer = _calling_trainer()
-    if trainer is not None and trainer.state.fn == "fit":
+    if trainer is None or trainer.state.fn != "fit":
+        return
+    if is_endless:
+        warn(
+            "This epoch's frames are unusually large, so it has more batches than the others. "
+            "Lightning asks for the length once, so it may skip the last ones. A larger epoch_size "
+            "or shuffle=True makes epochs more alike."
+        )
+    else:
         warn(
             "This run goes on with the order of an older release's state, in which a Budget's "
             "epochs differ in length. Lightning asks for the length once, so it may skip "

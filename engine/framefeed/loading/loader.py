@@ -15,6 +15,7 @@ from framefeed.base.redaction import quoted
 from framefeed.datasets.dataset import Dataset, as_dataset, contents
 from framefeed.devices.executor import Batch
 from framefeed.loading.advice import SmallRequestWarner, warn_of_repeated_decoding
+from framefeed.loading.budgets import choose_measures
 from framefeed.loading.checkpoint import (
     find_saved_schedule,
     make_state,
@@ -29,11 +30,11 @@ from framefeed.loading.fingerprint import Fingerprint
 from framefeed.loading.lightning import warn_of_uneven_epoch
 from framefeed.loading.next_epoch import NextEpochPrefetch
 from framefeed.loading.options import Options, node_cache
+from framefeed.loading.ordering import BatchSize, Ordering, validate_ordering
 from framefeed.loading.placement import Placement
 from framefeed.loading.sampling import Sampling
-from framefeed.loading.schedule import Ordering, Schedule, choose_budget_field, validate_ordering
+from framefeed.loading.schedule import Schedule
 from framefeed.loading.transforms import Transform, has_generator_parameter, validate_transforms
-from framefeed.order.budget import Budget
 from framefeed.order.ranks import Shard, find_rank
 from framefeed.order.share import Share
 from framefeed.order.shuffle import Blocks
@@ -64,14 +65,17 @@ class Loader(IterableDataset[Batch]):
     Args:
         dataset: What `ff.open` or another opener returned.
         batch_size: The frames in a batch on each rank, or an `ff.Budget` on its atoms or rows.
+            A list of those gives limits that all hold.
         shuffle: Whether each epoch has a new random order. `ff.Blocks(size, window)` shuffles in
             runs of neighbouring frames, which is faster on a cold disk or in a bucket; see
             docs/tuning.md#shuffle-in-runs.
         seed: With the epoch, it decides the order and the batch transforms' random draws.
         drop_last: Whether to drop short batches, and the batches that would leave ranks uneven.
-        weights: Each part's share of an epoch, as a number for each of `dataset.parts`. An epoch is
-            still `len(dataset)` draws, so a small part may repeat. See
-            docs/training.md#mix-datasets.
+        weights: Each part's share of an epoch, as a number for each of `dataset.parts`. An epoch
+            keeps its length, so a small part may repeat. See docs/training.md#mix-datasets.
+        epoch_size: The frames in an epoch, on all ranks together; by default `len(dataset)`. Epochs
+            take turns along one endless order, so no frame repeats before all have come. See
+            docs/training.md#choose-the-length-of-an-epoch.
         batch_sampler: Any iterable of index lists, to choose the batches yourself. It replaces all
             other ordering options, and its owner shards it. `set_epoch` is passed on to it, and
             torch's `DistributedSampler` needs that call.
@@ -134,12 +138,13 @@ class Loader(IterableDataset[Batch]):
     def __init__(
         self,
         dataset: Dataset,
-        batch_size: int | Budget = 1,
+        batch_size: BatchSize = 1,
         *,
         shuffle: bool | Blocks = False,
         seed: int = 0,
         drop_last: bool = False,
         weights: Sequence[float] | None = None,
+        epoch_size: int | None = None,
         batch_sampler: Iterable[Any] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -163,6 +168,7 @@ class Loader(IterableDataset[Batch]):
             seed=seed,
             drop_last=drop_last,
             weights=weights,
+            epoch_size=epoch_size,
             rank=rank,
             world_size=world_size,
             even=even,
@@ -187,8 +193,7 @@ class Loader(IterableDataset[Batch]):
         self._set_up(dataset, options, batch_sampler, unpickled=False)
         self._sampling = None if batch_sampler is None else Sampling(batch_sampler, len(dataset))
         spec = self._placement.spec
-        self._schedule = Schedule(choose_budget_field(ordering, data, spec), data, spec)
-        self._schedule.warn_of_undrawn_frames()
+        self._schedule = Schedule(choose_measures(ordering, data, spec), data, spec)
         if not resident:
             warn_of_repeated_decoding(data.columns, ordering.shuffle, ordering.batch_size)
 
@@ -308,7 +313,7 @@ class Loader(IterableDataset[Batch]):
         schedule, epoch, start = self._schedule, walk.visit.epoch, walk.visit.start
         share = Share(schedule[epoch], shard, start)
         if schedule.is_uneven(epoch):
-            warn_of_uneven_epoch()
+            warn_of_uneven_epoch(is_endless=schedule.order.epoch_size is not None)
         # A copy, since a schedule remembers the epoch that it gave last.
         ahead = copy.copy(schedule)
 
@@ -354,7 +359,7 @@ class Loader(IterableDataset[Batch]):
             return True
         if self._sampling is not None:
             return not isinstance(self._batch_sampler, Sequence | np.ndarray | torch.Tensor)
-        return bool(self._ordering.shuffle) or self._ordering.weights is not None
+        return self._ordering.epochs_differ
 
     @property
     def _ordering(self) -> Ordering:
@@ -417,6 +422,8 @@ class Loader(IterableDataset[Batch]):
             # Rank 0 takes the most steps. If it has none left, the epoch is over for all.
             if not self._shard()._replace(rank=0).steps(n_batches, int(position)):
                 epoch, position = epoch + 1, 0
+        if schedule is not self._schedule:
+            schedule.warn_of_undrawn_frames()
         self._schedule = schedule
         self._cursor.move(epoch, position)
 

@@ -12,7 +12,6 @@ through the shuffle to a frame.
 Only `Blocks(per_rank=True)` makes the ranks matter: each then has one *stretch* of the batches.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.locks import cached_property
-from framefeed.order.budget import Budget, OpenBatch, fill_greedily
+from framefeed.order.budget import BatchFiller, Limit
 from framefeed.order.mixing import apportion, count_before, locate_in_turn, locate_interleaved
 from framefeed.order.ranks import renumber_by_stretch
 from framefeed.order.request import Request
@@ -94,6 +93,11 @@ class Pools:
         weights = np.add.reduceat(self.weights, self.first_of_group[:-1])
         return apportion(weights, int(self.ends[-1]), 0.5)
 
+    @property
+    def groups(self) -> int:
+        """The number of groups."""
+        return len(self.first_of_group) - 1
+
     def frames_at(self, positions: Ints) -> Ints:
         """Return the frame at each position on the line."""
         runs, within = locate_in_turn(positions, self.run_ends)
@@ -105,27 +109,31 @@ class Order:
     """What decides the order, apart from the epoch."""
 
     pools: Pools
-    batch_size: int | Budget
+    batch_size: int | tuple[Limit, ...]
+    """The frames in a batch, or the limits that it is filled up to."""
     shuffle: bool | Blocks
     seed: int
     drop_last: bool
-    sizes: Callable[[Ints], Ints]
-    """Gives what each of some frames costs under a budget."""
-    padded: bool
-    """Whether each frame costs as much as the longest in its batch."""
+    epoch_size: int | None
+    """The draws of an epoch, if epochs take turns along an endless order."""
     steady: bool
-    """Whether a budget's epochs have to be brought to one length."""
+    """Whether the epochs have to be brought to one length."""
     bounded: bool
     """Whether that length allows for the costliest stretches of parts that are drawn in order."""
 
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        """The limits that a batch is filled up to. A plain batch size has none."""
+        return () if isinstance(self.batch_size, int) else self.batch_size
+
 
 class _BatchStarts(NamedTuple):
-    """Where an epoch's streams are cut into batches, which here are numbered group by group."""
+    """Where an epoch's streams are cut into batches, which here are numbered stream by stream."""
 
     first_batch: Ints
-    """The first batch of each group, then the total."""
+    """The first batch of each stream, then the total."""
     first_draw: Ints | None
-    """Under a budget, the first draw of each batch, then the total."""
+    """The first draw of each batch, then the total. None where the batch size gives them."""
 
 
 class Epoch:
@@ -149,10 +157,6 @@ class Epoch:
         self._order = order
         self._pools = order.pools
         self._name = f"{number}/{attempt}" if attempt else number
-        self._pool_starts = running_ends(self._count_draws())
-        """The first draw of each pool, then the total."""
-        self._stream_starts = self._pool_starts[self._pools.first_of_group]
-        """The first draw of each group, then the total."""
 
     def __len__(self) -> int:
         return int(self._starts.first_batch[-1])
@@ -161,6 +165,21 @@ class Epoch:
     def frames(self) -> int:
         """The number of draws, with those of any short batches that are dropped."""
         return int(self._stream_starts[-1])
+
+    @cached_property
+    def _pool_starts(self) -> Ints:
+        """The first draw of each pool, then the total."""
+        return running_ends(self._count_draws())
+
+    @cached_property
+    def _stream_starts(self) -> Ints:
+        """The first draw of each stream, then the total."""
+        return self._pool_starts[self._pools.first_of_group]
+
+    @property
+    def draws_before(self) -> int:
+        """The draws of earlier epochs that come before this one's in its first pass."""
+        return 0
 
     def _key(self, purpose: str) -> Array:
         """Return the random key that this epoch has for one purpose."""
@@ -183,30 +202,32 @@ class Epoch:
     def _starts(self) -> _BatchStarts:
         """Where the batches start. Under a budget, this takes a pass over every draw's size."""
         order = self._order
-        if not isinstance(order.batch_size, Budget):
+        if isinstance(order.batch_size, int):
             lengths, size = np.diff(self._stream_starts), order.batch_size
             batches = lengths // size if order.drop_last else -(-lengths // size)
             return _BatchStarts(running_ends(batches), None)
         total = int(self._stream_starts[-1])
-        batch = OpenBatch()
+        filler = BatchFiller(order.batch_size)
         starts = []
         for first in range(0, total, _SIZING_STEP):
             draws = np.arange(first, min(first + _SIZING_STEP, total))
-            groups, positions = locate_in_turn(draws, self._stream_starts)
-            sizes = order.sizes(self._frames_at(groups, positions))
-            opens = np.empty(len(draws), np.bool_)
-            batch = fill_greedily(sizes, groups, order.batch_size.n, order.padded, batch, opens)
-            starts.append(draws[opens])
+            streams, positions = locate_in_turn(draws, self._stream_starts)
+            starts.append(draws[filler.opens(self._frames_at(streams, positions), streams)])
         return self._starting_at(np.concatenate([*starts, [total]]))
 
     def _starting_at(self, first_draw: Ints) -> _BatchStarts:
-        """Return the starts of a budget's batches, given the first draw of each."""
+        """Return the starts of the batches, given the first draw of each."""
         return _BatchStarts(np.searchsorted(first_draw, self._stream_starts), first_draw)
 
     def split_into(self, batches: int) -> None:
-        """Halve the budget's batches that have the most frames, until there are this many."""
-        first_draw = self._starts.first_draw
-        assert first_draw is not None
+        """Halve the batches that have the most frames, until there are this many."""
+        first_batch, first_draw = self._starts
+        if len(self) >= batches:
+            return
+        if first_draw is None:
+            streams, numbers = locate_in_turn(np.arange(len(self)), first_batch)
+            firsts, _ = self._find_in_streams(streams, numbers)
+            first_draw = np.append(self._stream_starts[streams] + firsts, self.frames)
         wanted = min(batches, first_draw[-1])
         while len(self) < wanted:
             counts = np.diff(first_draw)
@@ -220,46 +241,52 @@ class Epoch:
             batches, _ = renumber_by_stretch(batches, len(self), ranks)
         return self._find_in_streams(*self._locate_batches(batches))[1]
 
-    def _find_in_streams(self, groups: Ints, numbers: Ints) -> tuple[Ints, Ints]:
-        """Return where each batch starts in its group's stream, and how many frames it has."""
-        size, stream_starts = self._order.batch_size, self._stream_starts
-        if isinstance(size, Budget):
-            first_batch, first_draw = self._starts
-            assert first_draw is not None
-            at = first_batch[groups] + numbers
-            return first_draw[at] - stream_starts[groups], first_draw[at + 1] - first_draw[at]
+    def _find_in_streams(self, streams: Ints, numbers: Ints) -> tuple[Ints, Ints]:
+        """Return where each batch starts in its stream, and how many frames it has."""
+        size, starts = self._order.batch_size, self._stream_starts
+        first_batch, first_draw = self._starts
+        if first_draw is not None:
+            at = first_batch[streams] + numbers
+            return first_draw[at] - starts[streams], first_draw[at + 1] - first_draw[at]
+        assert isinstance(size, int)
         firsts = numbers * size
-        return firsts, np.minimum(size, stream_starts[groups + 1] - stream_starts[groups] - firsts)
+        return firsts, np.minimum(size, starts[streams + 1] - starts[streams] - firsts)
 
     def request(self, batches: Ints, ranks: int = 1) -> Request:
         """Return the frames of the batches with these numbers, if `ranks` have a stretch each."""
         size, stream_starts = self._order.batch_size, self._stream_starts
-        limits = None
-        if ranks > 1:
-            batches, limits = renumber_by_stretch(batches, len(self), ranks)
-        groups, numbers = self._locate_batches(batches)
-        firsts, counts = self._find_in_streams(groups, numbers)
-        if isinstance(size, Budget):
-            # A budget's batches depend on the windows, so windows cannot end where a stretch does.
-            limits = None
-        elif limits is not None:  # Turn the epoch's batches into positions in the stream.
-            first, stop = self._all_groups()
-            limits = count_before(limits, groups, self._starts.first_batch, first, stop) * size
-            lengths = stream_starts[groups + 1] - stream_starts[groups]
-            limits = np.minimum(limits, lengths).repeat(counts, axis=1)
+        stretches = limits = None
+        if self._has_stretches(ranks):
+            batches, stretches = renumber_by_stretch(batches, len(self), ranks)
+        streams, numbers = self._locate_batches(batches)
+        firsts, counts = self._find_in_streams(streams, numbers)
+        # A budget's batches depend on the windows, so windows cannot end where a stretch does. Nor
+        # can they among halved batches, which the batch size does not locate.
+        if stretches is not None and isinstance(size, int) and not self._order.steady:
+            lengths = stream_starts[streams + 1] - stream_starts[streams]
+            limits = np.minimum(self._count_batches_before(stretches, streams) * size, lengths)
+            limits = limits.repeat(counts, axis=1)
 
         bounds = running_ends(counts)
         positions = np.arange(bounds[-1]) + np.repeat(firsts - bounds[:-1], counts)
-        if len(groups) != 1:
-            groups = np.repeat(groups, counts)
-        return Request(self._frames_at(groups, positions, limits), bounds)
+        if len(streams) != 1:
+            streams = np.repeat(streams, counts)
+        return Request(self._frames_at(streams, positions, limits), bounds)
+
+    def _has_stretches(self, ranks: int) -> bool:
+        """Return whether windows have to keep to the stretches of so many ranks."""
+        return ranks > 1
+
+    def _count_batches_before(self, batches: Ints, streams: Ints) -> Ints:
+        """Return how many of each stream's batches come before one of the epoch's."""
+        return count_before(batches, streams, self._starts.first_batch, *self._all_groups())
 
     def _all_groups(self) -> tuple[Ints, Ints]:
         """Return the range of all groups, as the `first` and `stop` that mixing.py takes."""
-        return np.zeros(1, np.int64), np.array([len(self._stream_starts) - 1])
+        return np.zeros(1, np.int64), np.array([self._pools.groups])
 
     def _locate_batches(self, batches: Ints) -> tuple[Ints, Ints]:
-        """Return each batch's group, and its number in that group. A lone group is listed once."""
+        """Return each batch's stream, and its number there. A lone stream is listed once."""
         first_batch, shuffle = self._starts.first_batch, self._order.shuffle
         if len(first_batch) == 2:
             return np.zeros(1, np.int64), batches
@@ -294,6 +321,11 @@ class Epoch:
                 drawn = count_before(limits, pool, self._pool_starts, first, stop)
                 size = pools.sizes[pool]
                 limits = np.clip(drawn - passes * size, 0, size, out=drawn)
+        return self._shuffled(pool, positions, keys, limits)
+
+    def _shuffled(self, pool: Ints, positions: Ints, keys: Array, limits: Ints | None) -> Ints:
+        """Return the frame at each position of a pass through a pool. A pass has one of `keys`."""
+        order, pools = self._order, self._pools
         if isinstance(order.shuffle, Blocks):
             positions = permute_blocks(
                 positions, pools.sizes[pool], subkeys(keys, pool), order.shuffle, limits
@@ -330,6 +362,11 @@ class RankedEpoch:
     def frames(self) -> int:
         """The number of draws."""
         return self.epoch.frames
+
+    @property
+    def draws_before(self) -> int:
+        """The draws of earlier epochs that come before this one's in its first pass."""
+        return self.epoch.draws_before
 
     def counts(self, batches: Ints) -> Ints:
         """Return how many frames the batches with these numbers have."""

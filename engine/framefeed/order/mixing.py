@@ -40,7 +40,8 @@ def count_before(positions: Ints, sequences: Ints, ends: Ints, first: Ints, stop
     """Count the earlier positions that `locate_interleaved` gives to each one's sequence."""
     while (stop - first > 1).any():
         middle = (first + stop + 1) // 2
-        before, _ = _divide_product(positions, ends[middle] - ends[first], ends[stop] - ends[first])
+        total = np.maximum(ends[stop] - ends[first], 1)  # An empty sequence may be asked about.
+        before, _ = _divide_product(positions, ends[middle] - ends[first], total)
         is_left = sequences < middle
         positions = np.where(is_left, before, positions - before)
         first, stop = np.where(is_left, first, middle), np.where(is_left, middle, stop)

@@ -6,23 +6,31 @@ again, and one that falls short has a few batches split, so no frame is lost and
 
 With weights and no shuffle, each epoch draws another stretch of a part, and a late stretch may be
 far costlier than the first ones. A *bounded* order allows for the costliest.
+
+An epoch of an endless order has its frames fixed, so it cannot be laid out again. Its length gets
+a margin for the spread of the epochs' costs instead.
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.locks import cached_property
-from framefeed.order.budget import Budget
+from framefeed.order.budget import Limit
+from framefeed.order.endless import EndlessEpoch, has_segments, pool_shares
 from framefeed.order.epoch import Epoch, Order
 
 # Saved states depend on these numbers.
 _SAMPLED_EPOCHS = 8
 _ATTEMPTS = 32  # All of them pass the longest sampled epoch about once in 10**8 epochs.
 _MANY_BATCHES = 10_000
+_MOST_SAMPLED_EPOCHS = 64  # Of an endless order, as far as they fit in these draws:
+_SAMPLED_DRAWS = 1 << 21
+_SAMPLED_FRAMES = 1 << 20
 
 
 class Epochs:
@@ -31,7 +39,7 @@ class Epochs:
     def __init__(self, order: Order) -> None:
         self.order = order
         self._number = 0
-        self._latest = Epoch(order, 0)
+        self._latest = _first_layout(order, 0)
 
     def __getitem__(self, number: int) -> Epoch:
         if self._number != number:
@@ -44,8 +52,8 @@ class Epochs:
         """Return an epoch. A steady one is laid out again until it is no longer than `length`."""
         order = self.order
         # Without a shuffle, the order of older states has no other layout, and may stay longer.
-        if not (order.steady and (order.shuffle or order.bounded)):
-            return Epoch(order, number)
+        if order.epoch_size or not (order.steady and (order.shuffle or order.bounded)):
+            return _first_layout(order, number)
         for attempt in range(_ATTEMPTS):
             epoch = Epoch(order, number, attempt)
             if len(epoch) <= self.length:
@@ -56,32 +64,82 @@ class Epochs:
     def length(self) -> int:
         """The number of batches that a steady order brings each epoch to."""
         order = self.order
+        if order.epoch_size:
+            return _endless_length(order, order.epoch_size)
         first = len(Epoch(order, 0) if self._number else self._latest)
         if first >= _MANY_BATCHES:
             # Lengths spread by less than their root: a margin of 2% at most spares the sampling.
             length = first + 2 * math.isqrt(first)
         else:
             length = max(first, *(len(Epoch(order, n)) for n in range(1, _SAMPLED_EPOCHS)))
-        if order.bounded:
-            length = max(length, _costliest_length(order))
-            length += 1 + math.isqrt(length) // 2  # For luck in packing, and in rounding the draws.
-        return length
+        return _bounded_length(order, length) if order.bounded else length
 
 
-def _costliest_length(order: Order) -> int:
-    """Return the batches of an unshuffled epoch that draws the costliest stretch of every pool."""
-    assert isinstance(order.batch_size, Budget)
-    limit = order.batch_size.n
+def _first_layout(order: Order, number: int, pool_offsets: Ints | None = None) -> Epoch:
+    """Return an epoch before it is brought to any length."""
+    kind = EndlessEpoch if order.epoch_size else Epoch
+    return kind(order, number, pool_offsets=pool_offsets)
 
-    def by_size(sizes: Ints) -> Array:
-        return sizes.astype(np.float64)
 
-    def by_part_of_batch(sizes: Ints) -> Array:
-        """A frame of just over half the budget takes as many batches as one that fills it."""
-        return np.asarray(1 / (limit // sizes.clip(1, limit)))
+def _endless_length(order: Order, size: int) -> int:
+    """Return a length that at most about one in 100,000 epochs of `size` draws would pass."""
+    pools = order.pools
+    frames = int(pools.ends[-1])
+    count = min(max(_SAMPLED_DRAWS // size, _SAMPLED_EPOCHS), _MOST_SAMPLED_EPOCHS)
+    # Each sample is from a pass of its own, and from another place in it.
+    stride = max(frames, size) * (count + 1) // count
+    lengths = np.array([len(EndlessEpoch(order, n * stride // size)) for n in range(count)])
+    if order.bounded:
+        length = _bounded_length(order, int(lengths.max()))
+    else:
+        deviations = 4 + 48 / count  # As in Student's t: few samples say less of the spread.
+        likely = math.ceil(lengths.mean() + deviations * lengths.std(ddof=1))
+        length = max(likely, int(lengths.max())) + 1
 
-    starts = (_costliest_starts(order, cost) for cost in (by_size, by_part_of_batch))
-    return max(len(Epoch(order, 0, pool_offsets=offsets)) for offsets in starts)
+    segments = 1
+    if has_segments(order):
+        segments = (frames - math.gcd(frames, size) + size - 1) // frames + 1  # At most.
+        if frames % size and size % frames:
+            # An epoch with one more segment than the samples had has more short batches.
+            length += int(np.count_nonzero(_due(order) > 1))
+    # Every batch but the last of a stream has at least so many frames.
+    fewest = min((limit.n // max(limit.largest, 1) for limit in order.limits), default=0)
+    fewest = order.batch_size if isinstance(order.batch_size, int) else fewest
+    return min(length, size, (size + segments * pools.groups * (fewest - 1)) // fewest)
+
+
+def _due(order: Order) -> Array:
+    """Return the draws that an epoch takes from each pool on average."""
+    if order.epoch_size is None:
+        return order.pools.due
+    shares = pool_shares(order)
+    due: Array = shares / shares.sum() * order.epoch_size
+    return due
+
+
+def _bounded_length(order: Order, sampled: int) -> int:
+    """Return a length for unshuffled epochs, given the longest of those that were sampled.
+
+    It allows for an epoch that draws the costliest stretch of every pool.
+    """
+    # A batch's frames may be of any size under one limit, and still fill it under another.
+    choices = dict.fromkeys([*((limit,) for limit in order.limits), order.limits])
+    costs = [partial(_size, limit) for limit in order.limits]
+    costs += [partial(_part_of_batch, limits) for limits in choices]
+    epochs = (_first_layout(order, 0, _costliest_starts(order, cost)) for cost in costs)
+    length = max(sampled, *map(len, epochs))
+    return length + 1 + math.isqrt(length) // 2  # For luck in packing, and in rounding the draws.
+
+
+def _size(limit: Limit, frames: Ints) -> Array:
+    """Return the sizes of some frames, as floats."""
+    return limit.sizes(frames).astype(np.float64)
+
+
+def _part_of_batch(limits: tuple[Limit, ...], frames: Ints) -> Array:
+    """Return how much of a batch each frame takes among its like: over half a limit, all of it."""
+    fitting = [limit.n // limit.sizes(frames).clip(1, limit.n) for limit in limits]
+    return np.asarray(1 / np.min(fitting, axis=0))
 
 
 def _costliest_starts(order: Order, cost: Callable[[Ints], Array]) -> Ints:
@@ -89,10 +147,12 @@ def _costliest_starts(order: Order, cost: Callable[[Ints], Array]) -> Ints:
     pools = order.pools
     starts = np.zeros_like(pools.sizes)
     # Whole passes through a pool cost the same wherever they start.
-    rests = np.ceil(pools.due).astype(np.int64) % pools.sizes
+    rests = np.ceil(_due(order)).astype(np.int64) % pools.sizes
     for pool, (first, stop) in enumerate(pairwise(pools.ends.tolist())):
         if rest := rests[pool]:
-            costs = cost(order.sizes(pools.frames_at(np.arange(first, stop))))
+            # An endless order has no pass over all frames, so it judges a large pool by a sample.
+            step = (stop - first) // _SAMPLED_FRAMES + 1 if order.epoch_size else 1
+            costs, rest = cost(pools.frames_at(np.arange(first, stop, step))), -(-rest // step)
             totals = np.concatenate([[0], costs, costs[: rest - 1]]).cumsum()
-            starts[pool] = np.argmax(totals[rest:] - totals[:-rest])
+            starts[pool] = step * np.argmax(totals[rest:] - totals[:-rest])
     return starts
