@@ -141,6 +141,11 @@ class BlockArray(EncodedStorage):
         return math.prod(self.block) * self.dtype.itemsize
 
     @property
+    def fill_bytes(self) -> bytes:
+        """One element with the value of blocks that were never written."""
+        return np.array(self.fill, self.dtype).tobytes()
+
+    @property
     def has_block_extents(self) -> bool:
         return True
 

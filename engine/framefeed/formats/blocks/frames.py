@@ -12,7 +12,8 @@ from framefeed.base.threads import ALONE
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.blocks.array import BlockArray
 from framefeed.formats.blocks.layout import TileLayout, split_axes
-from framefeed.formats.blocks.reader import TileReader, TileReaderMember
+from framefeed.formats.blocks.reader import TileReader
+from framefeed.formats.blocks.waves import ReaderMember
 from framefeed.formats.decoders import ArrayDecoder, BlockSharing
 from framefeed.jit.records import AXIS
 from framefeed.routes.remote import RemoteReader
@@ -35,7 +36,27 @@ class _TileReaderFactory(NamedTuple):
         return TileReader(self.layout, [source.member for source in sources], io, remote)
 
 
-class BlockSource(ArrayDecoder, BlockDecoder):
+class BlockArrayDecoder(ArrayDecoder, BlockDecoder):
+    """What the sources of an array's frames and of its boxes have in common."""
+
+    member: ReaderMember
+    frame_bytes: int
+
+    @property
+    def is_versioned(self) -> bool:
+        """Whether its files are listed, and not looked for block by block. It lists the blocks."""
+        return self.member.array.table().has_listed_files
+
+    def decode(self, frames: Ints) -> tuple[Array, Ints]:
+        """Decode frames on this thread with a reader of their own, for a read outside a loader."""
+        memory = np.empty(len(frames) * self.frame_bytes, np.uint8)
+        offsets = np.arange(len(frames)) * self.frame_bytes
+        reader = self.layout.reader([self], "pread", RemoteReader())
+        reader.read(np.zeros_like(frames), frames, address_of(memory) + offsets, ALONE)
+        return memory, offsets
+
+
+class BlockSource(BlockArrayDecoder):
     """The frames of an array in blocks, which the host reader decodes in place, on all threads.
 
     Args:
@@ -57,28 +78,15 @@ class BlockSource(ArrayDecoder, BlockDecoder):
         storage = array.encoded or blocks
         require_written = partial(storage.require_written, array.name, self._counts, frames_last)
         axes = np.array(counting, AXIS)
-        self.member = TileReaderMember(blocks, axes, uuid.uuid4().bytes, require_written)
+        self.member = ReaderMember(blocks, axes, uuid.uuid4().bytes, require_written)
 
     @property
     def layout(self) -> _TileReaderFactory:
         """What makes a reader for this source and for those that are like it."""
         return self._factory
 
-    @property
-    def is_versioned(self) -> bool:
-        """Whether its files are listed, and not looked for block by block. It lists the blocks."""
-        return self.member.array.table().has_listed_files
-
     def block_sharing(self) -> BlockSharing | None:
         """Return how frames share blocks, unless each can be read without the rest of its block."""
         if self._factory.layout.is_narrow:
             return None
         return BlockSharing(self._counts, self._together, self.frame_bytes)
-
-    def decode(self, frames: Ints) -> tuple[Array, Ints]:
-        """Decode frames on this thread with a reader of their own, for a read outside a loader."""
-        memory = np.empty(len(frames) * self.frame_bytes, np.uint8)
-        offsets = np.arange(len(frames)) * self.frame_bytes
-        reader = self._factory.reader([self], "pread", RemoteReader())
-        reader.read(np.zeros_like(frames), frames, address_of(memory) + offsets, ALONE)
-        return memory, offsets

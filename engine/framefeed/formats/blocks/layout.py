@@ -8,12 +8,11 @@ blocks of (10, 32, 64), frames 0 to 9 share a line of two blocks: their upper an
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from framefeed.formats.blocks.array import BlockArray
 from framefeed.formats.blocks.codecs import Codec
 
-_LEAST_NARROW_BYTES = 1 << 12  # Smaller tiles take longer to read one by one than their block does.
+LEAST_NARROW_BYTES = 1 << 12
+"""Smaller parts take longer to read one by one than their block does."""
 
 
 class BlockAxis(NamedTuple):
@@ -73,14 +72,12 @@ class TileLayout(NamedTuple):
         if self.codecs:
             return False
         is_one_piece = self.tile_bytes * self.block_frames <= self.block_bytes
-        is_worthwhile = self.block_frames > 1 and self.tile_bytes >= _LEAST_NARROW_BYTES
+        is_worthwhile = self.block_frames > 1 and self.tile_bytes >= LEAST_NARROW_BYTES
         return self.is_flat or (is_one_piece and is_worthwhile)
 
 
-def split_axes(
-    array: BlockArray, frame_ndim: int, frames_last: bool
-) -> tuple[list[BlockAxis], TileLayout]:
-    """Return the axes that count an array's frames, and the layout of one frame."""
+def block_axes(array: BlockArray) -> list[BlockAxis]:
+    """Return all of an array's axes."""
     order = list(array.order or range(len(array.shape)))
     itemsize = array.dtype.itemsize
     grid = array.grid
@@ -89,6 +86,14 @@ def split_axes(
         faster_axes = order[order.index(number) + 1 :]
         stride = itemsize * math.prod(array.block[faster] for faster in faster_axes)
         axes.append(BlockAxis(side, block, stride, step=math.prod(grid[number + 1 :])))
+    return axes
+
+
+def split_axes(
+    array: BlockArray, frame_ndim: int, frames_last: bool
+) -> tuple[list[BlockAxis], TileLayout]:
+    """Return the axes that count an array's frames, and the layout of one frame."""
+    axes, itemsize = block_axes(array), array.dtype.itemsize
     if frames_last:
         frame, counting = axes[:frame_ndim], axes[frame_ndim:]
     else:
@@ -100,7 +105,7 @@ def split_axes(
         block_bytes=array.block_bytes,
         block_frames=math.prod(axis.block for axis in counting),
         codecs=array.codecs,
-        fill=np.array(array.fill, array.dtype).tobytes(),
+        fill=array.fill_bytes,
         short_edges=array.short_edges,
     )
     return counting, layout

@@ -3,6 +3,8 @@
 `reader.py` calls `locate`, `look_up` and `decode` in turn, and owns the memory behind every address
 in their records. `layout.py` explains lines and tiles. `axes` is always the `AXIS` records of a
 frame, `settings` one `SETTINGS` record, `frames` has `FRAME` records and `blocks` has `BLOCK`s.
+
+`box_loops.py` shares the functions that find and decode a single block.
 """
 
 from typing import Any
@@ -17,7 +19,7 @@ from framefeed.jit.intrinsics import call, copy_bytes, view
 from framefeed.jit.records import AXIS, Records, int64_record
 
 MEMBER = int64_record(
-    *("axes", "axis_count"),  # The address and number of its counting axes.
+    *("axes", "axis_count"),  # The address and number of its `AXIS` records.
     "blocks",  # The number of blocks in its `BlockTable`.
     *(
         "numbers",
@@ -31,11 +33,13 @@ MEMBER = int64_record(
 """One of the arrays that a reader reads."""
 
 SETTINGS = int64_record(
-    *("itemsize", "block_bytes", "tiles", "short_edges"),  # As in `TileLayout`.
+    *("itemsize", "block_bytes", "short_edges"),  # As in `TileLayout`.
     "room",  # The bytes that hold a block at any step between stored and decoded.
     "fill",  # The address of the fill value.
+    "narrow",  # Whether tiles are read without the rest of their block.
+    # Only for whole frames:
+    *("tiles", "tile_bytes"),  # As in `TileLayout`.
     "direct",  # Whether a whole block is a stretch of one frame.
-    "narrow",  # The bytes of a tile, if those can be read without the rest of their block.
 )
 """What is the same for all of a reader's blocks."""
 
@@ -85,20 +89,33 @@ def look_up(
         for axis in range(len(axes) - 1, -1, -1):
             rest, index = divmod(rest, -(-axes[axis].side // axes[axis].block))
             number += index * axes[axis].step
-        at = _find_block(view(member.numbers, member.blocks, "int64"), number)
-        block.number = number
-        block.file = -1
-        if at >= 0:
-            block.file = member.first_file + view(member.file_ids, at + 1, "uint32")[at]
-            block.offset = view(member.offsets, at + 1, "int64")[at]
-            block.nbytes = view(member.sizes, at + 1, "uint32")[at]
-            block.skipped = view(member.skipped, at + 1, "uint32")[at]
-            if settings[0].narrow and block.offset < 1 << 62:  # A damaged one must not overflow.
-                is_whole = block.nbytes in (settings[0].block_bytes, WHOLE_FILE)
-                block.offset += frame.inside
-                block.nbytes = min(block.nbytes - frame.inside, settings[0].narrow)
-                if not (is_whole or settings[0].short_edges):
-                    block.nbytes = WRONG_SIZE
+        find_stored(member, number, block)
+        if settings[0].narrow:
+            narrow_to(block, settings[0], frame.inside, settings[0].tile_bytes)
+
+
+@compiled_inner
+def find_stored(member: Any, number: int, block: Any) -> None:
+    """Fill in where a member's block with this number is stored."""
+    at = _find_block(view(member.numbers, member.blocks, "int64"), number)
+    block.number = number
+    block.file = -1
+    if at >= 0:
+        block.file = member.first_file + view(member.file_ids, at + 1, "uint32")[at]
+        block.offset = view(member.offsets, at + 1, "int64")[at]
+        block.nbytes = view(member.sizes, at + 1, "uint32")[at]
+        block.skipped = view(member.skipped, at + 1, "uint32")[at]
+
+
+@compiled_inner
+def narrow_to(block: Any, settings: Any, start: int, nbytes: int) -> None:
+    """Have only `nbytes` of an uncompressed block read, from its byte `start`."""
+    if block.file >= 0 and block.offset < 1 << 62:  # A damaged offset must not overflow.
+        is_whole = block.nbytes in (settings.block_bytes, WHOLE_FILE)
+        block.offset += start
+        block.nbytes = min(block.nbytes - start, nbytes)
+        if not (is_whole or settings.short_edges):
+            block.nbytes = WRONG_SIZE
 
 
 @compiled_inner
@@ -132,8 +149,7 @@ def decode(
 
     Returns the first damaged block or -1, and the codec that failed or -1 if the size is wrong.
     """
-    for i in range(len(steps)):
-        steps[i].context = call(steps[i].create, (0,)) if steps[i].create else 0
+    create_contexts(steps)
     bad = codec = -1
     memory = np.int64(scratch.ctypes.data)
     for i in range(len(blocks)):
@@ -141,10 +157,23 @@ def decode(
         if not is_sound:
             bad = i
             break
+    destroy_contexts(steps)
+    return bad, codec
+
+
+@compiled_inner
+def create_contexts(steps: Records) -> None:
+    """Give each codec the state that its library needs."""
+    for i in range(len(steps)):
+        steps[i].context = call(steps[i].create, (0,)) if steps[i].create else 0
+
+
+@compiled_inner
+def destroy_contexts(steps: Records) -> None:
+    """Free what `create_contexts` has made."""
     for i in range(len(steps)):
         if steps[i].context:
             call(steps[i].destroy, (steps[i].context,))
-    return bad, codec
 
 
 @compiled_inner
@@ -157,12 +186,37 @@ def _decode_one(
     """
     start, reach = tile_span(axes, settings.itemsize, block.tile)
     written = block.file >= 0
-    # To save a copy, the last codec writes straight into the frame or the cache, if it can.
     destination = block.kept
     if settings.direct and reach == settings.block_bytes:
         destination = frames[block.first].target + start
+    source = settings.fill
+    if written:
+        source, codec = undo_codecs(steps, settings, block, destination, scratch)
+        if not source:
+            return False, codec
+    for i in range(block.first, block.stop):
+        inside = frames[i].inside if written and not settings.narrow else 0
+        target = frames[i].target + start
+        if written and inside + reach > block.nbytes:
+            return False, -1
+        if source + inside != target:
+            _copy_tile(axes, settings.itemsize, block.tile, source + inside, written, target)
+    return True, -1
+
+
+@compiled_inner
+def undo_codecs(
+    steps: Records, settings: Any, block: Any, destination: int, scratch: int
+) -> tuple[int, int]:
+    """Decode a written block, set its `nbytes` to the decoded size, and fill its `kept`.
+
+    To save a copy, the last codec writes to `destination` if it can, unless that is 0.
+
+    Returns the address of the values. For a damaged block that is 0, with the codec that failed or
+    -1 if the size is wrong.
+    """
     source, nbytes = block.source, block.nbytes
-    for i in range(len(steps) - 1 if written else -1, -1, -1):
+    for i in range(len(steps) - 1, -1, -1):
         if block.skipped >> min(i, 62) & 1:
             continue
         if steps[i].kind >= FLETCHER32:
@@ -178,22 +232,14 @@ def _decode_one(
             if nbytes > room:
                 nbytes = -1
         if nbytes <= 0:
-            return False, i
+            return 0, i
     exact = not (settings.short_edges or settings.narrow)
-    if written and exact and nbytes != settings.block_bytes:
-        return False, -1
-    block.nbytes = nbytes = min(nbytes, settings.block_bytes)
+    if exact and nbytes != settings.block_bytes:
+        return 0, -1
+    block.nbytes = min(nbytes, settings.block_bytes)
     if block.kept and block.kept != source:
-        copy_bytes(block.kept, source, nbytes)
-    for i in range(block.first, block.stop):
-        inside = 0 if settings.narrow else frames[i].inside
-        target = frames[i].target + start
-        if written and inside + reach > nbytes:
-            return False, -1
-        first = source + inside if written else settings.fill
-        if first != target:
-            _copy_tile(axes, settings.itemsize, block.tile, first, written, target)
-    return True, -1
+        copy_bytes(block.kept, source, block.nbytes)
+    return source, -1
 
 
 @compiled_inner
