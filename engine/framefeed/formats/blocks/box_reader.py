@@ -116,7 +116,8 @@ class BoxReader(WaveReader):
         """Return the boxes' origins, and their axes with tables for those that are uneven."""
         corners = self._corners(members, frames)
         origins = self._first_origins[members] + corners * self._units
-        axes, tables = self._axes.copy(), []
+        axes = self._axes.copy()
+        tables: list[Ints] = []
         for number, (picks, offsets) in self._lists.items():
             if picks is None:
                 indices = offsets[None] * self._units[number]

@@ -12,7 +12,7 @@ import numpy as np
 from framefeed.base.dtypes import Shape, address_of
 from framefeed.formats.blocks.array import MAX_BLOCK_BYTES, BlockArray, BlockListing
 from framefeed.formats.blocks.codecs import Codec, CodecName, codec_steps
-from framefeed.formats.hdf5.attributes import gives_own_fill
+from framefeed.formats.hdf5.attributes import declares_fill_value, gives_own_fill
 from framefeed.formats.hdf5.files import open_hdf5
 from framefeed.formats.hdf5.library import H5Dataset, H5Properties, h5py
 from framefeed.formats.hdf5.remote_index import BlockBTree, fetch_nodes, find_btree
@@ -34,6 +34,8 @@ _PLAIN_FILTERS: dict[int, CodecName] = {
     32015: "zstd",
 }
 _BITSHUFFLES: dict[int, CodecName] = {0: "bitshuffle", 2: "bitshuffle+lz4", 3: "bitshuffle+zstd"}
+# Only patches get this. For whole frames, `Hdf5Array` can tell where the scan ended.
+_UNWRITTEN_ADVICE = "Leave that part out with select; framefeed check lists what is missing."
 
 _LISTING = int64_record(
     "rank",
@@ -65,7 +67,10 @@ def describe_blocks(
         return None
     btree = find_btree(dataset, file) if file.is_remote else None
     list_blocks = partial(_list_blocks, file, dataset.name, btree)
-    return BlockArray(name, shape, dtype, block, codecs, list_blocks, fill=fill)
+    advice = "" if declares_fill_value(dataset) else _UNWRITTEN_ADVICE
+    return BlockArray(
+        name, shape, dtype, block, codecs, list_blocks, fill=fill, unwritten_advice=advice
+    )
 
 
 def _filters_as_codecs(settings: H5Properties) -> tuple[Codec, ...] | None:
