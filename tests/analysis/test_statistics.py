@@ -1,5 +1,7 @@
 """ff.statistics against NumPy in float64."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -117,6 +119,89 @@ def test_the_bar_counts_frames_and_is_off_in_logs(capsys):
     assert not capsys.readouterr().err.strip()
     ff.statistics(dataset, "frames", progress=True)
     assert "17/17" in capsys.readouterr().err
+
+
+def assert_over_axes(found, values, axes):
+    """Against NumPy's functions that skip NaN. `axes` are those of `values`."""
+    values = values.astype(np.promote_types(values.dtype, "f8"))
+    extremes = abs(values) if values.dtype.kind == "c" else values
+    with warnings.catch_warnings(action="ignore"):
+        mean, std = np.nanmean(values, axes), np.nanstd(values, axes)
+        least, greatest = np.nanmin(extremes), np.nanmax(extremes)
+    np.testing.assert_allclose(found.mean.numpy(), mean, rtol=1e-12, strict=True)
+    np.testing.assert_allclose(found.std.numpy(), std, rtol=1e-8, strict=True)
+    np.testing.assert_allclose([found.min, found.max], [least, greatest], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c8", "u2"])
+def test_statistics_over_axes_equal_numpys(dtype):
+    array = noise((40, 3, 5, 4), dtype)
+    for axes in (1, 2), [-1, 0], 1, (0, 1, 2), (), np.array([2]):
+        found = ff.statistics(ff.open_frames(array), "frames", axes=axes)
+        assert_over_axes(found, array, (0, *(np.ravel(axes).astype(int) % 3 + 1)))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c8"])
+def test_nan_is_skipped_only_on_request(dtype):
+    array = noise((3000, 3, 10, 10), dtype) + np.float32(1e7)
+    array[noise(array.shape, seed=1) < 30] = np.nan
+    array[:1000], array[:, 2], array[:, :, 0, 0] = np.nan, np.nan, np.nan
+    array[2000:, :2, 1:] = 1e7
+    dataset = ff.open_frames(array)
+    assert ff.statistics(dataset, "frames", axes=(1, 2)).mean.isnan().all()
+    assert_over_axes(ff.statistics(dataset, "frames", skip_nan=True), array, 0)
+    found = ff.statistics(dataset, "frames", axes=(1, 2), skip_nan=True)
+    assert_over_axes(found, array, (0, 2, 3))
+    assert_over_axes(ff.statistics(dataset.subset([0]), "frames", skip_nan=True), array[:1], 0)
+
+
+def test_infinity_is_not_skipped():
+    array = np.array([[[np.inf, 1], [np.nan, 2]], [[3, 4], [4, 6]]], "f4")
+    assert_over_axes(
+        ff.statistics(ff.open_frames(array), "frames", axes=1, skip_nan=True), array, (0, 2)
+    )
+
+
+def test_axes_count_the_ragged_one():
+    rows = noise((11, 3, 2))
+    rows[4, 1] = np.nan
+    dataset = ff.open_frames(ff.Ragged(rows, [0, 4, 4, 11]))
+    for axes, of_rows in (0, 0), (2, (0, 2)), ((0, 1), (0, 1)):
+        assert_over_axes(ff.statistics(dataset, "frames", axes=axes, skip_nan=True), rows, of_rows)
+
+
+def test_images_of_unlike_sizes_have_statistics_by_channel():
+    images = [noise((2, 3, *size), seed=n) + 50 * n for n, size in enumerate([(4, 5), (6, 2)])]
+    dataset = ff.from_reader([{"x": image} for pair in images for image in pair])
+    pixels = np.concatenate([pair.reshape(2, 3, -1) for pair in images], axis=2)
+    assert_over_axes(ff.statistics(dataset, "x", axes=(1, 2)), pixels, (0, 2))
+    with pytest.raises(ff.DataError, match=r"'x' has no mean frame.*axes=\(1, 2\)"):
+        ff.statistics(dataset, "x", axes=1)
+
+
+def test_virtual_atoms_and_nan_are_both_left_out_over_axes(tmp_path):
+    force = write_system(tmp_path / "a", [0] * 4, (3,), ["H"], force=12)["force"].reshape(3, 4, 3)
+    types = np.array([[0, -1, 0, -1], [0, 0, -1, -1], [0, 0, 0, -1]])
+    force[0, 0, 1] = np.nan
+    saved(tmp_path / "a/set.000/real_atom_types.npy", types)
+    saved(tmp_path / "a/set.000/force.npy", force)
+    found = ff.statistics(ff.open_deepmd(tmp_path), "force", axes=0, skip_nan=True)
+    assert_over_axes(found, force[types == 0], 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"axes": 2}, r"axes has 2, but a frame of 'frames' has 2 axes: \(3, 4\)"),
+        ({"axes": (0, -3)}, "axes has -3"),
+        ({"axes": (1, -1)}, "twice"),
+        ({"axes": "1"}, "whole number"),
+        ({"skip_nan": "no"}, "True or False"),
+    ],
+)
+def test_wrong_axes_and_flags_are_named(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ff.statistics(ff.open_frames(noise((2, 3, 4))), "frames", **options)
 
 
 def test_fields_without_statistics_are_named():

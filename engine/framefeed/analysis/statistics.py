@@ -1,25 +1,25 @@
 """`statistics` of a field, in one streaming pass.
 
-The pass itself (`read_in_order`, `host_batches`) and the running sums (`Moments`) also serve the
-statistics of atoms, the plots and the stand-in for PtyRAD.
+The pass itself (`read_in_order`, `host_batches`) also serves the statistics of atoms, the plots and
+the stand-in for PtyRAD. The arithmetic is in `moments.py`.
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
-from framefeed.base.dtypes import NARROW_FLOATS, Array, Shape
-from framefeed.base.errors import DataError
+from framefeed.analysis.moments import PooledMoments, Statistics
+from framefeed.base.dtypes import NARROW_FLOATS, Array
+from framefeed.base.errors import DataError, check_bool, check_int
 from framefeed.base.progress import progress_bar
 from framefeed.datasets.atoms.absent import AbsenceMarker, absence_markers
 from framefeed.datasets.columns import from_columns
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.devices.executor import Batch
-from framefeed.jit.compiling import compiled
 from framefeed.loading.loader import Loader
 from framefeed.ops import Cast
 from framefeed.order.budget import Budget
@@ -27,77 +27,109 @@ from framefeed.plan.column import OWN_AXIS, Column
 
 _BATCH_ELEMENTS = 1 << 18
 _BUFFER_BYTES = 32 << 20  # Reading in order needs little ahead.
-_ELEMENTS_IN_CACHE = 1024
 _VALUES = "values"
 """The key that a pass gives the field that it reads. Its markers are `marker0` and so on."""
 
 
-@dataclass(frozen=True)
-class Statistics:
-    """The result of `ff.statistics`, under which the members are described."""
-
-    mean: torch.Tensor
-    std: torch.Tensor
-    min: float
-    max: float
-
-
-def statistics(dataset: Dataset, field: str, *, progress: bool | None = None) -> Statistics:
+def statistics(
+    dataset: Dataset,
+    field: str,
+    *,
+    axes: int | Sequence[int] | None = None,
+    skip_nan: bool = False,
+    progress: bool | None = None,
+) -> Statistics:
     """Return the mean frame, standard deviation, minimum and maximum of a field, after its ops.
 
-    The dataset is read once, on the CPU, and the sums are in float64. Absent labels and DeePMD's
-    virtual atoms are left out.
+    The whole dataset is read once, on the CPU and whatever the rank, and the sums are in float64.
+    Absent labels and DeePMD's virtual atoms are left out.
 
     Args:
         dataset: What `ff.open` or another opener returned.
         field: The name of one of its fields.
+        axes: The axes of a frame to average over too, which the result then lacks. For values by
+            channel of frames `(channel, y, x)`, give `(1, 2)` or `(-2, -1)`.
+        skip_nan: Whether to leave out NaN, as `np.nanmean` does. An element that has no other
+            values is NaN.
         progress: Whether to show a progress bar. By default, on terminals and in notebooks.
 
     Returns:
         An object with these members.
 
-        - `mean`: over frames, as a float64 or complex128 tensor of a frame's shape. If the first
-          axis varies, it is over all rows, and has a row's shape.
+        - `mean`: over frames and `axes`, as a float64 or complex128 tensor with a frame's other
+          axes. If the first axis varies, it is over all rows, and lacks that axis.
         - `std`: the deviation about that mean, element by element. It divides by the count.
         - `min`, `max`: floats, over all values, or over their magnitudes if they are complex. They
-          are NaN if any value is.
+          are NaN if any value is, unless that is skipped.
 
     Raises:
-        DataError: The field has no values, or varies in an axis other than the first.
+        DataError: The field has no values, or varies in an axis that is neither the first nor
+            among `axes`.
+        ValueError: A frame has no such axis, or it is named twice.
 
     Example:
         >>> dataset = ff.open_frames({"x": np.array([[1.0, 10.0], [3.0, 10.0]])})
         >>> stats = ff.statistics(dataset, "x")
         >>> stats.mean.tolist(), stats.std.tolist(), stats.min, stats.max
         ([2.0, 10.0], [1.0, 0.0], 1.0, 10.0)
+        >>> ff.statistics(dataset, "x", axes=0).mean.item()
+        6.0
     """
     data = contents(dataset)
     column = data.column(field)
-    first_axis_varies = column.shape[:1] == (None,)
-    shape = column.shape[1:] if first_axis_varies else column.shape
-    if None in shape:
+    averaged = _check_axes(axes, field, column.shape)
+    skip_nan = check_bool("skip_nan", skip_nan)
+    if column.shape[:1] == (None,):  # Its rows are packed, and then count as frames.
+        shape, averaged = column.shape[1:], tuple(axis - 1 for axis in averaged if axis)
+    else:
+        shape = column.shape
+    if any(side is None and axis not in averaged for axis, side in enumerate(shape)):
+        varying = tuple(axis for axis, side in enumerate(column.shape) if side is None)
         raise DataError(
-            f"Field {field!r} has no mean frame, because its shape varies: {column.shape}."
+            f"Field {field!r} has no mean frame, because its shape varies: {column.shape}. To "
+            f"average over those axes, pass axes={varying}."
         )
-    moments = Moments(cast(Shape, shape))
     markers = {
         f"marker{n}": marker for n, marker in enumerate(absence_markers(data.columns, field))
     }
     # Markers have a value for every frame, so beside them no frame can be left out.
     columns = {_VALUES: column if markers else _without_empty_runs(column)}
     columns |= {key: marker.column for key, marker in markers.items()}
+    moments = PooledMoments(averaged, skip_nan)
     for batch in _read_columns(columns, f"Statistics of {field}", progress):
         values = _field_values(batch)
         present = _present_mask(batch, markers)
+        rows = column.shape[0] if column.shape else None
+        if rows and f"{_VALUES}_ptr" in batch:  # They were packed for another reason.
+            values = values.reshape(len(values) // rows, rows, *values.shape[1:])
+            present = None if present is None else present.reshape(-1, rows)
         if present is None or present.all():
             moments.add(values)
         elif present.ndim == 1:
             moments.add(values[present])
         else:
             moments.add(values, present)
-    if not moments.count:
+    result = moments.result()
+    if result is None:
         raise DataError(f"Field {field!r} has no values, so it has no statistics.")
-    return moments.result()
+    return result
+
+
+def _check_axes(axes: Any, field: str, shape: tuple[int | None, ...]) -> tuple[int, ...]:
+    """Return the user's `axes` of frames of this shape, counted from the first."""
+    if axes is None:
+        return ()
+    given = [check_int("Each of axes", axis) for axis in (axes if np.ndim(axes) else [axes])]
+    for axis in given:
+        if not -len(shape) <= axis < len(shape):
+            raise ValueError(
+                f"axes has {axis}, but a frame of {field!r} has {len(shape)} axes: {shape}. They "
+                "count from 0, without the axis of the frames."
+            )
+    counted = tuple(axis % len(shape) for axis in given)
+    if len(set(counted)) < len(counted):
+        raise ValueError(f"axes names an axis twice: {tuple(given)}.")
+    return counted
 
 
 def _without_empty_runs(column: Column) -> Column:
@@ -132,91 +164,6 @@ def _present_mask(batch: Batch, markers: Mapping[str, AbsenceMarker]) -> Array |
     return present
 
 
-class Moments:
-    """Running sums in float64, from which the mean and deviation of each element follow.
-
-    The sums are of deviations from each element's first value, its *centre*, so they stay accurate
-    where the mean dwarfs the spread. A complex element counts as two real ones.
-
-    Args:
-        shape: Of each frame that is added.
-
-    Attributes:
-        count: The frames added so far.
-    """
-
-    def __init__(self, shape: Shape) -> None:
-        self.count = 0
-        self._shape = shape
-        self._min, self._max = np.inf, -np.inf
-        self._is_complex = False
-        # One entry for each real element, once the first frames have shown how many there are.
-        self._centres = self._sums = self._squares = self._counts = np.zeros(0)
-
-    def add(self, frames: Array, present: Array | None = None) -> None:
-        """Add frames to the sums. With `present`, a mask over frames and rows, only those count."""
-        if not frames.size or (present is not None and not present.any()):
-            return
-        values = np.ascontiguousarray(frames).reshape(-1, math.prod(self._shape))
-        self._is_complex = values.dtype.kind == "c"
-        self._update_extremes(values if present is None else frames[present])
-        reals = values.view(values.real.dtype)
-        if not self.count:
-            self._centres, self._sums, self._squares, self._counts = np.zeros((4, reals.shape[1]))
-        mask = None if present is None else present.repeat(reals.size // present.size, axis=1)
-        self._set_new_centres(reals, mask)
-        if mask is not None:
-            reals = np.where(mask, reals, self._centres)  # So that absent values add nothing.
-        _add_deviations(reals, self._centres, self._sums, self._squares)
-        self._counts += len(values) if mask is None else mask.sum(axis=0)
-        self.count += len(values)
-
-    def _update_extremes(self, values: Array) -> None:
-        """Widen the minimum and maximum. NumPy's functions keep a NaN, which Python's may drop."""
-        magnitudes = abs(values) if self._is_complex else values
-        self._min = np.minimum(self._min, float(magnitudes.min()))
-        self._max = np.maximum(self._max, float(magnitudes.max()))
-
-    def _set_new_centres(self, reals: Array, mask: Array | None) -> None:
-        """Centre each element that has had no value yet on its first in these frames, if finite."""
-        elements = np.flatnonzero(self._counts == 0)
-        if len(elements):
-            first_frames = 0 if mask is None else mask.argmax(axis=0)[elements]
-            first = reals[first_frames, elements].astype(np.float64)
-            self._centres[elements] = np.nan_to_num(first, posinf=0, neginf=0)
-
-    def result(self) -> Statistics:
-        """Return the statistics of what has been added, which must be at least one frame."""
-        with np.errstate(invalid="ignore", over="ignore"):
-            mean_deviation = self._sums / self._counts
-            mean = self._centres + mean_deviation
-            variance = np.maximum(self._squares / self._counts - mean_deviation**2, 0)
-        if self._is_complex:
-            mean = mean.view(np.complex128)
-            variance = variance[::2] + variance[1::2]
-        return Statistics(
-            mean=torch.from_numpy(mean.reshape(self._shape)),
-            std=torch.from_numpy(np.sqrt(variance).reshape(self._shape)),
-            min=float(self._min),
-            max=float(self._max),
-        )
-
-
-@compiled
-def _add_deviations(values: Array, centres: Array, sums: Array, squares: Array) -> None:
-    """Add each row's deviations from `centres` to `sums`, and their squares to `squares`."""
-    # A piece of every frame at a time, so that the sums stay in the nearest cache.
-    for start in range(0, len(centres), _ELEMENTS_IN_CACHE):
-        piece = slice(start, start + _ELEMENTS_IN_CACHE)
-        piece_centres, piece_sums, piece_squares = centres[piece], sums[piece], squares[piece]
-        for frame in range(len(values)):
-            row = values[frame][piece]
-            for i in range(len(row)):
-                deviation = row[i] - piece_centres[i]
-                piece_sums[i] += deviation
-                piece_squares[i] += deviation * deviation
-
-
 def host_batches(
     dataset: Dataset, field: str, title: str, progress: bool | None
 ) -> Iterator[Array]:
@@ -243,10 +190,12 @@ def _read_columns(
             column = column.with_op(Cast(torch.float32), title)
         # Each is packed with offsets of its own, and keeps its values as they are.
         to_read[key] = replace(column, axis=OWN_AXIS, shift_by=None)
-    shapes = columns[_VALUES].shapes
-    largest = max(math.prod(shape or ()) for shape in shapes)
+    values = columns[_VALUES]
+    largest = max(math.prod(shape or ()) for shape in values.shapes)
     batch_size = max(4, _BATCH_ELEMENTS // max(largest, 1))
-    collate = "pack" if len(shapes) > 1 else "stack"
+    collate = "pack" if len(values.shapes) > 1 else "stack"
+    if None in values.shape[1:]:  # Such frames cannot share a batch.
+        batch_size = 1
     return read_in_order(from_columns(to_read, title), batch_size, title, progress, collate=collate)
 
 

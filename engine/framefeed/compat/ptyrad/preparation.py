@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from framefeed import Cast, Clip, Crop, DataError, Dataset, Orient, Pad, Scale
-from framefeed.analysis.statistics import Moments, host_batches
+from framefeed.analysis.moments import Moments
+from framefeed.analysis.statistics import host_batches
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.errors import check_choice
 from framefeed.compat.ptyrad.files import NotStreamableError
