@@ -120,6 +120,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     if report["layout"] == "frames" and len(shape) > 2:
         yield ""
         yield "If this is a scan of 2-D patterns, add --frame-ndim 2 (frame_ndim=2 in Python)."
+        yield "For windows in time or boxes of a volume, use ff.open_patches."
     if "plot" in report:
         yield ""
         yield f"Drew {report['plot']}"

@@ -1,6 +1,7 @@
 """The picture that `framefeed inspect --plot` draws.
 
-The panels for images are in `plot_images`. Those for other data, which are histograms, are here.
+The panels for images are in `plot_images`, and those for channels and volumes in `plot_volumes`.
+Those for other data, which are histograms, are here.
 """
 
 import math
@@ -17,7 +18,8 @@ from framefeed import DataError, Dataset
 from framefeed.analysis.atom_summary import element_symbol
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.errors import printable
-from framefeed.cli.plot_images import Panel, as_real, image_panels, spread_frames
+from framefeed.cli.plot_images import Panel, as_real, image_panels, plane_shape, spread_frames
+from framefeed.cli.plot_volumes import choose_cuts, volume_panels
 from framefeed.datasets.atoms.schema import AtomSchema, find_flag
 from framefeed.datasets.columns import dataset_columns, from_columns
 from framefeed.datasets.dataset import contents
@@ -25,6 +27,7 @@ from framefeed.datasets.dataset import contents
 _MOST_FRAMES = 2000
 _MOST_VALUES = 20_000_000
 _MOST_PANELS = 12
+_COLUMNS = 3
 # Matplotlib also writes .tif and .raw, but such a file may be someone's data.
 _PICTURES = {".avif", ".eps", ".gif", ".jpeg", ".jpg", ".pdf", ".pgf", ".png",
              ".ps", ".svg", ".svgz", ".webp"}  # fmt: skip
@@ -47,7 +50,7 @@ def picture_path(path: Path, inputs: Iterable[str]) -> Path:
 
 
 def draw(dataset: Dataset, path: Path) -> None:
-    """Draw sample frames, their mean and a scan's image; or else elements and histograms."""
+    """Draw sample images, channels or slices of volumes; or else elements and histograms."""
     try:
         import matplotlib
         from matplotlib.figure import Figure
@@ -55,8 +58,8 @@ def draw(dataset: Dataset, path: Path) -> None:
         raise ImportError("--plot needs Matplotlib: pip install matplotlib") from None
     if not len(dataset):
         raise DataError(f"{dataset.parts[0].name} has no frames to draw.")
-    panels, title = image_panels(dataset) if _holds_images(dataset) else _histogram_panels(dataset)
-    columns = min(len(panels), 3)
+    panels, title, columns = _choose_panels(dataset)
+    columns = min(len(panels), columns)
     rows = math.ceil(len(panels) / columns)
     # Without this, a name with two dollar signs would be read as a formula.
     with matplotlib.rc_context({"text.parse_math": False}):
@@ -67,12 +70,15 @@ def draw(dataset: Dataset, path: Path) -> None:
         figure.savefig(path, dpi=110)
 
 
-def _holds_images(dataset: Dataset) -> bool:
-    """Return whether the only field is `frames`, of a fixed shape that ends in at least 4 x 4."""
-    if list(dataset.fields) != ["frames"]:
-        return False
-    sides = [side or 0 for side in dataset.fields["frames"].shape]
-    return len(sides) >= 2 and min(sides) > 0 and min(sides[-2:]) > 3
+def _choose_panels(dataset: Dataset) -> tuple[list[Panel], str, int]:
+    """Return the panels that suit the frames' shape, a title for all, and the panels in a row."""
+    if list(dataset.fields) == ["frames"]:
+        shape = tuple(side or 0 for side in dataset.fields["frames"].shape)
+        if plane := plane_shape(shape):
+            return *image_panels(dataset, plane), _COLUMNS
+        if 0 not in shape and (cuts := choose_cuts(shape)):
+            return volume_panels(dataset, cuts)
+    return *_histogram_panels(dataset), _COLUMNS
 
 
 def _histogram_panels(dataset: Dataset) -> tuple[list[Panel], str]:

@@ -10,11 +10,14 @@ import torch
 
 from framefeed import Dataset, statistics
 from framefeed.analysis.statistics import host_batches
-from framefeed.base.dtypes import Array
+from framefeed.base.dtypes import Array, Shape
+from framefeed.cli.plot_colours import colour_scale, draw_image
 
 Panel: TypeAlias = Callable[[Any], None]
 """Draws on a Matplotlib `Axes`."""
 
+LEAST_SIDE = 4
+"""A plane with a shorter side is no image."""
 _MOST_AVERAGED = 10_000
 _MOST_SCAN_VALUES = 1 << 32  # A 256 x 256 scan of 256 x 256 patterns.
 
@@ -31,48 +34,41 @@ def as_real(tensor: torch.Tensor) -> Array:
     return (tensor.abs() if tensor.is_complex() else tensor).double().numpy()
 
 
-def image_panels(dataset: Dataset) -> tuple[list[Panel], str]:
-    """Return panels for sample frames, their mean and a scan's bright field, and a title."""
+def plane_shape(shape: Shape) -> Shape | None:
+    """Return a frame's shape without its axes of length 1, if it then is that of an image."""
+    sides = tuple(side for side in shape if side != 1)
+    return sides if len(sides) == 2 and min(sides) >= LEAST_SIDE else None
+
+
+def image_panels(dataset: Dataset, shape: Shape) -> tuple[list[Panel], str]:
+    """Return panels for sample frames, their mean and a scan's bright field, and a title.
+
+    `shape` is the `plane_shape` of the frames.
+    """
     field = dataset.fields["frames"]
     scan = [side for side in dataset.scan_shape or () if side > 1]
     is_scan = len(scan) == 2 and len(field.shape) == 2
     shown = spread_frames(len(dataset), 4 if is_scan else 5)  # So that there are six panels.
     images = {f"Frame {frame:,}": dataset[frame]["frames"] for frame in shown}
     averaged = dataset.subset(spread_frames(len(dataset), _MOST_AVERAGED))
-    images[f"Mean of {len(averaged):,} frames"] = statistics(averaged, "frames").mean
-    stack = np.stack([as_real(image) for image in images.values()])
-    planes = stack.reshape(len(images), -1, *stack.shape[-2:]).mean(axis=1)
-    # Dectris detectors mark bad pixels with the type's maximum, which would drown all the others.
+    mean = statistics(averaged, "frames", skip_nan=True).mean
+    images[f"Mean of {len(averaged):,} frames"] = mean
+    planes = np.stack([as_real(image).reshape(shape) for image in images.values()])
+    # Dectris detectors mark bad pixels with the type's maximum, and there may be many.
     if field.dtype in (torch.uint16, torch.uint32):
         planes[:, planes[-1] > torch.iinfo(field.dtype).max - 0.5] = np.nan
-    norm, logarithmic = _colour_scale(planes)
+    scale = colour_scale(planes)
     panels: list[Panel] = [
-        partial(_draw_image, plane, name, norm) for plane, name in zip(planes, images, strict=True)
+        partial(draw_image, plane, name, scale) for plane, name in zip(planes, images, strict=True)
     ]
     if is_scan:
         disc = _bright_disc(planes[-1])
         panels[-1] = partial(_draw_with_outline, disc, panels[-1])
         panels.append(_bright_field_panel(dataset, scan, disc))
     title = f"{len(dataset):,} frames of {field.shape}"
-    if stack.ndim > 3:
-        title += ", planes averaged"
-    if logarithmic:
+    if scale.linear_up_to is not None:
         title += ", logarithmic colours"
     return panels, title
-
-
-def _colour_scale(planes: Array) -> tuple[Any, bool]:
-    """Return one Matplotlib norm for all the planes, and whether it is logarithmic."""
-    from matplotlib import colors
-
-    finite = planes[np.isfinite(planes)]
-    low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
-    # Diffraction patterns span many decades, and a linear scale would show only their centre.
-    if high > 0:
-        typical = float(np.median(finite[finite > 0]))
-        if high > 50 * typical and low > -10 * typical:
-            return colors.SymLogNorm(typical, 0.3, max(low, 0), high), True
-    return colors.Normalize(low, high), False
 
 
 def _bright_disc(mean: Array) -> Array:
@@ -94,15 +90,8 @@ def _bright_field_panel(dataset: Dataset, scan: list[int], disc: Array) -> Panel
     title = "Virtual bright field"
     if step > 1:
         title += f", in steps of {step}"
-    return partial(_draw_image, sums.reshape(positions.shape), title, None, colours="gray")
-
-
-def _draw_image(values: Array, title: str, norm: Any, axes: Any, colours: str = "magma") -> None:
-    """Draw an image with its colour bar."""
-    shown = axes.imshow(values, norm=norm, cmap=colours, interpolation="nearest")
-    axes.figure.colorbar(shown, ax=axes, shrink=0.85, format="%g")
-    axes.set_title(title, fontsize=10)
-    axes.locator_params(integer=True)
+    image = sums.reshape(positions.shape)
+    return partial(draw_image, image, title, colour_scale(image[None]), colours="gray")
 
 
 def _draw_with_outline(region: Array, panel: Panel, axes: Any) -> None:
