@@ -120,8 +120,8 @@ def test_a_group_gives_its_only_array_or_lists_them(tmp_path, packed):
     version_2(root / "dark", FRAMES[:1])
     path = packed(root)
     assert member_shapes(str(path)) == {"dark": (1, 3, 5), "entry/scan": (4, 3, 5)}
-    for address in (path, f"{path}#dank"):
-        with pytest.raises(ff.DataError, match='one of dark, entry/scan, as in ".*#dark"'):
+    for address, example in (path, "entry/scan"), (f"{path}#dank", "dark"):
+        with pytest.raises(ff.DataError, match=f'one of dark, entry/scan, as in ".*#{example}"'):
             ff.open(address)
     for member in ("entry", "/entry/scan/"):
         assert_same(load(ff.open(f"{path}#{member}"))["frames"], FRAMES)

@@ -26,6 +26,7 @@ from framefeed.datasets.atoms.schema import ATOMS
 from framefeed.datasets.columns import dataset_columns
 from framefeed.datasets.dataset import contents
 from framefeed.datasets.open import detect_layout
+from framefeed.formats.registry import expand_member
 from framefeed.formats.resolve import expand_location
 from framefeed.formats.zips import damaged_members
 from framefeed.loading.placement import get_placement
@@ -80,7 +81,8 @@ def _wrong_checksums(path: str) -> Iterator[str]:
                 files = atom_paths(name)
         for file in filter(paths.is_readable, files):
             with suppress(DataError, OSError):
-                yield from damaged_members(File.stat(file), member)
+                for key in expand_member(file, member):
+                    yield from damaged_members(File.stat(file), key)
 
 
 def _lines(findings: _Findings) -> Iterator[str]:

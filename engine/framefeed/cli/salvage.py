@@ -6,7 +6,7 @@ pieces, and each is given to an opener on its own. Nothing here parses a file.
 
 import glob
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from framefeed.datasets.deepmd.dataset import dataset_from_systems
 from framefeed.datasets.deepmd.systems import MIXED_TYPES, System, find_systems
 from framefeed.datasets.open import detect_layout
 from framefeed.formats.npy import open_npy
+from framefeed.formats.registry import expand_member
 from framefeed.formats.resolve import expand_location
 from framefeed.storage import paths
 
@@ -35,7 +36,7 @@ def salvage(path: str, options: dict[str, Any]) -> tuple[list[Dataset], list[str
             for file in atom_paths(path):
                 attempts.open(partial(open_atoms, file))
         else:
-            for name, member in expand_location(path):
+            for name, member in _files_and_members(path):
                 location = name if member is None else f"{name}#{member}"
                 if layout == "frames":
                     attempts.open(partial(open_frames, location, **options))
@@ -44,6 +45,16 @@ def salvage(path: str, options: dict[str, Any]) -> tuple[list[Dataset], list[str
                 else:
                     _open_deepmd_tree(attempts, location)
     return attempts.datasets, attempts.errors
+
+
+def _files_and_members(path: str) -> Iterator[tuple[str, str | None]]:
+    """Yield each file of a PATH with its selector, or with each match of that."""
+    for name, member in expand_location(path):
+        try:
+            keys = expand_member(name, member)
+        except (DataError, OSError):  # Its opener reports that.
+            keys = [member]
+        yield from ((name, key) for key in keys)
 
 
 class _Attempts:

@@ -3,6 +3,7 @@
 To add a format, start with `registry.py` and `arrays.py`.
 
 - `resolve.py` turns what a user passes into `StoredArray`s, through the registry for a path.
+- `members.py` and `wildcards.py` find the arrays of a container that a `#` selector means.
 - Each format has a file or a folder. `images.py` and `zips.py` have what several of them share.
 - `blocks/` reads arrays that are stored in compressed blocks, whatever their format.
 - `decoders.py` reads the other arrays whose frames are not plain byte ranges.

@@ -6,15 +6,14 @@ An uncompressed member is read by extent, like an .npy file. A compressed one is
 import zipfile
 from typing import BinaryIO
 
-import cachetools.func
-
 from framefeed.base.dtypes import Shape
 from framefeed.formats import zips
-from framefeed.formats.arrays import StoredArray, choose_member
+from framefeed.formats.arrays import StoredArray
+from framefeed.formats.members import choose_member
 from framefeed.formats.npy import could_hold_more, read_header, trailing_bytes_error
+from framefeed.formats.wildcards import MemberMatch, match_keys
 from framefeed.storage.file import File
 
-_TAIL_BYTES = 4096
 _MEMBER_HEAD_BYTES = 4096  # Enough for a member's zip header and its .npy header.
 
 
@@ -26,12 +25,14 @@ def recognises(path: str, head: bytes) -> bool:
 def arrays(path: str, member: str | None) -> list[StoredArray]:
     """Describe the member that is named, with or without `.npy`, or else the only one."""
     file = File.stat(path)
-    if member:
-        member = member.strip("/").removesuffix(".npy")
+    key = _key(member or "")
     with zips.open_archive(file, "npz") as stream:
-        entries = _npy_entries(file, stream)
-        member = choose_member(path, member, entries)
-        array, rest = _describe(file, stream, entries[member], f"{path}#{member}")
+        entries = zips.read_entries(file, stream)
+        if f"{key}.npy" not in entries:
+            # Their bytes rank the arrays well enough, without a look at each header.
+            sizes = {name: (entry.file_size,) for name, entry in _npy_entries(entries).items()}
+            key = choose_member(path, key, sizes)
+        array, rest = _describe(file, stream, entries[f"{key}.npy"], f"{path}#{key}")
     if could_hold_more(array, rest):
         raise trailing_bytes_error(array, rest, "To leave them out, pass the array from np.load.")
     return [array]
@@ -41,12 +42,24 @@ def members(path: str) -> dict[str, Shape]:
     """Return the shape of each array, by its name."""
     file = File.stat(path)
     with zips.open_archive(file, "npz") as stream:
-        entries = _npy_entries(file, stream)
+        entries = _npy_entries(zips.read_entries(file, stream))
         file.prefetch([entry.header_offset for entry in entries.values()], _MEMBER_HEAD_BYTES)
         return {
             member: _describe(file, stream, entry, f"{path}#{member}")[0].shape
             for member, entry in entries.items()
         }
+
+
+def matching_members(path: str, pattern: str) -> list[MemberMatch]:
+    """Return the arrays that a pattern matches, with or without `.npy`."""
+    file = File.stat(path)
+    with zips.open_archive(file, "npz") as stream:
+        return match_keys(path, _key(pattern), _npy_entries(zips.read_entries(file, stream)))
+
+
+def _key(selector: str) -> str:
+    """Return a selector as the name of an array."""
+    return selector.strip("/").removesuffix(".npy")
 
 
 def _describe(
@@ -71,21 +84,8 @@ def _describe(
     return array, size - header.header_bytes - header.payload_bytes
 
 
-def _npy_entries(file: File, stream: BinaryIO) -> dict[str, zipfile.ZipInfo]:
-    """Return the entries of the archive's arrays, by their names without `.npy`."""
-    stream.seek(max(file.size - _TAIL_BYTES, 0))
-    return _read_directory(file, stream.read(_TAIL_BYTES))
-
-
-@cachetools.func.lru_cache(maxsize=16)
-def _read_directory(file: File, tail: bytes) -> dict[str, zipfile.ZipInfo]:
-    """List an archive's arrays, once for all its members.
-
-    The file's `tail` is only part of the cache's key. It holds checksums, which tell a rewrite
-    within one tick of the file system's clock.
-    """
-    with file.open() as stream:
-        entries = zips.read_entries(stream)
+def _npy_entries(entries: dict[str, zipfile.ZipInfo]) -> dict[str, zipfile.ZipInfo]:
+    """Return the entries that are arrays, by their names without `.npy`."""
     return {
         name.removesuffix(".npy"): entry for name, entry in entries.items() if name.endswith(".npy")
     }

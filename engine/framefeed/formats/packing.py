@@ -15,6 +15,19 @@ import numpy as np
 from framefeed.base.dtypes import INTEGERS, Array
 from framefeed.base.errors import DataError
 
+PACKING_ATTRIBUTES = "scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"
+NETCDF_FILLS = {
+    "int8": -127,
+    "int16": -32767,
+    "int32": -(2**31) + 1,
+    "int64": -(2**63) + 2,
+    "uint8": 255,
+    "uint16": 65535,
+    "uint32": 2**32 - 1,
+    "uint64": 2**64 - 2,
+    **dict.fromkeys(["float32", "float64"], 9.969209968386869e36),
+}
+"""What NetCDF stores where nothing was written, unless the user has set a `_FillValue`."""
 _REMEDY = "Correct or delete the attribute."
 
 
@@ -42,7 +55,7 @@ def read_packing(name: str, attributes: Mapping[str, Any], dtype: np.dtype[Any])
 
     Args:
         name: What messages call the array.
-        attributes: Its attributes, as h5py or JSON gives them. Only five of them are looked up.
+        attributes: Its attributes, as h5py or JSON gives them. Only `PACKING_ATTRIBUTES` count.
         dtype: Its type as stored.
     """
     if dtype.kind not in "biufc":

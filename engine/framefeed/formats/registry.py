@@ -5,8 +5,8 @@ later, from the `StoredArray`s that it returns. To add one:
 
 1. Write a module in this folder with the two functions of `ArrayFormat`. `mrc.py` is a short
    model, and `arrays.py` explains how to describe an array.
-2. If a file may hold several arrays, add `members` (`ContainerFormat`). If a directory may be
-   passed, add `recognises_folder` (`FolderFormat`).
+2. If a file may hold several arrays, add `members` (`ContainerFormat`), in which wildcards are
+   then looked up. If a directory may be passed, add `recognises_folder` (`FolderFormat`).
 3. Add the module to `FORMATS`, and a row to the table in docs/formats.md.
 
 Every opener, op, route and command then works on such files. This whole format has `TOY`, a byte
@@ -36,10 +36,12 @@ Atomistic text and databases have a registry of their own, in datasets/atoms/.
 from typing import Protocol, runtime_checkable
 
 from framefeed.base.dtypes import Shape
-from framefeed.formats import empad, gatan, hdf5, merlin, mrc, npy, npz, tiff, zarr
+from framefeed.formats import empad, gatan, hdf5, merlin, mrc, netcdf, npy, npz, tiff, zarr
 from framefeed.formats.arrays import StoredArray
+from framefeed.formats.wildcards import MemberMatch, match_keys
 from framefeed.storage import paths
 from framefeed.storage.file import File
+from framefeed.storage.urls import has_wildcard
 
 _HEAD_BYTES = 512
 
@@ -79,10 +81,22 @@ class ContainerFormat(Protocol):
         """Return the shape of each array by its `#` selector, for `framefeed inspect` to list."""
 
 
+@runtime_checkable
+class SearchableFormat(Protocol):
+    """The further function of a container in which a wildcard may match more than its `members`."""
+
+    def matching_members(self, path: str, pattern: str) -> list[MemberMatch]:
+        """Return the matches of a pattern, with the help of `wildcards.py`.
+
+        They include groups, and arrays that cannot be read, so that none is passed over in silence.
+        """
+
+
 FORMATS: dict[str, ArrayFormat] = {
     "npy": npy,
     "zarr": zarr,
     "npz": npz,
+    "netcdf": netcdf,
     "hdf5": hdf5,
     "tiff": tiff,
     "merlin": merlin,
@@ -124,3 +138,18 @@ def member_shapes(path: str) -> dict[str, Shape]:
     """Return the shape of each array in a container by its `#` selector; none for other formats."""
     found = FORMATS[find_format(path)]
     return found.members(path) if isinstance(found, ContainerFormat) else {}
+
+
+def member_matches(path: str, member: str | None) -> list[MemberMatch]:
+    """Return what a selector with wildcards matches in a container. Any other gives nothing."""
+    if member is None or not has_wildcard(member):
+        return []
+    found = FORMATS[find_format(path)]
+    if isinstance(found, SearchableFormat):
+        return found.matching_members(path, member)
+    return match_keys(path, member, member_shapes(path))
+
+
+def expand_member(path: str, member: str | None) -> list[str | None]:
+    """Return the selector of each match; or else `member`, which its format opens or refuses."""
+    return [match.key for match in member_matches(path, member)] or [member]

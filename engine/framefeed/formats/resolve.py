@@ -1,11 +1,13 @@
 """From what users pass (a path, a glob, an `ff.Raw`, an array, or a list) to `StoredArray`s.
 
 A *location* is a path or a glob, which may end in `#member` to select an array of a container.
+The member may have wildcards too (`wildcards.py`).
 """
 
 import errno
 import os
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.numeric_order import TextOrder, sort_numerically
 from framefeed.formats.raw import Raw, describe_raw
-from framefeed.formats.registry import FORMATS, find_format, recognised_format
+from framefeed.formats.registry import FORMATS, find_format, member_matches, recognised_format
 from framefeed.formats.user_arrays import describe_user_array
 from framefeed.storage import paths
 from framefeed.storage.failures import ignores_ranges
@@ -77,7 +79,12 @@ def _describe_match(match: tuple[str, str | None]) -> list[StoredArray]:
     """Have its format describe a path and member from `expand_location`."""
     path, member = match
     _require_ranges(path)
-    return FORMATS[find_format(path)].arrays(path, member)
+    describe = partial(FORMATS[find_format(path)].arrays, path)
+    matches = member_matches(path, member)
+    if not matches:
+        return describe(member)
+    by_match = paths.map_paths(describe, [match.key for match in matches], lambda _: path)
+    return list(chain.from_iterable(by_match))
 
 
 def _require_ranges(path: str) -> None:
@@ -111,7 +118,7 @@ def expand_location(location: str | os.PathLike[str]) -> list[tuple[str, str | N
     ]
     if not paths.is_remote(text):
         finders, readings = (_find_literally, _find_by_glob), whole + with_member
-    elif "*" in text:  # Each guess is a request, so the likeliest come first.
+    elif "*" in text.partition("#")[0]:  # Each guess is a request, so the likeliest come first.
         finders, readings = (_find_by_glob, _find_literally), with_member + whole
     else:
         finders, readings = (_find_literally, _find_by_glob), with_member + whole

@@ -20,11 +20,7 @@ _ATOMISTIC_NAME = rf"\.({'|'.join(ATOMISTIC_SUFFIXES.values())}|mdb)$"
 _KINDS_BY_SIGNATURE = {
     b"PK\x03\x04": "a zip archive (npz, or a file from torch.save)",
     b"\x89HDF": "an HDF5 file",
-    **dict.fromkeys(
-        [b"CDF\1", b"CDF\2", b"CDF\5"],
-        "a classic NetCDF file, and only NetCDF-4 is read; convert it with nccopy -k nc4 old.nc "
-        "new.nc, or with xarray's to_netcdf",
-    ),
+    **dict.fromkeys([b"CDF\1", b"CDF\2", b"CDF\5"], "a NetCDF file, which ff.open_frames reads"),
     b"\x0e\x03\x13\x01": "an HDF4 file; convert it to HDF5 with h4toh5",
     b"GRIB": "a GRIB file; convert it to NetCDF-4 or Zarr, as xarray does with cfgrib",
     **{bytes([0x80, n]): "a Python pickle, which is never loaded" for n in range(2, 6)},

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipInfo
 
+import cachetools.func
 import numpy as np
 
 from framefeed.base.dtypes import Array
@@ -28,6 +29,7 @@ _MEMBER_SIGNATURE = b"PK\x03\x04"
 _EMPTY_ARCHIVE_SIGNATURE = b"PK\x05\x06"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # The signature, and the lengths of name and extra field.
 _ENCRYPTED_FLAG = 1
+_TAIL_BYTES = 4096
 _BLOCK_BYTES = 1 << 20
 _INPUT_BYTES = 1 << 14
 _CHECKED_BYTES = 1 << 23
@@ -50,13 +52,25 @@ def open_archive(file: File, kind: str) -> Iterator[BinaryIO]:
         yield stream
 
 
-def read_entries(stream: BinaryIO) -> dict[str, ZipInfo]:
-    """Read the archive's directory, by name, without the metadata that macOS adds.
+def read_entries(file: File, stream: BinaryIO) -> dict[str, ZipInfo]:
+    """Return the directory of an open archive, by name, without the metadata that macOS adds.
 
-    A member that was written again is in the archive twice, and the later one counts.
+    A member that was written again is in the archive twice, and the later one counts. Callers
+    share the result.
+    """
+    stream.seek(max(file.size - _TAIL_BYTES, 0))
+    return _read_directory(file, stream.read(_TAIL_BYTES))
+
+
+@cachetools.func.lru_cache(maxsize=16)
+def _read_directory(file: File, tail: bytes) -> dict[str, ZipInfo]:
+    """Read an archive's directory, once for all its members.
+
+    The file's `tail` is only part of the cache's key. It holds checksums, which tell a rewrite
+    within one tick of the file system's clock.
     """
     try:
-        with zipfile.ZipFile(stream) as archive:
+        with file.open() as stream, zipfile.ZipFile(stream) as archive:
             entries = archive.infolist()
     except BadZipFile as error:
         # zipfile takes a failure to read, such as a server's refusal, for a sign of damage.
@@ -92,7 +106,7 @@ def damaged_members(file: File, member: str | None) -> Iterator[str]:
         return
     key = (member or "").strip("/").removesuffix(".npy")
     with open_archive(file, "zip") as stream:
-        for own_key, entry in read_entries(stream).items():
+        for own_key, entry in read_entries(file, stream).items():
             is_wanted = not key or f"{own_key.removesuffix('.npy')}/".startswith(f"{key}/")
             if is_wanted and entry.compress_type == ZIP_STORED:
                 name = f"{file.name}#{own_key.removesuffix('.npy')}"

@@ -29,7 +29,7 @@ from framefeed.formats.arrays import StoredArray
 from framefeed.formats.hdf5.files import node_at
 from framefeed.formats.hdf5.unwritten import require_whole
 from framefeed.formats.npy import open_many
-from framefeed.formats.registry import find_format, recognised_format
+from framefeed.formats.registry import expand_member, find_format, recognised_format
 from framefeed.formats.resolve import expand_location
 from framefeed.storage import paths
 from framefeed.storage.file import File
@@ -129,7 +129,8 @@ def has_systems(path: str, member: str | None) -> bool:
         return False
     # Whichever opener is chosen reports a link that leads nowhere.
     with suppress(FileNotFoundError), hdf5.open_hdf5(path) as handle:
-        return any(True for _ in _system_groups(handle.get(_group_path(member)), nested=True))
+        groups = (handle.get(_group_path(key)) for key in expand_member(path, member))
+        return any(True for group in groups for _ in _system_groups(group, nested=True))
     return False
 
 
@@ -258,15 +259,15 @@ def _system_groups(group: Any, nested: bool, ancestors: tuple[Any, ...] = ()) ->
 def _open_hdf5_systems(
     path: str, member: str | None, wanted: KeyFilter, nested: bool
 ) -> list[System]:
-    """Open the systems at the group `member` of an HDF5 file, and if `nested` those below it."""
+    """Open the systems at the groups `member` of an HDF5 file, and if `nested` those below them."""
     file = File.stat(path)
+    roots = sorted(map(_group_path, expand_member(path, member)))  # As text, as DeePMD does.
     with hdf5.open_hdf5(path) as handle:
-        root = _group_path(member)
-        if root not in handle:
+        if roots[0] not in handle:
             members = ", ".join(list(handle)[:30])
-            reason = printable(f"{path} has no group {root}. It has: {members}.")
+            reason = printable(f"{path} has no group {roots[0]}. It has: {members}.")
             raise FileNotFoundError(errno.ENOENT, reason)
-        groups = _system_groups(handle[root], nested)
+        groups = (group for root in roots for group in _system_groups(handle.get(root), nested))
         return [_open_group(group, path, file, wanted) for group in groups]
 
 

@@ -24,7 +24,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
-from framefeed.formats.arrays import NoDefaultError, StoredArray, choose_member, selector_advice
+from framefeed.formats.arrays import NoDefaultError, StoredArray, selector_advice
 from framefeed.formats.hdf5 import dectris
 from framefeed.formats.hdf5.attributes import coordinate_keys, is_placeholder
 from framefeed.formats.hdf5.conventions import default_group, find_signal, signal_for
@@ -33,6 +33,8 @@ from framefeed.formats.hdf5.dataset import element_type
 from framefeed.formats.hdf5.files import node_at
 from framefeed.formats.hdf5.files import open_hdf5 as open_hdf5
 from framefeed.formats.hdf5.library import H5Dataset, H5Group, H5Node, h5py
+from framefeed.formats.members import choose_member
+from framefeed.formats.wildcards import MemberMatch, match_members, without_coordinates
 from framefeed.storage import paths
 from framefeed.storage.file import File
 from framefeed.storage.streams import PAGE_BYTES
@@ -72,7 +74,8 @@ def arrays(path: str, member: str | None) -> list[StoredArray]:
     with open_hdf5(path) as root:
         node = node_at(root, key)
         if not isinstance(node, h5py.Dataset | h5py.Group):
-            choose_member(path, key, _array_shapes(root))  # It raises, with the choices.
+            datasets = _numeric_arrays(root)
+            choose_member(path, key, _shapes(datasets), coordinate_keys(datasets))  # It raises.
         if isinstance(node, h5py.Group):
             if links := dectris.data_links(root, path, key):
                 parts = [_describe_node(root, path, at, node_at(root, at), file) for at in links]
@@ -88,7 +91,25 @@ def arrays(path: str, member: str | None) -> list[StoredArray]:
 def members(path: str) -> dict[str, Shape]:
     """Return the shape of each array of numbers, by its key."""
     with open_hdf5(path) as root:
-        return _array_shapes(root)
+        return _shapes(_numeric_arrays(root))
+
+
+def matching_members(path: str, pattern: str) -> list[MemberMatch]:
+    """Return the datasets and groups that a pattern matches. Links are followed."""
+    with open_hdf5(path) as root:
+        found = match_members(path, pattern, lambda keys: [_names_in(root, key) for key in keys])
+        nodes = {f"/{match.key}": node_at(root, match.key) for match in found}
+        datasets = {key: node for key, node in nodes.items() if isinstance(node, h5py.Dataset)}
+        return without_coordinates(found, {key[1:] for key in coordinate_keys(datasets)})
+
+
+def _names_in(root: H5Group, key: str) -> list[str]:
+    """Return the names in the group at a key, without MATLAB's own. An array has none."""
+    group = node_at(root, f"/{key}")
+    if not isinstance(group, h5py.Group):
+        return []
+    names = (name.decode(errors="replace") for name in group.id)
+    return [name for name in names if key or not name.startswith("#")]
 
 
 def _describe_node(root: H5Group, path: str, key: str, dataset: H5Node, file: File) -> StoredArray:
@@ -129,7 +150,7 @@ def _only_array(path: str, nodes: dict[str, H5Node]) -> str:
     """
     datasets = _possible_data(nodes)
     coordinates = coordinate_keys(datasets) if len(datasets) > 1 else set()
-    return choose_member(path, None, datasets.keys() - coordinates or datasets)
+    return choose_member(path, None, _shapes(datasets), coordinates)
 
 
 def _signals_below(root: H5Group, key: str, walk: _Walk) -> list[str]:
@@ -160,10 +181,15 @@ def _signals_below(root: H5Group, key: str, walk: _Walk) -> list[str]:
     return signals
 
 
-def _array_shapes(root: H5Group) -> dict[str, Shape]:
-    """Return the shape of each array of numbers in the file, by key."""
+def _numeric_arrays(root: H5Group) -> dict[str, H5Dataset]:
+    """Return each array of numbers in the file, by key."""
     datasets = _possible_data(_nodes_below(root, "/", require_links=False))
-    return {key: shape for key, dataset in datasets.items() if (shape := _numeric_shape(dataset))}
+    return {key: dataset for key, dataset in datasets.items() if _numeric_shape(dataset)}
+
+
+def _shapes(datasets: dict[str, H5Dataset]) -> dict[str, Shape]:
+    """Return the shape of each dataset, with the axes of its elements if they are of numbers."""
+    return {key: _numeric_shape(dataset) or dataset.shape for key, dataset in datasets.items()}
 
 
 def _possible_data(nodes: dict[str, H5Node]) -> dict[str, H5Dataset]:

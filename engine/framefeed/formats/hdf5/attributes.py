@@ -11,25 +11,12 @@ from typing import Any
 import numpy as np
 
 from framefeed.formats.hdf5.library import H5Dataset, H5Node, H5Properties, h5py
-from framefeed.formats.packing import Packing, read_packing
+from framefeed.formats.members import COORDINATE_LISTS
+from framefeed.formats.packing import NETCDF_FILLS, Packing, read_packing
 
-# NetCDF gives HDF5 these fill values where the user set none, to mark what was never written.
-_NETCDF_FILLS = {
-    "int8": -127,
-    "int16": -32767,
-    "int32": -(2**31) + 1,
-    "int64": -(2**63) + 2,
-    "uint8": 255,
-    "uint16": 65535,
-    "uint32": 2**32 - 1,
-    "uint64": 2**64 - 2,
-    **dict.fromkeys(["float32", "float64"], 9.969209968386869e36),
-}
 _NETCDF_FILE_MARKS = "_NCProperties", "_nc3_strict"
 _NETCDF_VARIABLE_MARKS = "_Netcdf4Coordinates", "_Netcdf4Dimid", "DIMENSION_LIST"
 _PLACEHOLDER_NAME = "This is a netCDF dimension but not a netCDF variable"
-COORDINATE_LISTS = "coordinates", "bounds", "climatology"
-"""The attributes in which CF names arrays that describe another, and are not data."""
 
 
 def attribute_text(node: H5Node, name: str) -> str:
@@ -58,7 +45,7 @@ def own_packing(dataset: H5Dataset, name: str, dtype: np.dtype[Any]) -> Packing 
     is_scaled = "scale_factor" in attributes or "add_offset" in attributes
     if (dtype.kind == "f" or is_scaled) and dtype.itemsize > 1:
         if _has_netcdf_default_fill(dataset):
-            attributes = ChainMap(attributes, {"_FillValue": _NETCDF_FILLS[dtype.name]})
+            attributes = ChainMap(attributes, {"_FillValue": NETCDF_FILLS[dtype.name]})
     return read_packing(name, attributes, dtype)
 
 
@@ -75,7 +62,7 @@ def gives_own_fill(settings: H5Properties) -> bool:
 
 def _has_netcdf_default_fill(dataset: H5Dataset) -> bool:
     """Return whether the fill value is only the one that NetCDF sets unasked."""
-    default = _NETCDF_FILLS.get(dataset.dtype.name)
+    default = NETCDF_FILLS.get(dataset.dtype.name)
     if default is None or not gives_own_fill(dataset.id.get_create_plist()):
         return False
     if dataset.fillvalue.item() != default or "_FillValue" in dataset.attrs:

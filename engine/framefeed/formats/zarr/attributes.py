@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from framefeed.formats.arrays import StoredArray
-from framefeed.formats.hdf5.attributes import COORDINATE_LISTS
 from framefeed.formats.images import MIXED_AXES, hyperspy_frame_axes
+from framefeed.formats.members import COORDINATE_LISTS
 from framefeed.formats.packing import Packing, read_packing
 from framefeed.formats.zarr.metadata import ZarrMetadata
 from framefeed.formats.zarr.trees import ZarrTree
@@ -105,14 +105,14 @@ def with_hyperspy_axes(array: StoredArray, tree: ZarrTree, key: str) -> StoredAr
 def _read_attributes_beside(tree: ZarrTree, key: str, name: str) -> dict[str, Any]:
     """Read the attributes of a neighbour of `key`, or with no `name` those of its group."""
     if key:
-        return _read_attributes(tree, posixpath.join(posixpath.dirname(key), name))
+        return read_attributes(tree, posixpath.join(posixpath.dirname(key), name))
     with suppress(PermissionError):  # The user may have rights to the array alone.
         if outer := tree.parent():
-            return _read_attributes(outer, name)
+            return read_attributes(outer, name)
     return {}
 
 
-def _read_attributes(tree: ZarrTree, key: str) -> dict[str, Any]:
+def read_attributes(tree: ZarrTree, key: str) -> dict[str, Any]:
     """Read the attributes of a group or array, in either version."""
     extent = tree.find_first(key, (".zattrs", "zarr.json"))
     if extent is None:

@@ -77,8 +77,7 @@ def parse_metadata(document: dict[str, Any], name: str) -> ZarrMetadata:
     """Parse an array's JSON. A damaged one, or a feature that is not decoded, is a `DataError`."""
     try:
         with as_data_error(partial(damage_message, name), *_PARSING_ERRORS):
-            shape = _parse_sides(document["shape"], least=0)
-            require_shape(name, shape)
+            shape = parse_shape(document, name)
             version = document["zarr_format"]
             if version == 2:
                 return _parse_version_2(document, shape)
@@ -90,6 +89,14 @@ def parse_metadata(document: dict[str, Any], name: str) -> ZarrMetadata:
             f"{name} uses {feature}, which framefeed does not decode. Pass the array from "
             "zarr.open_array instead."
         ) from None
+
+
+def parse_shape(document: dict[str, Any], name: str) -> Shape:
+    """Return the shape in an array's JSON. A damaged one is a `DataError`."""
+    with as_data_error(partial(damage_message, name), *_PARSING_ERRORS):
+        shape = _parse_sides(document["shape"], least=0)
+    require_shape(name, shape)
+    return shape
 
 
 def require_plain_group(document: dict[str, Any], name: str) -> None:

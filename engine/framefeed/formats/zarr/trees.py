@@ -94,6 +94,10 @@ class ZarrTree(ABC):
     def children(self, key: str) -> list[str]:
         """Return the names right below `key` that may be groups or arrays."""
 
+    def children_and_links(self, key: str) -> list[str]:
+        """Do as `children`, but with any links that are there."""
+        return self.children(key)
+
     @abstractmethod
     def keys_below(self, key: str, depth: int) -> Iterator[str]:
         """Yield the files below `key`, relative to it: at least all with up to `depth` slashes.
@@ -160,6 +164,15 @@ class FolderTree(ZarrTree):
             return []
         entries = paths.scan(path, deep=False)
         return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+
+    def children_and_links(self, key: str) -> list[str]:
+        names = []
+        for entry in paths.scan(os.path.join(self.path, key), deep=False):
+            if entry.is_symlink() and not paths.exists(entry.path):
+                raise DataError(f"{entry.path} is a link to a folder that is missing.")
+            if entry.is_dir():
+                names.append(entry.name)
+        return names
 
     def keys_below(self, key: str, depth: int) -> Iterator[str]:
         for entry in paths.scan(os.path.join(self.path, key)):
@@ -254,7 +267,7 @@ class ZipTree(ZarrTree):
     def entries(self) -> dict[str, zipfile.ZipInfo]:
         """The archive's directory, by key."""
         with zips.open_archive(self.file, "zip") as stream:
-            return zips.read_entries(stream)
+            return zips.read_entries(self.file, stream)
 
     @property
     def is_one_file(self) -> bool:

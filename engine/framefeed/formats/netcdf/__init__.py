@@ -1,0 +1,207 @@
+"""Classic NetCDF, in its versions CDF-1, CDF-2 and CDF-5. NetCDF-4 files are HDF5 files.
+
+After the header (`header.py`) come the fixed variables, each in one piece, and then the *records*.
+A record has one *slab* of every variable that lies along the unlimited dimension, so such a
+variable is an offset and a stride.
+"""
+
+from typing import NamedTuple
+
+from framefeed.base.dtypes import Shape
+from framefeed.base.errors import DataError
+from framefeed.base.warn import warn
+from framefeed.formats.arrays import StoredArray, require_shape
+from framefeed.formats.members import COORDINATE_LISTS, choose_member
+from framefeed.formats.netcdf.header import (
+    SIGNATURES,
+    Header,
+    Variable,
+    damage_error,
+    padded,
+    read_header,
+)
+from framefeed.formats.packing import NETCDF_FILLS, PACKING_ATTRIBUTES, Packing, read_packing
+from framefeed.formats.wildcards import MemberMatch, match_keys, without_coordinates
+from framefeed.storage.file import File
+
+_ATTRIBUTE_NAMES = {*PACKING_ATTRIBUTES, *COORDINATE_LISTS}
+_LARGEST_STATED_BYTES = 2**31 - 1  # Writers differ in what they state for a larger slab.
+_SAMPLED_BYTES = 4096
+
+
+class _Contents(NamedTuple):
+    """A file whose header has been found to fit it."""
+
+    file: File
+    header: Header
+    records: int
+    record_bytes: int
+    records_end: int
+    """The offset at which a further record would start."""
+
+    def shape(self, variable: Variable) -> Shape:
+        """Return the shape of a variable."""
+        return (self.records, *variable.slab) if variable.has_records else variable.slab
+
+    def shapes(self) -> dict[str, Shape]:
+        """Return the shape of each array of numbers, which leaves out text and single numbers."""
+        return {
+            name: self.shape(variable)
+            for name, variable in self.header.variables.items()
+            if variable.dimensions and variable.dtype.kind != "S"
+        }
+
+
+def recognises(path: str, head: bytes) -> bool:
+    """Return whether the file starts with `CDF` and a known version."""
+    return head.startswith(SIGNATURES)
+
+
+def arrays(path: str, member: str | None) -> list[StoredArray]:
+    """Describe the variable that is named, or else the only one that is not a coordinate."""
+    contents = _read_contents(path)
+    variables = contents.header.variables
+    key = (member or "").strip("/")
+    if key not in variables:
+        key = choose_member(path, key, contents.shapes(), _coordinates(contents.header))
+    variable, name = variables[key], f"{path}#{key}"
+    shape = contents.shape(variable)
+    require_shape(name, shape)
+    gap = 0
+    if variable.has_records:
+        _warn_of_uncounted_records(path, contents)
+        if contents.records > 1:
+            gap = contents.record_bytes - variable.slab_bytes
+    return [
+        StoredArray(
+            name,
+            shape,
+            variable.dtype,
+            contents.file,
+            offset=variable.offset,
+            gap=gap,
+            packing=_packing(name, variable),
+        )
+    ]
+
+
+def members(path: str) -> dict[str, Shape]:
+    """Return the shape of each array of numbers, by its name."""
+    return _read_contents(path).shapes()
+
+
+def matching_members(path: str, pattern: str) -> list[MemberMatch]:
+    """Return the variables that a pattern matches."""
+    header = _read_contents(path).header
+    return without_coordinates(match_keys(path, pattern, header.variables), _coordinates(header))
+
+
+def _coordinates(header: Header) -> set[str]:
+    """Return the names of the axes, and of what the attributes list as coordinates or bounds."""
+    names = set(str(header.attributes.get("coordinates", "")).split())
+    for name, variable in header.variables.items():
+        if variable.dimensions == (name,):
+            names.add(name)
+        for attribute in COORDINATE_LISTS:
+            names |= set(str(variable.attributes.get(attribute, "")).split()) - {name}
+    return names
+
+
+def _packing(name: str, variable: Variable) -> Packing | None:
+    """Return how a variable is packed.
+
+    What was never written holds NetCDF's default fill. No float is that by chance, but an integer
+    may be, and the file does not say whether its writer filled.
+    """
+    attributes = variable.attributes
+    if variable.dtype.kind == "f":
+        attributes = {"_FillValue": NETCDF_FILLS[variable.dtype.name]} | attributes
+    return read_packing(name, attributes, variable.dtype)
+
+
+def _read_contents(path: str) -> _Contents:
+    """Read a file's header, count its records, and check that it has all its values."""
+    file = File.stat(path)
+    header = read_header(path, file, _ATTRIBUTE_NAMES)
+    in_record = {name: each for name, each in header.variables.items() if each.has_records}
+    sizes = [variable.slab_bytes for variable in in_record.values()]
+    # The slabs of a lone record variable follow each other without padding.
+    record_bytes = sizes[0] if len(sizes) == 1 else sum(map(padded, sizes))
+    start = min((variable.offset for variable in in_record.values()), default=file.size)
+    records = header.records
+    if records is None:  # One that has only begun counts, and is then found to be cut short.
+        records = -((start - file.size) // record_bytes) if record_bytes else 0
+        if (
+            len(sizes) == 1
+            and records
+            and file.size == padded(start + (records - 1) * record_bytes)
+        ):
+            records -= 1  # What follows the last record is the file's padding.
+        records = max(records, 0)
+    contents = _Contents(file, header, records, record_bytes, start + records * record_bytes)
+    _require_sound_layout(path, contents)
+    _require_all_values(path, contents)
+    return contents
+
+
+def _variables_with_values(contents: _Contents) -> dict[str, Variable]:
+    """Return the variables in the order of their offsets, less those that have no records yet."""
+    ordered = sorted(contents.header.variables.items(), key=lambda item: item[1].offset)
+    return {name: each for name, each in ordered if contents.records or not each.has_records}
+
+
+def _require_sound_layout(path: str, contents: _Contents) -> None:
+    """Refuse sizes that disagree with the shapes, and variables that overlap.
+
+    A header has no checksum, so only this shows a damaged length or offset.
+    """
+    before, end = "the header", contents.header.size
+    first_record_end = contents.records_end - (contents.records - 1) * contents.record_bytes
+    for name, variable in _variables_with_values(contents).items():
+        nbytes = variable.slab_bytes
+        if variable.stated_bytes not in (nbytes, padded(nbytes)):
+            if min(nbytes, variable.stated_bytes) < _LARGEST_STATED_BYTES:
+                raise damage_error(
+                    path,
+                    f"it gives {name!r} {variable.stated_bytes:,} bytes for "
+                    f"{variable.dtype.name} of shape {variable.slab!s:.200}",
+                )
+        if variable.offset < end:
+            raise damage_error(path, f"the values of {name!r} overlap {before}")
+        before, end = f"those of {name!r}", variable.offset + nbytes
+        if variable.has_records and end > first_record_end:
+            raise damage_error(path, f"the values of {name!r} lie outside their record")
+        starts_after_records = variable.offset >= first_record_end
+        if not variable.has_records and starts_after_records:
+            if variable.offset < contents.records_end:
+                raise damage_error(path, f"the values of {name!r} overlap the records")
+
+
+def _require_all_values(path: str, contents: _Contents) -> None:
+    """Refuse a file that ends before the last value of any variable."""
+    for name, variable in _variables_with_values(contents).items():
+        end = variable.offset + variable.slab_bytes
+        if variable.has_records:
+            end += (contents.records - 1) * contents.record_bytes
+        if end > contents.file.size:
+            raise DataError(
+                f"{path} is truncated: its NetCDF variable {name!r} of shape "
+                f"{contents.shape(variable)!s:.200} needs {end:,} bytes, but the file has "
+                f"{contents.file.size:,}. Copy or write it again."
+            )
+
+
+def _warn_of_uncounted_records(path: str, contents: _Contents) -> None:
+    """Warn if records follow those that the header counts. Zeros there are padding."""
+    end = max(
+        contents.records_end,
+        *(each.offset + each.slab_bytes for each in _variables_with_values(contents).values()),
+        0,
+    )
+    spare = (contents.file.size - padded(end)) // contents.record_bytes
+    if spare > 0 and any(contents.file.read(padded(end), _SAMPLED_BYTES)):
+        warn(
+            f"{path} has the bytes of {spare:,} more records than the "
+            f"{contents.records:,} that its header counts, as if its writer had not finished. They "
+            "are left out."
+        )

@@ -1,0 +1,176 @@
+"""Classic NetCDF files, against what was written and against the peers."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import framefeed as ff
+from tests.formats.classic_netcdf import CODES, classic
+from tests.formats.damage import assert_frames_or_data_error, mutants
+from tests.formats.files import frames_of, written
+from tests.support import assert_same, load, noise
+
+AXES = "time", "y", "x"
+STORED = noise((5, 3, 3), "i2")
+PACKED = {"scale_factor": 0.5, "add_offset": 100.0, "_FillValue": STORED[1, 1, 1]}
+VALUES = np.where(STORED[1, 1, 1] == STORED, np.nan, STORED * 0.5 + 100)
+WEATHER = {
+    "time": (("time",), np.arange(5.0), {"bounds": "limits"}),
+    "limits": (("time", "end"), noise((5, 2), "f8"), {}),
+    "lat": (("y", "x"), noise((3, 3)), {}),
+    "t": (AXES, STORED, PACKED | {"coordinates": "lat", "units": "K"}),
+    "station": (("y", "end"), np.full((3, 2), b"a"), {}),
+    "crs": ((), np.array(7, "i4"), {}),
+}
+NUMBERS = [dtype for dtype in CODES if dtype != "S1"]
+
+
+def of_every_type(version):
+    """Fixed and record variables whose slabs need padding."""
+    return {
+        f"{kind}_{dtype}": (axes, noise(shape, dtype, seed), {})
+        for seed, dtype in enumerate(NUMBERS if version == 5 else NUMBERS[:5])
+        for kind, axes, shape in [("record", AXES, (5, 3, 3)), ("fixed", AXES[1:], (3, 3))]
+    }
+
+
+@pytest.mark.parametrize("version", [1, 2, 5])
+@pytest.mark.parametrize("streaming", [False, True])
+def test_fixed_and_record_variables_of_every_type_are_read(tmp_path, version, streaming):
+    variables = of_every_type(version)
+    path = classic(tmp_path / "x.nc", variables, version, streaming)
+    for name, (_, values, _) in variables.items():
+        assert_same(frames_of(f"{path}#{name}"), values)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("records", [0, 1, 5])
+def test_a_lone_record_variable_has_no_padding(tmp_path, records, streaming):
+    values = noise((records, 3, 3), "i1")
+    path = classic(tmp_path / "x.nc", {"v": (AXES, values, {})}, streaming=streaming)
+    for content in path.read_bytes(), path.read_bytes() + bytes(-values.size % 4):
+        dataset = ff.open(written(path, content))
+        assert [dataset[i]["frames"].tolist() for i in range(len(dataset))] == values.tolist()
+
+
+def test_the_only_data_is_unpacked_on_every_target(tmp_path, target):
+    dataset = pickle.loads(pickle.dumps(ff.open(classic(tmp_path / "x.nc", WEATHER))))
+    assert_same(load(dataset, [4, 1, 2], **target)["frames"], VALUES[[4, 1, 2]])
+
+
+def test_files_in_a_bucket_are_each_unpacked_by_their_own_scale(server):
+    classic(server.folder / "a.nc", WEATHER)
+    classic(server.folder / "b.nc", WEATHER | {"t": (AXES, STORED, {"scale_factor": 2.0})}, 2)
+    dataset = ff.open(server.s3("*.nc#t"), storage_options=server.options)
+    assert_same(load(dataset)["frames"], np.concatenate([VALUES, STORED * 2.0]))
+
+
+def test_unsigned_bytes_and_the_default_fill_of_floats(tmp_path):
+    floats = np.array([1, 9.969209968386869e36], "f4")
+    variables = {
+        "bytes": (("x",), np.array([1, -2], "i1"), {"_Unsigned": "true\0"}),
+        "floats": (("x",), floats, {}),
+    }
+    path = classic(tmp_path / "x.nc", variables)
+    assert_same(frames_of(f"{path}#bytes"), np.array([1, 254], "u1"))
+    assert_same(frames_of(f"{path}#/floats"), np.array([1, np.nan], "f4"))
+
+
+def test_text_and_single_numbers_are_named(tmp_path):
+    path = classic(tmp_path / "x.nc", WEATHER)
+    for member, message in ("station", "holds strings"), ("crs", "holds a single number"):
+        with pytest.raises(ff.DataError, match=f"x.nc#{member} {message}"):
+            ff.open(f"{path}#{member}")
+
+
+@pytest.mark.parametrize("version", [1, 5])
+def test_a_file_that_is_cut_anywhere_is_refused(tmp_path, version):
+    content = classic(path := tmp_path / "x.nc", WEATHER, version).read_bytes()
+    for size in range(4, len(content) - 2, 7):
+        with pytest.raises(ff.DataError, match="x.nc is truncated"):
+            ff.open_frames(f"{written(path, content[:size])}#lat")
+    content = classic(path, WEATHER, version, streaming=True).read_bytes()
+    with pytest.raises(ff.DataError, match="x.nc is truncated"):
+        ff.open_frames(written(path, content[:-9]))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b"y\0\0\0\0\0\0\3", b"y\0\0\0\0\0\0\2", "gives 'lat' 36 bytes for float32 of shape"),
+        (b"y\0\0\0\0\0\0\3", b"y\0\0\0\0\0\0\0", "unlimited dimension of 't' is not its first"),
+        (b"\0\0\0\x0b\0\0\0\6", b"\0\0\0\x0b\x7f\0\0\6", "the name at byte"),
+        (b"\0\0\0\5\0\0\0\x24\0\0\2", b"\0\0\0\5\0\0\0\x24\0\0\1", "'lat' overlap the header"),
+    ],
+)
+def test_a_damaged_header_is_refused_by_what_is_wrong(tmp_path, old, new, message):
+    content = classic(path := tmp_path / "x.nc", WEATHER).read_bytes()
+    with pytest.raises(ff.DataError, match=f"x.nc has a damaged NetCDF header: .*{message}"):
+        ff.open(written(path, content.replace(old, new)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 5])
+def test_any_damage_gives_frames_or_a_data_error(tmp_path, version):
+    path = classic(tmp_path / "x.nc", WEATHER, version)
+    assert_frames_or_data_error(path, path, mutants(path.read_bytes(), 300))
+
+
+def test_records_that_the_header_does_not_count_get_a_warning(tmp_path):
+    content = classic(path := tmp_path / "x.nc", WEATHER).read_bytes()
+    assert len(ff.open(written(path, content + bytes(512)))) == 5
+    with pytest.warns(UserWarning, match="x.nc has the bytes of 2 more records than the 3"):
+        dataset = ff.open(written(path, content[:7] + b"\3" + content[8:]))
+    assert_same(load(dataset)["frames"], VALUES[:3])
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("version", ["CLASSIC", "64BIT_OFFSET", "64BIT_DATA"])
+@pytest.mark.parametrize("lone", [False, True])
+def test_what_the_netcdf_library_writes_is_read_as_xarray_reads_it(tmp_path, version, lone):
+    import netCDF4
+    import xarray
+
+    variables = {"t": (AXES, STORED, PACKED)}
+    if not lone:
+        variables |= of_every_type(5 if version == "64BIT_DATA" else 1) | {
+            "single": (AXES, STORED, {"scale_factor": np.float32(-0.25)}),
+            "unsigned": (AXES, -STORED, {"_Unsigned": "true", "missing_value": -STORED[0, 0]}),
+        }
+    with netCDF4.Dataset(path := tmp_path / "x.nc", "w", format=f"NETCDF3_{version}") as file:
+        for axis, side in zip(AXES, (None, 3, 3), strict=True):
+            file.createDimension(axis, side)
+        for name, (axes, values, attributes) in variables.items():
+            others = {key: value for key, value in attributes.items() if key != "_FillValue"}
+            made = file.createVariable(
+                name, values.dtype, axes, fill_value=attributes.get("_FillValue")
+            )
+            made[:] = values
+            made.setncatts(others)
+    with xarray.open_dataset(path, drop_variables="unsigned") as peer:
+        for name in variables.keys() - {"unsigned"}:
+            assert_same(frames_of(f"{path}#{name}"), peer[name].values)
+    if not lone:
+        is_missing = np.isin(STORED, STORED[0, 0])
+        expected = np.where(is_missing, np.nan, (-STORED).view("u2")).astype("f4")
+        assert_same(frames_of(f"{path}#unsigned"), expected)
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("names", [["a"], ["a", "é"]])
+@pytest.mark.parametrize("records", [0, 5])
+def test_what_scipy_writes_is_read(tmp_path, version, names, records):
+    from scipy.io import netcdf_file
+
+    with netcdf_file(path := tmp_path / "x.nc", "w", version=version) as file:
+        for axis, side in zip(AXES, (None, 3, 3), strict=True):
+            file.createDimension(axis, side)
+        file.createVariable("x", "f8", ["x"])[:] = 1, 2, 3
+        for number, name in enumerate(names):
+            file.createVariable(name, "i2", AXES)[:records] = STORED[:records] + number
+    for number, name in enumerate(names):
+        dataset = ff.open(f"{path}#{name}")
+        found = [dataset[i]["frames"].tolist() for i in range(len(dataset))]
+        assert found == (STORED[:records] + number).tolist()
