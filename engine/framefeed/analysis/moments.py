@@ -129,8 +129,14 @@ class Moments:
         if self._is_complex:
             counts, means = counts[::2], means.view(np.complex128)
             variances = variances[::2] + variances[1::2]
-        counts, means, variances = (row.reshape(self.shape) for row in (counts, means, variances))
-        return _Summary(counts, means, variances, self._min, self._max)
+        shape = self.shape
+        return _Summary(
+            counts.reshape(shape),
+            means.reshape(shape),
+            variances.reshape(shape),
+            self._min,
+            self._max,
+        )
 
     def result(self) -> Statistics:
         """Return the statistics of each element."""

@@ -53,8 +53,10 @@ def _listed_paths(entry: Any, name: str) -> list[str]:
     items = entry.get(name) if isinstance(entry, dict) else None
     if not isinstance(items, list):
         return []
-    paths = [item.get("path") if isinstance(item, dict) else item for item in items]
-    if not all(isinstance(path, str) and "\0" not in path for path in paths):
-        return []
-    paths = [posixpath.normpath(path.strip("/")) for path in paths]
+    paths = []
+    for item in items:
+        path = item.get("path") if isinstance(item, dict) else item
+        if not isinstance(path, str) or "\0" in path:
+            return []
+        paths.append(posixpath.normpath(path.strip("/")))
     return [] if any(path.split("/")[0] in (".", "..") for path in paths) else paths
