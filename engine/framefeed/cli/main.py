@@ -137,19 +137,30 @@ cache_app.command("clear")(_reporting(cache.clear))
 cache_app.command("build")(_reporting(cache.build))
 
 
-@app.command(
-    context_settings={
-        "allow_extra_args": True,
-        "ignore_unknown_options": True,
-        "help_option_names": [],
-    }
-)
+_PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+"""The settings of a command whose arguments are all another program's."""
+
+
+@app.command(context_settings=_PASSED_ON)
 def dp(context: typer.Context) -> None:
     """Run DeePMD-kit on this reader: framefeed dp --pt train input.json"""
     from framefeed.compat.deepmd import main
 
+    _run_trainer(main, context.args)
+
+
+@app.command(context_settings=_PASSED_ON)
+def mace(context: typer.Context) -> None:
+    """Run mace_run_train on this loader: framefeed mace --config run.yaml"""
+    from framefeed.compat.mace_train import main
+
+    _run_trainer(main, context.args)
+
+
+def _run_trainer(trainer: Callable[[list[str]], None], arguments: list[str]) -> None:
+    """Run a trainer's command line. Bad data, or a trainer that is not installed, gets one line."""
     try:
-        main(context.args)
+        trainer(arguments)
     except (framefeed.DataError, ModuleNotFoundError) as error:
         complain("error", error)
         raise typer.Exit(2) from None

@@ -1,0 +1,69 @@
+"""MACE's training command, reading through framefeed.
+
+`main` has `hooks` replace some of MACE's names. `files` then opens each file as MACE would read it,
+`sets` divides the frames, `statistics` sets the model up, and `loader` gives the batches. This
+module and `internals` can be imported without MACE.
+"""
+
+import importlib.util
+import sys
+
+from framefeed.compat.mace_train.internals import (
+    TESTED_VERSION,
+    missing_hooks,
+    replaced,
+    warn_of_own_loader,
+)
+
+__all__ = ["main"]
+
+
+def main(arguments: list[str]) -> None:
+    """Run MACE's `mace_run_train` command, reading through framefeed.
+
+    This is what `framefeed mace` calls. It needs MACE 0.3.17. With another release, or an option or
+    file that it does not cover, MACE's own loader is used, after a warning. See docs/potentials.md.
+
+    Args:
+        arguments: What would follow `mace_run_train`, such as `["--config", "water.yaml"]`. One
+            more option is known, `--edges_per_batch`.
+
+    Raises:
+        ModuleNotFoundError: MACE is not installed.
+        ff.DataError: A frame has an element that the model lacks, or `--edges_per_batch` cannot be
+            kept to.
+
+    Example:
+        >>> from contextlib import suppress
+        >>> from framefeed.compat.mace_train import main
+        >>> with suppress(SystemExit):
+        ...     main(["--help"])
+        usage: ...
+    """
+    if importlib.util.find_spec("mace") is None:
+        raise ModuleNotFoundError(
+            f"This needs MACE, which is not installed: pip install mace-torch=={TESTED_VERSION}.",
+            name="mace",
+        )
+    import mace
+    from mace.cli import run_train
+
+    # MACE takes its arguments only from here.
+    with replaced({(sys, "argv"): ["framefeed mace", *arguments]}):
+        if reason := _why_not_hooked(mace.__version__):
+            warn_of_own_loader(reason)
+            run_train.main()
+        else:
+            from framefeed.compat.mace_train.hooks import run_command
+
+            run_command()
+
+
+def _why_not_hooked(version: str) -> str | None:
+    """Return why this release of MACE cannot read through framefeed, if it cannot."""
+    # Another release may read its data otherwise, and no check of its names would show that.
+    if version.partition("+")[0] != TESTED_VERSION:
+        return f"framefeed is tested with MACE {TESTED_VERSION}, but this is {version}"
+    if missing := missing_hooks():
+        return f"MACE or ASE lacks something that framefeed relies on ({', '.join(missing)})"
+    return None
