@@ -35,7 +35,7 @@ class _Property(NamedTuple):
     default: float = 0
 
 
-_PROPERTIES = {
+PROPERTIES = {
     "energy": _Property(("energy",), weight_shape=()),
     "forces": _Property(("forces",), (3,), per_atom=True, weight_shape=()),
     "stress": _Property(("stress",), (3, 3), weight_shape=()),
@@ -177,7 +177,7 @@ class ToMace:
         is_real = batch.get(FRAME_MASK)
         weight = _full(positions, (frames,), 1) if is_real is None else is_real.to(self._dtype)
         graph["weight"] = self._weight(batch, "config_weight", weight)
-        for name, spec in _PROPERTIES.items():
+        for name, spec in PROPERTIES.items():
             graph.update(self._property(batch, graph, name, spec))
         densities = batch.get("density_coefficients")
         graph["density_coefficients"] = (

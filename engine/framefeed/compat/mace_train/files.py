@@ -20,7 +20,7 @@ from ase.io.formats import open_with_compression
 
 from framefeed import DataError
 from framefeed.base.dtypes import Array, Shape
-from framefeed.compat.mace import _PROPERTIES as PROPERTIES
+from framefeed.compat.mace import PROPERTIES
 from framefeed.compat.mace_train.internals import NotCovered
 from framefeed.datasets.atoms.atom_file import STRUCTURE, AtomFile, FileKey
 from framefeed.datasets.atoms.field_columns import (

@@ -1,0 +1,138 @@
+"""MACE's real trainer from its start to its first step: made-up crystals of 6 to 24 atoms, 6 Å.
+
+Each run is a new process of `mace_run_train` or `framefeed mace`, with the same arguments: fitted
+E0s, batch 32, 1% of the frames for validation, and a tiny model. Its time includes the imports,
+building the model, and MACE's first validation. Memory is the peak of the resident set, and
+anonymous memory the largest of a sample every 10 ms. Both must report the same statistics, and the
+same loss in validation and in the first step. Compiled code is cached, as after any earlier run.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+FRAMES = int(os.environ.get("MACE_FRAMES", "50000"))
+DENSITY = 0.073
+ARGUMENTS = [
+    *("--name=run", "--E0s=average", "--r_max=6", "--batch_size=32", "--valid_fraction=0.01"),
+    *("--hidden_irreps=4x0e", "--max_ell=1", "--correlation=1", "--num_interactions=1"),
+    "--radial_MLP=[8]",
+]
+
+
+class Start(NamedTuple):
+    seconds: float
+    peak_megabytes: float
+    anonymous_megabytes: float
+    results: list[float]
+
+
+def write(path, frames):
+    """Write jittered lattices in skewed cells, with their sizes in random order."""
+    rng, sites = np.random.default_rng(0), np.indices((3, 3, 3)).reshape(3, -1).T
+    texts = []
+    for atoms, count in zip(
+        *np.unique(rng.integers(6, 25, frames), return_counts=True), strict=True
+    ):
+        chosen = sites[rng.random((count, 27)).argsort()[:, :atoms]]
+        cells = (atoms / DENSITY) ** (1 / 3) * (np.eye(3) + rng.normal(0, 0.08, (count, 3, 3)))
+        positions = (chosen + rng.uniform(0.2, 0.8, chosen.shape)) / 3 @ cells
+        rows = np.concatenate([positions, rng.normal(size=positions.shape)], 2).reshape(count, -1)
+        rows = np.column_stack([cells.reshape(-1, 9), rng.normal(-5 * atoms, 1, count), rows])
+        form = f'{atoms}\nLattice="{" ".join(["%.8f"] * 9)}" REF_energy=%.8f pbc="T T T" '
+        form += "Properties=species:S:1:pos:R:3:REF_forces:R:3\n"
+        form += "".join(f"{name}{' %.8f' * 6}\n" for name in rng.choice(["Mg", "Si", "O"], atoms))
+        texts += [form % tuple(row) for row in rows.tolist()]
+    path.write_text("".join(texts[index] for index in rng.permutation(frames)))
+    return path
+
+
+def run_to_first_step(module):
+    """Runs where MACE is installed: a command, which is ended after its first step."""
+    import importlib
+    import resource
+    import runpy
+
+    trainer = importlib.import_module("mace.tools.train")
+    take_step, evaluate, results = trainer.take_step, trainer.evaluate, []
+
+    def validate(**options):
+        loss, metrics = evaluate(**options)
+        results.append(loss)
+        return loss, metrics
+
+    def first_step(model, **options):
+        began = time.time()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        results.extend(model.atomic_energies_fn.atomic_energies.flatten().tolist())
+        results.extend([model.interactions[0].avg_num_neighbors, model.scale_shift.scale.item()])
+        results.append(take_step(model=model, **options)[0].item())
+        Path("first_step.json").write_text(json.dumps([began, peak, list(map(float, results))]))
+        os._exit(0)
+
+    trainer.take_step, trainer.evaluate = first_step, validate
+    runpy.run_module(module, run_name="__main__")
+
+
+def start(command, path, *options):
+    """Run a command of `python -m` on a file, in that file's folder."""
+    python, folder = ROOT / ".venv-hosts/bin/python", path.parent
+    if not python.exists():
+        sys.exit("The trainer's environment is missing. Make it with: make .venv-hosts/ready")
+    code = f"from {__spec__.name} import run_to_first_step; run_to_first_step({command[0]!r})"
+    paths = os.pathsep.join([str(ROOT / "engine"), str(ROOT)])
+    began, anonymous = time.time(), 0
+    with (folder / "output.txt").open("w+") as output:
+        process = subprocess.Popen(
+            [python, "-c", code, *command[1:], *ARGUMENTS, f"--train_file={path}", *options],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": paths, "FRAMEFEED_CACHE": str(folder / "cache")},
+            stdout=output,
+            stderr=output,
+        )
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            if "RssAnon:" in status:
+                anonymous = max(anonymous, int(status.split("RssAnon:")[1].split()[0]) * 1024)
+            time.sleep(0.01)
+        output.seek(0)
+        said = output.read()
+    assert process.returncode == 0 and "own loader" not in said, said
+    ended, peak, results = json.loads((folder / "first_step.json").read_text())
+    return Start(ended - began, peak / 1e6, anonymous / 1e6, results)
+
+
+def run(folder):
+    from bench.harness import Result, Rival  # It imports torch, which the runs do for themselves.
+
+    ours, stock = ["framefeed", "mace"], ["mace.cli.run_train"]
+    start(ours, write(folder / "few.xyz", 200))
+    path = write(folder / "crystals.xyz", FRAMES)
+    cold, warm, theirs = start(ours, path), start(ours, path), start(stock, path)
+    for each in cold, warm:
+        np.testing.assert_allclose(each.results, theirs.results, rtol=1e-8)
+    for cache, each in ("an empty", cold), ("a filled", warm):
+        name = f"framefeed mace, {FRAMES:,} frames, {cache} parse cache"
+        times = each.seconds, theirs.seconds
+        yield Result(f"{name}: to the first step", "mace_run_train", *times, 8, "s", Rival.PEER)
+        peaks = each.peak_megabytes, theirs.peak_megabytes
+        yield Result(f"{name}: peak memory", "mace_run_train", *peaks, 1 / 0.3, "MB")
+    larger = folder / "larger.xyz"
+    with larger.open("wb") as file:
+        file.writelines([path.read_bytes()] * 10)
+    sizes = start(ours, larger).anonymous_megabytes, cold.anonymous_megabytes
+    name = f"framefeed mace, {10 * FRAMES:,} frames, an empty parse cache: anonymous memory"
+    yield Result(name, f"{FRAMES:,} frames", *sizes, 1 / 1.2, "MB")
+
+
+if __name__ == "__main__":
+    from bench.harness import main
+
+    main(run)
