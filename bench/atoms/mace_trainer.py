@@ -1,10 +1,11 @@
 """MACE's real trainer from its start to its first step: made-up crystals of 6 to 24 atoms, 6 Å.
 
 Each run is a new process of `mace_run_train` or `framefeed mace`, with the same arguments: fitted
-E0s, batch 32, 1% of the frames for validation, and a tiny model. Its time includes the imports,
-building the model, and MACE's first validation. Memory is the peak of the resident set, and
-anonymous memory the largest of a sample every 10 ms. Both must report the same statistics, and the
-same loss in validation and in the first step. Compiled code is cached, as after any earlier run.
+E0s, batch 32, 5% of the frames for validation, and a tiny model. Its time includes the imports,
+building the model, and MACE's first validation, which is the model's work and the same in both.
+Memory is the peak of the resident set, and anonymous memory the largest of a sample every 10 ms.
+Both must report the same statistics, and the same loss in validation and in the first step.
+Compiled code is cached, as after any earlier run.
 """
 
 import json
@@ -21,14 +22,15 @@ ROOT = Path(__file__).parents[2]
 FRAMES = int(os.environ.get("MACE_FRAMES", "50000"))
 DENSITY = 0.073
 ARGUMENTS = [
-    *("--name=run", "--E0s=average", "--r_max=6", "--batch_size=32", "--valid_fraction=0.01"),
+    *("--name=run", "--E0s=average", "--r_max=6", "--batch_size=32", "--valid_fraction=0.05"),
     *("--hidden_irreps=4x0e", "--max_ell=1", "--correlation=1", "--num_interactions=1"),
-    "--radial_MLP=[8]",
+    *("--radial_MLP=[8]", "--valid_batch_size=32"),
 ]
 
 
 class Start(NamedTuple):
     seconds: float
+    validation_seconds: float
     peak_megabytes: float
     anonymous_megabytes: float
     results: list[float]
@@ -61,20 +63,21 @@ def run_to_first_step(module):
     import runpy
 
     trainer = importlib.import_module("mace.tools.train")
-    take_step, evaluate, results = trainer.take_step, trainer.evaluate, []
+    take_step, evaluate, results, times = trainer.take_step, trainer.evaluate, [], []
 
     def validate(**options):
         loss, metrics = evaluate(**options)
         results.append(loss)
+        times.append(metrics["time"])
         return loss, metrics
 
     def first_step(model, **options):
-        began = time.time()
+        times.append(time.time())
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         results.extend(model.atomic_energies_fn.atomic_energies.flatten().tolist())
         results.extend([model.interactions[0].avg_num_neighbors, model.scale_shift.scale.item()])
         results.append(take_step(model=model, **options)[0].item())
-        Path("first_step.json").write_text(json.dumps([began, peak, list(map(float, results))]))
+        Path("first_step.json").write_text(json.dumps([*times, peak, list(map(float, results))]))
         os._exit(0)
 
     trainer.take_step, trainer.evaluate = first_step, validate
@@ -105,8 +108,8 @@ def start(command, path, *options):
         output.seek(0)
         said = output.read()
     assert process.returncode == 0 and "own loader" not in said, said
-    ended, peak, results = json.loads((folder / "first_step.json").read_text())
-    return Start(ended - began, peak / 1e6, anonymous / 1e6, results)
+    validation, ended, peak, results = json.loads((folder / "first_step.json").read_text())
+    return Start(ended - began, validation, peak / 1e6, anonymous / 1e6, results)
 
 
 def run(folder):
@@ -124,6 +127,9 @@ def run(folder):
         yield Result(f"{name}: to the first step", "mace_run_train", *times, 8, "s", Rival.PEER)
         peaks = each.peak_megabytes, theirs.peak_megabytes
         yield Result(f"{name}: peak memory", "mace_run_train", *peaks, 1 / 0.3, "MB")
+    times = (each.seconds - each.validation_seconds for each in (cold, theirs))
+    name = f"framefeed mace, {FRAMES:,} frames, an empty parse cache: less the first validation"
+    yield Result(name, "mace_run_train", *times, unit="s")
     larger = folder / "larger.xyz"
     with larger.open("wb") as file:
         file.writelines([path.read_bytes()] * 10)
