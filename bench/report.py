@@ -20,6 +20,7 @@ MODULES = {
     "atoms.reopened": "Atomistic files, opened again",
     "atoms.filtering": "Filtering a million frames",
     "atoms.neighbors": "Neighbour lists and MACE",
+    "atoms.mace_trainer": "MACE's trainer",
     "deepmd.water": "DeePMD frames",
     "deepmd.many_systems": "Many DeePMD systems",
     "deepmd.many_files": "Very many files",
