@@ -20,13 +20,17 @@ frame's pairs and their order depend on nothing but that frame.
 """
 
 import math
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 
 from framefeed.base.dtypes import Array
 from framefeed.jit.records import MOST_NEIGHBORS, Fault
+
+EDGE_BYTES = 28
+"""What a pair takes in a list: two int64 and three int32."""
 
 _Tensor = TypeVar("_Tensor", torch.Tensor, torch.Tensor | None)
 
@@ -76,6 +80,40 @@ class Edges(NamedTuple):
     edge_index: torch.Tensor
     unit_shifts: torch.Tensor
     edge_ptr: torch.Tensor
+
+
+class Counted(Protocol):
+    """A search that has counted the pairs of some batches, and holds what it takes to list them."""
+
+    def bytes_to_write(self, batch: int) -> int:
+        """Return the memory that writing a batch's list takes."""
+
+
+_Counted = TypeVar("_Counted", bound=Counted)
+
+
+class Search(Protocol[_Counted]):
+    """One device's search. It takes what `prepare_structures` gives, and is thread-safe.
+
+    A list's length is not known beforehand, so its pairs are first counted and then written.
+    """
+
+    def __call__(self, structures: Structures) -> Edges:
+        """Return the list of one batch."""
+        return self.write(self.count([structures]), 0, 1)[0]
+
+    def bytes_to_count(self, structures: Structures) -> int:
+        """Return about how much scratch memory a batch adds to a search."""
+
+    def count(self, batches: Sequence[Structures]) -> _Counted:
+        """Count the pairs of these batches in one search.
+
+        Raises:
+            FrameError: A frame has no list. Frames are numbered through all the batches.
+        """
+
+    def write(self, counted: _Counted, first: int, stop: int) -> list[Edges]:
+        """Return the lists of the batches from `first` to `stop`. Each may be written once."""
 
 
 class FrameError(Exception):

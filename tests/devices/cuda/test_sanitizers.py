@@ -25,7 +25,7 @@ def sanitized():
         ("devices/test_kernels.py", "simulated-native"),
         ("devices/test_binning.py", "simulated-native"),
         ("datasets/atoms/test_neighbors.py", "simulated-native"),
-        ("devices/cuda/test_shared_searches.py", "simulated"),
+        ("devices/test_shared_searches.py", "simulated"),
         ("devices/cuda/test_decoding.py", "simulated-native-auto"),
         ("devices/cuda/test_decoding_damage.py", "simulated and not dali"),
     ],

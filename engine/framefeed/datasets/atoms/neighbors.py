@@ -25,6 +25,7 @@ from framefeed.datasets.atoms.schema import DEEPMD, IS_VIRTUAL, find_schema
 from framefeed.devices.cpu.neighbors import CpuNeighbors
 from framefeed.devices.executor import Batch
 from framefeed.devices.neighbors import Edges, FrameError, Structures, prepare_structures
+from framefeed.devices.shared_searches import share_searches
 from framefeed.jit.records import FARTHEST, MOST_NEIGHBORS, Fault
 
 if TYPE_CHECKING:
@@ -158,8 +159,6 @@ def bind_to_chunks(
     It turns each batch into a function that gives the batch with its pairs, or raises its error.
     `share_searches` says how to call those, and what the bytes of `room` bound.
     """
-    from framefeed.devices.cuda.shared_searches import share_searches
-
     cutoff = neighbors.cutoff
     search = _cuda_search(neighbors, device, stream)
 

@@ -6,7 +6,7 @@ Nothing here is imported until a GPU is to be used.
   routing.py picks the extents that are read directly, control.py uploads the jobs, launch.py sizes
   each launch, and slabs.py allocates the batches.
 - decoding.py and stretches.py decode bitshuffle with LZ4.
-- neighbors.py and shared_searches.py make neighbour lists.
+- neighbors.py makes neighbour lists.
 - The self-tests: known.py has small inputs whose results are known, `verify` and its kin in
   executor.py run them, and first_use.py remembers each outcome for the rest of the process.
 - compiler.py compiles the files of kernels/. cupy_internals.py has CuPy's undocumented names.

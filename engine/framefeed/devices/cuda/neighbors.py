@@ -27,7 +27,15 @@ from framefeed.devices.cuda.first_use import WrongBytesError, require_kernel
 from framefeed.devices.cuda.lane import aligned, upload_array
 from framefeed.devices.cuda.launch import THREADS, WARP, Launch
 from framefeed.devices.cuda.slabs import allocate_shapes
-from framefeed.devices.neighbors import Edges, FrameError, Structures, pair_rule, sorted_pairs
+from framefeed.devices.neighbors import (
+    EDGE_BYTES,
+    Edges,
+    FrameError,
+    Search,
+    Structures,
+    pair_rule,
+    sorted_pairs,
+)
 from framefeed.jit.records import (
     BATCH_ATOMS,
     BATCH_EDGES,
@@ -42,7 +50,6 @@ from framefeed.ops.stages import Variant
 VARIANT = Variant("neighbors", Element("float64"), "float64", "int64")
 _FAULTS, _TOTALS = 2, 2  # The words of `status`: these faults, then these totals for each batch.
 _COUNT_STEP, _WRITE_STEP = 0, 7  # The first of the kernel's steps that count, and that write.
-_EDGE_BYTES = 28  # Two int64 and three int32.
 _FULL_LIST_BYTES = {"all_index": 16, "all_shifts": 12, "squares": 8}  # For each pair.
 
 
@@ -70,15 +77,15 @@ class CountedSearch(NamedTuple):
     def bytes_to_write(self, batch: int) -> int:
         """Return the memory that writing a batch's list takes."""
         frames = self.frame_bounds[batch + 1] - self.frame_bounds[batch]
-        list_bytes = _EDGE_BYTES * self.edges[batch] + 8 * (frames + 1)
+        list_bytes = EDGE_BYTES * self.edges[batch] + 8 * (frames + 1)
         return list_bytes + sum(_FULL_LIST_BYTES.values()) * self.found[batch]
 
 
-class CudaNeighbors:
+class CudaNeighbors(Search[CountedSearch]):
     """Makes lists on one stream, with one wait for each search, to learn their lengths.
 
-    It is thread-safe. All but `from_current_stream` belongs inside `using` that stream, where the
-    results are then valid. It takes what `prepare_structures` gives.
+    All but `from_current_stream` belongs inside `using` that stream, where the results are then
+    valid.
 
     Args:
         cutoff: The distance that pairs are shorter than.
@@ -108,16 +115,12 @@ class CudaNeighbors:
         if self_test:
             require_kernel(VARIANT, device.index, lambda: verify_search(device))
 
-    def __call__(self, structures: Structures) -> Edges:
-        """Return the list of one batch."""
-        return self.write(self.count([structures]), 0, 1)[0]
+    def bytes_to_count(self, structures: Structures) -> int:
+        atoms, frames = len(structures.positions), len(structures.atom_ptr) - 1
+        return sum(_scratch_sizes(batches=1, atoms=atoms, frames=frames).values())
 
     def count(self, batches: Sequence[Structures]) -> CountedSearch:
-        """Count the pairs of these batches in one search, and wait for the totals.
-
-        Raises:
-            FrameError: A frame has no list. Frames are numbered through all the batches.
-        """
+        """Count the pairs of these batches in one search, and wait for the totals."""
         atom_bounds = [0, *accumulate(len(batch.positions) for batch in batches)]
         frame_bounds = [0, *accumulate(len(batch.atom_ptr) - 1 for batch in batches)]
         atoms, frames = atom_bounds[-1], frame_bounds[-1]
@@ -257,12 +260,6 @@ def _input_table(
         }
         rows.append(tuple(row[name] for name in BATCH_ATOMS.names or ()))
     return np.array(rows, BATCH_ATOMS)
-
-
-def bytes_to_count(structures: Structures) -> int:
-    """Return the scratch memory that a batch adds to a search."""
-    atoms, frames = len(structures.positions), len(structures.atom_ptr) - 1
-    return sum(_scratch_sizes(batches=1, atoms=atoms, frames=frames).values())
 
 
 def _scratch_sizes(batches: int, atoms: int, frames: int) -> dict[str, int]:

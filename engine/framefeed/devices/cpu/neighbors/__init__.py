@@ -2,36 +2,37 @@
 
 A search goes through these files:
 
-1. grids.py makes each frame's grid, and sorting.py sorts the atoms into bins, on one thread.
+1. joining.py joins its batches, grids.py makes each frame's grid, and sorting.py sorts the atoms
+   into bins, on one thread.
 2. search.py finds the pairs, with a range of bins for each thread. It tries candidates with
    sifting.py, and picks the nearest with nearest.py. Nobody knows the number of pairs beforehand,
    so it notes them in a compact form, in as many *pieces* of memory as it takes.
-3. edges.py adds up the atoms' counts, and writes each piece to its places in the list.
+3. edges.py adds up the atoms' counts, and writes each piece to its places in the lists.
 
-The compiled functions allocate nothing and check no index. They work on arrays that are made here
-and in sorting.py, and that the calling Python code holds.
+The compiled functions allocate nothing and check no index. They work on arrays that are made here,
+in joining.py and in sorting.py, and that the calling Python code holds.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from framefeed.base.dtypes import Array
+from framefeed.base.dtypes import Array, Ints
 from framefeed.base.memory import BufferPool, require_memory
 from framefeed.base.threads import Workers
-from framefeed.devices.cpu.neighbors.edges import counts_to_starts, write_edges
+from framefeed.devices.cpu.neighbors.edges import Lists, counts_to_starts, write_edges
+from framefeed.devices.cpu.neighbors.joining import join_batches
 from framefeed.devices.cpu.neighbors.nearest import new_ranking
 from framefeed.devices.cpu.neighbors.search import FoundPairs, search_bins
 from framefeed.devices.cpu.neighbors.sorting import BinnedAtoms, sort_into_bins
-from framefeed.devices.neighbors import Edges, FrameError, Structures, pair_rule
+from framefeed.devices.neighbors import EDGE_BYTES, Edges, FrameError, Search, Structures, pair_rule
 from framefeed.jit.records import Records
 
 _WORD = np.dtype(np.int32)  # Lists and pieces are cut from arrays of these.
-_EDGE_WORDS = 7  # Two int64 and three int32.
-_EDGE_BYTES = _EDGE_WORDS * _WORD.itemsize
-_ATOM_BYTES = 2048  # Searching for an atom takes about as long as copying this much.
+_ATOM_BYTES = 2048  # About an atom's scratch memory. Its search takes as long as copying that.
 _CANDIDATES_PER_ATOM, _PAIRS_PER_CANDIDATE = 32, 4  # Room for condensed matter within 6 Å.
 _MOST_FIRST_CANDIDATES = 500_000
 _EXTRA_CANDIDATES = 4200  # No power of two: rows that far apart would clash in the cache.
@@ -45,8 +46,32 @@ class _SearchedPiece(NamedTuple):
     found: FoundPairs
 
 
-class CpuNeighbors:
-    """Makes neighbour lists, in memory that is used again once they are dropped. Thread-safe.
+class _CountedPairs(NamedTuple):
+    """The pairs that a search has found, in their compact form.
+
+    Attributes:
+        pieces: They hold the pairs.
+        starts: Each atom's first pair, then the total.
+        frame_starts: The same for frames.
+        frame_bounds: Each batch's first frame, then the total.
+        atom_bounds: The same for atoms.
+        edge_bounds: The same for pairs.
+    """
+
+    pieces: list[_SearchedPiece]
+    starts: Ints
+    frame_starts: Ints
+    frame_bounds: list[int]
+    atom_bounds: Ints
+    edge_bounds: list[int]
+
+    def bytes_to_write(self, batch: int) -> int:
+        """Return the memory that a batch's list takes."""
+        return EDGE_BYTES * (self.edge_bounds[batch + 1] - self.edge_bounds[batch])
+
+
+class CpuNeighbors(Search[_CountedPairs]):
+    """Makes neighbour lists, in memory that is used again once they are dropped.
 
     Args:
         cutoff: The distance that pairs are shorter than.
@@ -58,31 +83,47 @@ class CpuNeighbors:
         self._rule, self._workers = pair_rule(cutoff, most), workers
         self._list_pool, self._piece_pool = BufferPool(_LISTS_KEPT), BufferPool(_PIECES_KEPT)
 
-    def __call__(self, structures: Structures) -> Edges:
-        """Return the list of one batch, as `prepare_structures` gives it.
+    def bytes_to_count(self, structures: Structures) -> int:
+        return _ATOM_BYTES * structures.positions.shape[0]
 
-        Raises:
-            FrameError: A frame has no list.
-        """
-        binned = sort_into_bins(structures, self._rule.cutoff)
+    def count(self, batches: Sequence[Structures]) -> _CountedPairs:
+        joined = join_batches(batches)
+        binned = sort_into_bins(joined, self._rule.cutoff)
         effort = len(binned.positions) * _ATOM_BYTES
         pieces_by_share = self._workers.split(partial(self._search_share, binned), effort)
-        pieces = [piece for share in pieces_by_share for piece in share]
+        counts_to_starts(binned.counts)
+        frame_starts = binned.counts[joined.atom_ptr]
+        return _CountedPairs(
+            pieces=[piece for share in pieces_by_share for piece in share],
+            starts=binned.counts,
+            frame_starts=frame_starts,
+            frame_bounds=joined.frame_bounds,
+            atom_bounds=joined.atom_ptr[joined.frame_bounds],
+            edge_bounds=frame_starts[joined.frame_bounds].tolist(),
+        )
 
-        atom_ptr = structures.atom_ptr.numpy()
-        starts, edge_ptr = binned.counts, np.empty(len(atom_ptr), np.int64)
-        edges = counts_to_starts(starts, atom_ptr, edge_ptr)
-        require_memory(_EDGE_BYTES * edges, f"A list of {edges:,} pairs")
-        words, _ = self._list_pool.take(_EDGE_WORDS * edges, _WORD)
-        index = words[: 4 * edges].view(np.int64).reshape(2, edges)
-        shifts = words[4 * edges :].reshape(edges, 3)
+    def write(self, counted: _CountedPairs, first: int, stop: int) -> list[Edges]:
+        pieces, origin = counted.pieces, counted.edge_bounds[first]
+        edges = counted.edge_bounds[stop] - origin
+        require_memory(EDGE_BYTES * edges, f"A list of {edges:,} pairs")
+        words, _ = self._list_pool.take(EDGE_BYTES // _WORD.itemsize * edges, _WORD)
+        index, shifts = words[: 4 * edges].view(np.int64), words[4 * edges :].reshape(edges, 3)
+        lists = Lists(index, shifts, counted.atom_bounds[first : stop + 1])
 
         def write_share(share: int, shares: int) -> None:
             for atoms, found in pieces[share::shares]:
-                write_edges(atoms, found.candidates, found.pairs, starts, index, shifts)
+                write_edges(atoms, found.candidates, found.pairs, counted.starts, lists)
 
-        self._workers.split(write_share, effort if len(pieces) > 1 else 0)
-        return Edges(torch.from_numpy(index), torch.from_numpy(shifts), torch.from_numpy(edge_ptr))
+        def edges_of(batch: int) -> Edges:
+            first_frame, stop_frame = counted.frame_bounds[batch : batch + 2]
+            first_edge, stop_edge = counted.edge_bounds[batch : batch + 2]
+            start, end = first_edge - origin, stop_edge - origin
+            edge_ptr = counted.frame_starts[first_frame : stop_frame + 1] - first_edge
+            arrays = index[2 * start : 2 * end].reshape(2, end - start), shifts[start:end], edge_ptr
+            return Edges(*map(torch.from_numpy, arrays))
+
+        self._workers.split(write_share, EDGE_BYTES * edges if len(pieces) > 1 else 0)
+        return list(map(edges_of, range(first, stop)))
 
     def _search_share(self, binned: BinnedAtoms, share: int, shares: int) -> list[_SearchedPiece]:
         """Search one share of the bins, and start a new piece whenever one is full."""
@@ -104,7 +145,7 @@ class CpuNeighbors:
             first = reached
             if first < stop:  # Refuse a list that will not fit before its pieces fill the memory.
                 pairs += int(binned.counts[atoms["atom"] + 1].sum())
-                require_memory(_EDGE_BYTES * pairs, f"A list of over {pairs:,} pairs")
+                require_memory(EDGE_BYTES * pairs, f"A list of over {pairs:,} pairs")
         return pieces
 
     def _allocate_piece(self, candidates: int) -> tuple[FoundPairs, Array]:

@@ -172,17 +172,16 @@ def _make_grid(grid: Any, cell: Array, is_periodic: Array, atoms: int, cutoff: f
 
 @compiled_brief
 def make_grids(
-    grids: Records, cells: Array, pbc: Array, atom_ptr: Ints, atoms: int, cutoff: float
+    grids: Records, cells: Array, pbc: Array, atom_ptr: Ints, cutoff: float
 ) -> tuple[int, Fault]:
-    """Check `atom_ptr`, and fill in the grid of each frame that has atoms.
+    """Check that `atom_ptr` rises, and fill in the grid of each frame that has atoms.
 
-    `cells` is `(frames, 3, 3)`, `pbc` is `(frames, 3)`, and `atoms` is the batch's total. Returns
-    the first frame that has a fault, and that fault; or `Fault.NONE`.
+    `cells` is `(frames, 3, 3)`, and `pbc` is `(frames, 3)`. Returns the first frame that has a
+    fault, and that fault; or `Fault.NONE`.
     """
     for frame in range(len(grids)):
         first, stop = atom_ptr[frame], atom_ptr[frame + 1]
-        is_last = frame == len(grids) - 1
-        if stop < first or (frame == 0 and first != 0) or (is_last and stop != atoms):
+        if stop < first:
             return frame, Fault.BAD_BOUNDS
         if stop > first:
             fault = _make_grid(grids[frame], cells[frame], pbc[frame], stop - first, cutoff)

@@ -1,4 +1,4 @@
-"""Sorting a batch's atoms into the bins of their frames' grids.
+"""Sorting a search's atoms into the bins of their frames' grids.
 
 It is a counting sort. A first pass wraps each atom, finds or adds its bin in the hash table, and
 counts it there. The counts then become ranges, and a second pass copies the atoms into them. So
@@ -14,15 +14,14 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Ints
 from framefeed.devices.cpu.neighbors.grids import make_grids, row_times_matrix
-from framefeed.devices.neighbors import FrameError, Structures
+from framefeed.devices.cpu.neighbors.joining import JoinedBatches
+from framefeed.devices.neighbors import FrameError
 from framefeed.jit.compiling import compiled, compiled_inner
 from framefeed.jit.records import BIN, FARTHEST, GRID, MOST_WRAP, PLACED, SLACK, Fault, Records
 
-_NO_TYPES = np.empty(0, np.int32)
-
 
 class BinnedAtoms(NamedTuple):
-    """A batch's atoms, bin after bin.
+    """A search's atoms, bin after bin.
 
     Attributes:
         positions: As they were given, in float64.
@@ -41,26 +40,16 @@ class BinnedAtoms(NamedTuple):
     counts: Ints
 
 
-def sort_into_bins(structures: Structures, cutoff: float) -> BinnedAtoms:
+def sort_into_bins(joined: JoinedBatches, cutoff: float) -> BinnedAtoms:
     """Make each frame's grid, and sort its atoms into bins.
 
     Raises:
         FrameError: A frame has bad bounds, a bad cell or a bad position.
     """
-    positions = structures.positions.numpy().astype(np.float64, copy=False)
-    atom_ptr = structures.atom_ptr.numpy()
-    atoms, frames = len(positions), len(atom_ptr) - 1
-    if structures.cells is None:
-        cells = np.zeros((frames, 3, 3))
-    else:
-        cells = structures.cells.numpy().astype(np.float64, copy=False).reshape(-1, 3, 3)
-    is_periodic = np.zeros((frames, 3), bool)
-    if structures.pbc is not None:
-        is_periodic[:] = structures.pbc.numpy().reshape(frames, -1)
-    types = _NO_TYPES if structures.types is None else structures.types.numpy()
-
+    positions, atom_ptr, cells, is_periodic, types, _ = joined
+    atoms, frames = len(positions), len(cells)
     grids = np.empty(frames, GRID)
-    bad_frame, fault = make_grids(grids, cells, is_periodic, atom_ptr, atoms, cutoff)
+    bad_frame, fault = make_grids(grids, cells, is_periodic, atom_ptr, cutoff)
     if fault:
         raise FrameError(bad_frame, fault)
     table, bins = np.empty(2 * atoms, np.int32), np.empty(atoms, BIN)
@@ -128,8 +117,8 @@ def _sort_atoms(
 ) -> tuple[int, int]:
     """Fill in the table, the bins and the placed atoms of `binned`, and zero its counts.
 
-    `unsorted` is scratch for a `PLACED` record for each atom, and `types` may be empty. Returns the
-    number of bins, and the first frame with a bad position or -1.
+    `unsorted` is scratch for a `PLACED` record for each atom. Returns the number of bins, and the
+    first frame with a bad position or -1.
     """
     positions, grids, table, bins, placed, counts = binned
     # NumPy would give up the GIL to fill these, and getting it back takes longer than the filling.
@@ -146,7 +135,7 @@ def _sort_atoms(
             x, y, z = positions[i, 0], positions[i, 1], positions[i, 2]
             atom = unsorted[i]
             atom.atom, atom.frame, atom.tag = i, frame, -1
-            if len(types) and types[i] < 0:
+            if types[i] < 0:
                 continue
             if not (abs(x) <= farthest and abs(y) <= farthest and abs(z) <= farthest):  # Or NaN.
                 return 0, frame

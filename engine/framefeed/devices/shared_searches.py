@@ -1,4 +1,7 @@
-"""Sharing the launches, allocations and waits of neighbour searches among a chunk's batches.
+"""Sharing neighbour searches among a chunk's batches.
+
+A search has a fixed cost: launches, allocations and a wait on a GPU, and on the CPU the Python code
+that keeps other threads waiting for the GIL.
 
 Consecutive batches form a *group*, whose pairs are counted in one search. Once their numbers are
 known, the group is cut into *spans*, whose lists are written together. A group's scratch memory
@@ -6,21 +9,28 @@ and a span's lists each fit in a given room, unless a single batch needs more. B
 when one of their batches is asked for.
 """
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
-from framefeed.devices.cuda.neighbors import CountedSearch, CudaNeighbors, bytes_to_count
-from framefeed.devices.neighbors import Edges, FrameError, Structures, prepare_structures
+from framefeed.base.locks import lock_for
+from framefeed.devices.neighbors import (
+    Counted,
+    Edges,
+    FrameError,
+    Search,
+    Structures,
+    prepare_structures,
+)
 
 
 def share_searches(
-    find: CudaNeighbors, batches: Sequence[Structures], room: int
+    find: Search[Any], batches: Sequence[Structures], room: int
 ) -> list[Callable[[], Edges]]:
     """Return a function for each batch, which gives what `find` would give for it alone.
 
-    Call each at most once, on any thread and in any order, inside `using` the stream of `find`.
+    Call each on any thread and in any order; on a GPU, inside `using` the stream of `find`.
 
     Args:
         find: The search.
@@ -28,7 +38,7 @@ def share_searches(
         room: The bytes for a group's scratch memory, and for a span's lists.
     """
     functions: list[Callable[[], Edges]] = []
-    for members in _cut_to_fit(map(bytes_to_count, batches), room):
+    for members in _cut_to_fit(map(find.bytes_to_count, batches), room):
         group = _SearchGroup(find, batches[members.start : members.stop], room)
         functions += [partial(group.take_edges, batch) for batch in range(len(members))]
     return functions
@@ -43,24 +53,25 @@ class _SearchGroup:
         room: The bytes for a span's lists.
     """
 
-    def __init__(self, find: CudaNeighbors, batches: Sequence[Structures], room: int) -> None:
+    def __init__(self, find: Search[Any], batches: Sequence[Structures], room: int) -> None:
         self._find, self._batches, self._room = find, batches, room
-        self._lock = threading.Lock()
         self._is_counted = False
-        self._counted: CountedSearch | None = None
+        self._counted: Counted | None = None
         self._unwritten_spans: list[range] = []
         self._lists: dict[int, Edges] = {}
 
     def take_edges(self, batch: int) -> Edges:
         """Return a batch's list, after counting the group and writing its span if need be."""
-        with self._lock:
+        with lock_for(self):
             if not self._is_counted:
                 self._count()
-            if self._counted is not None and batch not in self._lists:
-                self._write_span_of(batch, self._counted)
+            span = next((span for span in self._unwritten_spans if batch in span), None)
+            if self._counted is not None and span is not None:
+                self._write_span(span, self._counted)
             if batch in self._lists:
                 return self._lists.pop(batch)
-        # Some frame of the group has a fault. Searched alone, only its own batch fails.
+        # Some frame of the group has a fault: searched alone, only its own batch fails. Or this is
+        # a forked child, whose parent had taken the list.
         return self._find(prepare_structures(self._batches[batch]))
 
     def _count(self) -> None:
@@ -71,9 +82,8 @@ class _SearchGroup:
             self._unwritten_spans = _cut_to_fit(sizes, self._room)
         self._is_counted = True
 
-    def _write_span_of(self, batch: int, counted: CountedSearch) -> None:
-        """Queue the lists of the span that has this batch. The last span frees the scratch."""
-        span = next(span for span in self._unwritten_spans if batch in span)
+    def _write_span(self, span: range, counted: Counted) -> None:
+        """Make the lists of a span. The last span frees the scratch memory."""
         lists = self._find.write(counted, span.start, span.stop)
         self._lists.update(zip(span, lists, strict=True))
         self._unwritten_spans.remove(span)
