@@ -1,7 +1,6 @@
 """Joining the tensors of several batches into the arrays of one search."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -32,38 +31,41 @@ class JoinedBatches(NamedTuple):
 
 
 def join_batches(batches: Sequence[Structures]) -> JoinedBatches:
-    """Copy the batches into one set of arrays.
+    """Copy batches that have the same kinds of tensors into one set of arrays.
 
     Raises:
         FrameError: A batch's `atom_ptr` does not run from 0 to the number of its atoms.
     """
-    frame_bounds = [0, *accumulate(batch.atom_ptr.shape[0] - 1 for batch in batches)]
-    atom_bounds = [0, *accumulate(batch.positions.shape[0] for batch in batches)]
-    frame_count, atom_count = frame_bounds[-1], atom_bounds[-1]
-    joined = JoinedBatches(
-        positions=np.empty((atom_count, 3)),
-        atom_ptr=np.zeros(frame_count + 1, np.int64),
-        cells=np.zeros((frame_count, 3, 3)),
-        is_periodic=np.zeros((frame_count, 3), bool),
-        types=np.zeros(atom_count, np.int32),
+    atom_ptr, frame_bounds, is_periodic = [0], [0], []
+    for batch in batches:
+        own, first_atom = batch.atom_ptr.tolist(), atom_ptr[-1]
+        frames = len(own) - 1
+        if own[0] != 0 or own[-1] != batch.positions.shape[0]:
+            raise FrameError(frame_bounds[-1] + (0 if own[0] else frames - 1), Fault.BAD_BOUNDS)
+        atom_ptr += [first_atom + stop for stop in own[1:]]
+        frame_bounds.append(frame_bounds[-1] + frames)
+        pbc = np.zeros(frames, bool) if batch.pbc is None else batch.pbc.numpy()
+        is_periodic.append(pbc.repeat(3) if pbc.size == frames else pbc)
+
+    def joined(name: str, dtype: type[np.generic], size: int) -> Array:
+        if getattr(batches[0], name) is None:
+            return np.zeros(size, dtype)
+        arrays = [getattr(batch, name).numpy() for batch in batches]
+        return _end_to_end(arrays).astype(dtype, copy=False)
+
+    return JoinedBatches(
+        positions=joined("positions", np.float64, 3 * atom_ptr[-1]).reshape(-1, 3),
+        atom_ptr=np.array(atom_ptr),
+        cells=joined("cells", np.float64, 9 * frame_bounds[-1]).reshape(-1, 3, 3),
+        is_periodic=_end_to_end(is_periodic).reshape(-1, 3),
+        types=joined("types", np.int32, atom_ptr[-1]),
         frame_bounds=frame_bounds,
     )
-    for number, batch in enumerate(batches):
-        frames, atoms = (
-            slice(*frame_bounds[number : number + 2]),
-            slice(*atom_bounds[number : number + 2]),
-        )
-        atom_ptr = batch.atom_ptr.numpy()
-        if atom_ptr[0] != 0:
-            raise FrameError(frames.start, Fault.BAD_BOUNDS)
-        if atom_ptr[-1] != atoms.stop - atoms.start:
-            raise FrameError(frames.stop - 1, Fault.BAD_BOUNDS)
-        joined.atom_ptr[1:][frames] = atom_ptr[1:] + atoms.start
-        joined.positions[atoms] = batch.positions.numpy()
-        if batch.cells is not None:
-            joined.cells[frames] = batch.cells.numpy().reshape(-1, 3, 3)
-        if batch.pbc is not None:
-            joined.is_periodic[frames] = batch.pbc.numpy().reshape(len(atom_ptr) - 1, -1)
-        if batch.types is not None:
-            joined.types[atoms] = batch.types.numpy().reshape(-1)
-    return joined
+
+
+def _end_to_end(arrays: Sequence[Array]) -> Array:
+    """Return the elements of contiguous arrays of one type, in one flat array.
+
+    NumPy would give up the GIL for each, and getting it back takes longer than the copy.
+    """
+    return np.frombuffer(bytearray().join(array.data for array in arrays), arrays[0].dtype)
