@@ -1,4 +1,4 @@
-"""The private parts of h5py and imagecodecs that are used, and what happens without each."""
+"""The private parts of h5py, imagecodecs and tifffile that are used, and what happens without each."""
 
 import ctypes
 import importlib
@@ -14,6 +14,7 @@ import tifffile
 import framefeed as ff
 from framefeed.formats.blocks import codecs, imagecodecs_symbols
 from framefeed.formats.hdf5 import h5py_internals
+from framefeed.formats.tiff.tifffile_internals import skip_even_pages
 from tests.formats.blocks import counts, load, was_read_by_extent, write
 from tests.formats.test_hdf5_virtual import sources
 
@@ -112,6 +113,19 @@ def test_a_c_function_that_a_tiff_needs_is_named(tmp_path, remove, name):
     remove(name)
     with pytest.raises(ImportError, match="imagecodecs .* lacks ZSTD_decompressDCtx"):
         load(ff.open_frames(tmp_path / "x.tif"), [0])
+
+
+@pytest.mark.parametrize("options", [{}, {"bigtiff": True, "byteorder": ">"}, {"imagej": True}])
+@pytest.mark.parametrize("cut", [0, 1, 1000])
+def test_even_pages_are_those_that_tifffile_finds_one_by_one(tmp_path, options, cut):
+    path = tmp_path / "x.tif"
+    tifffile.imwrite(path, np.zeros((5000, 5, 6), "u2"), **options)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size - cut])
+    with tifffile.TiffFile(path) as plain, tifffile.TiffFile(path) as skipped:
+        skip_even_pages(skipped)
+        assert len(skipped.pages._offsets) > 4980
+        assert len(skipped.pages) == len(plain.pages)
+        assert skipped.pages._offsets == plain.pages._offsets
 
 
 def test_an_hdf5_that_gives_wrong_offsets_is_refused_only_for_blocks(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
+from framefeed.formats.tiff.tifffile_internals import skip_even_pages
 
 # tifffile's classes. It is optional, and imported on use.
 TiffFile: TypeAlias = Any
@@ -32,6 +33,7 @@ def require_whole(path: str, tiff: TiffFile) -> None:
     """Raise unless the pages lead to a last one, which was written to its end."""
     if not tiff.pages:
         raise DataError(f"{path} is truncated, or holds no images.")
+    skip_even_pages(tiff)
     _refuse_circular_pages(path, tiff)
     if tiff.is_scanimage and not tiff.is_bigtiff:
         return  # Its links have overflowed, and tifffile finds the pages by their spacing.
