@@ -19,6 +19,8 @@ from pathlib import Path
 import torch
 
 CORES = len(os.sched_getaffinity(0))
+TIE = 1.15
+"""Runs differ by this factor, so times that are closer count as level."""
 RESULTS_VARIABLE = "FRAMEFEED_BENCH_RESULTS"
 """Names a file to save a module's results in."""
 

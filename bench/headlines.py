@@ -2,7 +2,7 @@
 
 import re
 
-from bench.harness import Rival, figure
+from bench.harness import TIE, Rival, figure
 
 HEADLINES = {
     "extxyz, 25 atoms, batch 32: open, parse and one epoch": "Extended XYZ, first epoch",
@@ -23,13 +23,12 @@ HEADLINES = {
 }
 """A workload of the benchmarks, and what the README calls it."""
 _TABLE = re.compile(r"(?m)^\| Workload \|.*\n(\|.*\n)+")
-_TIE = 1.15  # Runs differ by this much.
 
 
 def _row(title, results):
     rivals = [r for r in results if r.rival in (Rival.PEER, Rival.GENERAL)]
     best = min(rivals, key=lambda result: result.ratio)
-    tie = ", a tie" if 1 / _TIE < best.ratio < _TIE else ""
+    tie = ", a tie" if 1 / TIE < best.ratio < TIE else ""
     return f"| {title} | {best.against} | {figure(best.ratio, 2)}{tie} | {best.range(2)} |\n"
 
 

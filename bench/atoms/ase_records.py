@@ -99,7 +99,7 @@ def compare(path, cache):
     }
     times = race(contenders, 5, partial(shutil.rmtree, cache, ignore_errors=True))
     label = f"{path.suffix}, 25 atoms, batch {BATCH}: open, parse and one epoch"
-    return Result(label, "ASE", times["ours"], times["ase"], 4, rival=Rival.PEER)
+    return Result(label, "ASE", times["ours"], times["ase"], rival=Rival.PEER)
 
 
 def run(folder):

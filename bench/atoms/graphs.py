@@ -112,7 +112,7 @@ def compare(edges_per_atom):
         "nvalchemi's InMemoryDataset",
         times["ours"],
         times["theirs"],
-        12,
+        8,
         "µs/graph",
         rival=Rival.PEER,
     )

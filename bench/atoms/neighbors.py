@@ -1,9 +1,10 @@
-"""Neighbour lists within 6 Å, shuffled and with the load included, beside vesin, matscipy and MACE.
+"""Neighbour lists, shuffled and with the load included, beside vesin, matscipy and MACE.
 
-The peers' lists are timed alone, on atoms in memory, with a thread on every core or with one,
-whichever is quicker. MACE's loader collates graphs that it has built beforehand, with the number of
-workers that suits it best. Frames are made up: jittered lattices of the density of water, or of
-crystals in skewed cells. Our first batch includes parsing the file and finding its elements.
+The cutoff is 6 Å unless a row says otherwise. The peers' lists are timed alone, on atoms in memory,
+with a thread on every core or with one, whichever is quicker. MACE's loader collates graphs that it
+has built beforehand, with the number of workers that suits it best. Frames are made up: jittered
+lattices of the density of water, or of crystals in skewed cells. Our first batch includes parsing
+the file and finding its elements.
 """
 
 import gc
@@ -35,11 +36,24 @@ def made_up(frames, atoms, density, skew):
     return (sites[chosen] + rng.uniform(0.2, 0.8, (frames, atoms, 3))) / side @ cells, cells
 
 
+def of_mixed_sizes(frames, least, most):
+    sizes = np.random.default_rng(0).integers(least, most + 1, frames)
+    by_size = {n: made_up((sizes == n).sum(), n, CRYSTAL, 0.08) for n in set(sizes.tolist())}
+    unused = {n: zip(*made, strict=True) for n, made in by_size.items()}
+    positions, cells = zip(*(next(unused[n]) for n in sizes.tolist()), strict=True)
+    return positions, np.array(cells)
+
+
 def saved(folder, positions, cells):
-    arrays = {"positions": positions, "cell": cells, "pbc": np.ones((len(cells), 3), bool)}
-    paths = {key: folder / f"{key}{positions.shape[1]}.npy" for key in arrays}
+    offsets = np.cumsum([0, *map(len, positions)])
+    is_ragged = not isinstance(positions, np.ndarray)
+    rows = np.concatenate(positions) if is_ragged else positions
+    arrays = {"positions": rows, "cell": cells, "pbc": np.ones((len(cells), 3), bool)}
+    paths = {key: folder / f"{key}{len(cells)}-{offsets[-1]}.npy" for key in arrays}
     for key, array in arrays.items():
         np.save(paths[key], array)
+    if is_ragged:
+        paths["positions"] = ff.Ragged(paths["positions"], offsets)
     return ff.open_frames(paths)
 
 
@@ -53,31 +67,31 @@ def in_order(i, j, shifts):
     return torch.from_numpy(rows[np.lexsort(rows.T[::-1])])
 
 
-def with_vesin():
-    calculator = vesin.NeighborList(cutoff=CUTOFF, full_list=True, n_threads=1)
+def with_vesin(cutoff):
+    calculator = vesin.NeighborList(cutoff=cutoff, full_list=True, n_threads=1)
     return lambda positions, cell: calculator.compute(positions, cell, True, "ijS", copy=False)
 
 
-def with_matscipy():
-    options = {"cutoff": CUTOFF, "pbc": (True,) * 3}
+def with_matscipy(cutoff):
+    options = {"cutoff": cutoff, "pbc": (True,) * 3}
     return lambda positions, cell: neighbour_list("ijS", positions=positions, cell=cell, **options)
 
 
 def check(loader, peer, positions, cells):
-    batch, atoms = next(iter(loader)), positions.shape[1]
+    batch = next(iter(loader))
     bounds = itertools.pairwise(batch["edge_ptr"].tolist())
     for number, (frame, (first, stop)) in enumerate(zip(batch["frame_index"], bounds, strict=True)):
-        index = batch["edge_index"][:, first:stop] - number * atoms
+        index = batch["edge_index"][:, first:stop] - batch["positions_ptr"][number]
         ours = in_order(*index, batch["unit_shifts"][first:stop])
         same(ours, in_order(*peer(positions[frame], cells[frame])))
 
 
-def lists(folder, name, frames, batch, targets):
+def lists(folder, name, frames, batch, targets, cutoff=CUTOFF):
     positions, cells = frames
-    loader = loader_of(saved(folder, positions, cells), batch, ff.Neighbors(CUTOFF))
+    loader = loader_of(saved(folder, positions, cells), batch, ff.Neighbors(cutoff))
     contenders = {"ours": drained(afresh(loader), len(cells))}
     peers = {"vesin": with_vesin, "matscipy": with_matscipy}
-    count = PEER_ATOMS // positions.shape[1] // CORES
+    count = PEER_ATOMS * len(cells) // sum(map(len, positions)) // CORES
 
     def work(lists, core):
         for frame in range(core * count, (core + 1) * count):
@@ -85,7 +99,7 @@ def lists(folder, name, frames, batch, targets):
         return count
 
     for peer in targets:
-        own = [peers[peer]() for _ in range(CORES)]
+        own = [peers[peer](cutoff) for _ in range(CORES)]
         check(loader, own[0], positions, cells)
         contenders[peer, "one"] = partial(work, own, 0)
         contenders[peer, "all"] = on_every_core(partial(work, own))
@@ -101,7 +115,7 @@ def growth(folder):
         positions, cells = made_up(frames, atoms, WATER, 0)
         loader = loader_of(saved(folder, positions, cells), 1, ff.Neighbors(CUTOFF))
         if atoms == 10_000:
-            check(loader, with_vesin(), positions, cells)
+            check(loader, with_vesin(CUTOFF), positions, cells)
         contenders[atoms] = drained(afresh(loader), frames * atoms)
     times = race(contenders)  # Memory is still being touched for the first time in early rounds.
     name = "Neighbours of 100,000 atoms in a frame"
@@ -182,6 +196,8 @@ def run(folder):
     water, crystals = made_up(2048, 192, WATER, 0), made_up(16384, 20, CRYSTAL, 0.08)
     yield from lists(folder, "Neighbours, 192-atom water", water, 8, {"vesin": 4, "matscipy": 15})
     yield from lists(folder, "Neighbours, 20-atom crystals", crystals, BATCH, {"vesin": 8})
+    name, mixed = "Neighbours within 5.5 Å, 8 to 36 atoms, batch 16", of_mixed_sizes(16384, 8, 36)
+    yield from lists(folder, name, mixed, 16, {"vesin": 8}, cutoff=5.5)
     yield growth(folder)
     yield nothing()
     yield from to_mace(folder)

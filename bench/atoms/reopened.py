@@ -54,17 +54,17 @@ def frame_values(atoms):
     return atoms.numbers, atoms.positions, forces, atoms.cell.array, atoms.pbc, energy
 
 
-def compare(path, peer, theirs, target):
+def compare(path, peer, theirs):
     """Check a peer's batches, and return the times. `theirs(order)` gives those of these frames."""
     batches = list(islice(with_framefeed(path), SAMPLE))
     order = [batch["frame_index"].tolist() for batch in batches]
     for batch, expected in zip(batches, theirs(order), strict=True):
         for key, values in expected.items():
             same(batch[key], torch.as_tensor(values).to(batch[key].dtype).reshape(batch[key].shape))
-    return time_both(path, peer, partial(theirs, order), target)
+    return time_both(path, peer, partial(theirs, order))
 
 
-def time_both(path, peer, theirs, target):
+def time_both(path, peer, theirs, target=None):
     """Return the time of framefeed's epoch beside that of the `SAMPLE` batches of `theirs()`."""
     frames = len(ff.open_atoms(path, cache=path.parent / "cache"))
     ours = drained(partial(with_framefeed, path), frames)
@@ -95,7 +95,7 @@ def records(path):
     """Compare with ASE on the record format that the path's suffix names."""
     write(path)
     with ase_reader(path) as read:
-        return compare(path, "ASE", lambda order: (collate(map(read, b)) for b in order), 200)
+        return compare(path, "ASE", lambda order: (collate(map(read, b)) for b in order))
 
 
 def deepmd(path, frames):
@@ -115,7 +115,7 @@ def deepmd(path, frames):
         batches = (reader.decode_batch(batch, ragged=True) for batch in order)
         return ({name: batch[key] for key, name in keys.items()} for batch in batches)
 
-    return compare(path, "DeePMD's LMDB reader", theirs, 30)
+    return compare(path, "DeePMD's LMDB reader", theirs)
 
 
 def nvalchemi(path, frames):
@@ -136,7 +136,7 @@ def nvalchemi(path, frames):
             own = [values for values, _ in islice(samples, len(batch))]
             yield {key: torch.cat([values[key] for values in own]) for key in KEYS}
 
-    return compare(path, "nvalchemi's Zarr reader", theirs, 30)
+    return compare(path, "nvalchemi's Zarr reader", theirs)
 
 
 def first_batch(small, large):

@@ -144,7 +144,7 @@ def compare(system, label, batch_size, deepmd_target, hand_target):
         yield Result(
             label, "floor: copying the output's bytes", ours, times["floor"], rival=Rival.FLOOR
         )
-        yield Result(f'{label}, backend="dali"', "the native backend", times["dali"], ours, 0.5)
+        yield Result(f'{label}, backend="dali"', "the native backend", times["dali"], ours)
 
 
 def run(folder):

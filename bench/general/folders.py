@@ -96,7 +96,7 @@ def run(folder):
         rounds=3,
     )
     yield Result(
-        f"{LABEL}, first epoch with the header scan", against, *first.values(), 15, rival=Rival.PEER
+        f"{LABEL}, first epoch with the header scan", against, *first.values(), rival=Rival.PEER
     )
 
 

@@ -17,7 +17,7 @@ import tifffile
 import torch
 
 import framefeed as ff
-from bench.harness import CORES, Result, Rival, drained, evict, main, race
+from bench.harness import CORES, TIE, Result, Rival, drained, evict, main, race
 from support.detector_files import gatan_image, write_gatan, write_merlin
 
 BATCH = 32
@@ -98,7 +98,7 @@ def sharded_zarr(folder):
         check(read(part), scan, part)
     times = race({k: drained(partial(read, part), part.size) for k, (read, part) in runs.items()})
     for peer, target, rival in (
-        ("TensorStore", 1.2, Rival.PEER),
+        ("TensorStore", 1 / TIE, Rival.PEER),
         ("zarr-python", 5, Rival.GENERAL),
     ):
         best = min(times[peer, False], times[peer, True])
@@ -158,7 +158,7 @@ def uncompressed(folder):
             check(run(), scan, order)
         times = race({key: drained(run, len(scan)) for key, run in runs.items()})
         label = f"{kind}, 256² uint16"
-        yield Result(label, "the same as .npy", times["ours"], times[".npy"], 1 / 1.1)
+        yield Result(label, "the same as .npy", times["ours"], times[".npy"], 0.9)
         yield Result(label, "RosettaSciIO", times["ours"], times["peer"], rival=Rival.PEER)
         path.unlink()
 
