@@ -1,4 +1,4 @@
-"""The private parts of h5py, imagecodecs and tifffile that are used, and what happens without each."""
+"""The private parts of h5py, imagecodecs and tifffile, and what happens without each."""
 
 import ctypes
 import importlib
