@@ -33,8 +33,14 @@ def skip_even_pages(tiff: Any) -> None:
     if not link_at + variant.offsetsize <= spacing <= _MOST_SPACING:
         return
     formats = [variant.tagnoformat, variant.offsetformat]
-    fields = {"names": ["tags", "link"], "formats": formats, "offsets": [0, link_at]}
-    page = np.dtype(fields | {"itemsize": spacing})
+    page = np.dtype(
+        {
+            "names": ["tags", "link"],
+            "formats": formats,
+            "offsets": [0, link_at],
+            "itemsize": spacing,
+        }
+    )
     while True:
         handle.seek(found[-1])
         stored = handle.read(_MOST_PAGES * spacing)

@@ -22,12 +22,12 @@ class Lists(NamedTuple):
     """The lists of consecutive batches, in shared arrays.
 
     Attributes:
-        index: For each batch in turn, the `i` of all its pairs and then their `j`.
+        ends: For each batch in turn, the `i` of all its pairs and then their `j`.
         shifts: A row for each pair.
         atom_bounds: Each batch's first atom in the search, then the one after the last batch.
     """
 
-    index: Ints
+    ends: Ints
     shifts: Array
     atom_bounds: Ints
 
@@ -47,7 +47,7 @@ def write_edges(
 
     `atoms` are `PLACED` records, and `candidates` and `pairs` are their `FoundPairs`.
     """
-    index, shifts, atom_bounds = lists
+    ends, shifts, atom_bounds = lists
     candidates_at, shifts_at = np.int64(candidates.ctypes.data), np.int64(shifts.ctypes.data)
     origin = starts[atom_bounds[0]]
     done = batch = 0
@@ -61,8 +61,8 @@ def write_edges(
         while i >= atom_bounds[batch + 1]:  # The atoms come frame by frame.
             batch += 1
         first_atom = atom_bounds[batch]
-        all_i = index[starts[first_atom] - origin :]
-        all_j = index[starts[atom_bounds[batch + 1]] - origin :]
+        all_i = ends[starts[first_atom] - origin :]
+        all_j = ends[starts[atom_bounds[batch + 1]] - origin :]
         a, b, c = wrap[0], wrap[1], wrap[2]
         if n + 1 < len(atoms) and atoms[n + 1].atom != i + 1:
             # A bin's atoms lie anywhere in the list, which the processor cannot foresee.
