@@ -52,6 +52,14 @@ def _kernel_cases(folder, nbytes):
     yield "sum over atoms", mixed, "dos", "sums", None
     random = ff.synthetic(max(1, nbytes // FRAME_BYTES), {"x": (SIDE, SIDE)})
     yield "random fill", random, "x", "random", None
+    volume = _patterns(max(2, 2 * nbytes // FRAME_BYTES), "u2")
+    yield (
+        "gather boxes",
+        ff.open_patches(volume, (2, 48, 48), step=(8, 20, 20)),
+        "frames",
+        "box_copy",
+        None,
+    )
 
 
 def repeated(device, stream, work, repeats, frames):
@@ -86,7 +94,8 @@ def _kernel(name, dataset, field, prefix, target, rounds, repeats):
         launch(device, kernel, *arguments)
 
     with mock.patch.multiple(hardware.Device, load=noting_load, launch=noting_launch):
-        feed = ff.Feed(dataset, device="cuda", backend="native", io="pread")
+        resident = prefix == "box_copy"  # Only resident boxes are gathered on the device.
+        feed = ff.Feed(dataset, device="cuda", backend="native", io="pread", resident=resident)
         feed.load_batches([[0]])
         launches.clear()  # Those of the checks on first use, whose buffers are gone.
         (batch,) = feed.load_batches([np.arange(len(dataset))])

@@ -20,6 +20,7 @@ with paused_collector():
     from framefeed.datasets.folder import open_folder
     from framefeed.datasets.frames import open_frames
     from framefeed.datasets.open import open
+    from framefeed.datasets.patches.opener import open_patches
     from framefeed.datasets.ragged import Ragged
     from framefeed.datasets.reader import from_reader
     from framefeed.datasets.synthetic import synthetic
@@ -61,6 +62,7 @@ __all__ = [
     "open_deepmd",
     "open_folder",
     "open_frames",
+    "open_patches",
     "statistics",
     "synthetic",
 ]

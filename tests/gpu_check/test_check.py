@@ -132,7 +132,7 @@ def test_a_missing_package_costs_only_its_sections(tmp_path, monkeypatch, module
 @pytest.mark.slow
 def test_every_kernel_but_those_of_decoding_is_set_against_a_copy(simulated, tmp_path):
     results = list(kernels.kernels(tmp_path, 1 << 16, rounds=1, repeats=1))
-    assert [result.target for result in results] == [0.8] * 5 + [None] * 6
+    assert [result.target for result in results] == [0.8] * 5 + [None] * 7
     lists = neighbors.neighbors(tmp_path, [(2, 20, 0.07)], rounds=1, repeats=1)
     assert [result.against for result in lists] == ["device-to-device copy", "the full list"]
     launched = {variant.kernel for variant, _ in simulated.launches}

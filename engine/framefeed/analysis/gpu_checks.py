@@ -7,6 +7,7 @@ module imports the CUDA code, so import it only where there is a GPU.
 import os
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from framefeed.datasets.deepmd.dataset import open_deepmd
 from framefeed.datasets.deepmd.labels import Label
 from framefeed.datasets.deepmd.systems import MIXED_TYPES
 from framefeed.datasets.frames import open_frames
+from framefeed.datasets.patches.opener import open_patches
 from framefeed.datasets.synthetic import synthetic
 from framefeed.devices.cuda import device as hardware
 from framefeed.devices.cuda import known
@@ -58,6 +60,9 @@ def compare_with_cpu(device: torch.device) -> Iterator[tuple[str, str | None]]:
         samples = _write_samples(Path(folder))
         for name, dataset in samples.items():
             yield f"kernel {name}", _failure(_compare_batches, device, dataset, "native", "pread")
+        boxes = open_patches(Path(folder, "scan.npy"), (2, [0, 3, 4], 50), step=20)
+        compare_resident = partial(_compare_batches, resident=True)
+        yield "kernel boxes", _failure(compare_resident, device, boxes, "native", "pread")
         yield "kernel neighbors", _failure(_compare_pairs, device, samples["atoms"])
         if is_installed("imagecodecs"):
             yield DECODING, _failure(_compare_decoding, device)
@@ -141,12 +146,14 @@ def _compare_pairs(device: torch.device, atoms: Dataset) -> str | None:
     return None if np.array_equal(pairs(device), pairs("cpu")) else "differs from the CPU's list"
 
 
-def _compare_batches(device: torch.device, dataset: Dataset, backend: str, io: str) -> str | None:
+def _compare_batches(
+    device: torch.device, dataset: Dataset, backend: str, io: str, resident: bool = False
+) -> str | None:
     """Compare two batches that the GPU loads with the CPU's, and return the failure."""
     index_lists = [[23, 0, 7], list(range(8, 20))]
     with Feed(dataset, device="cpu") as feed:
         expected = feed.load_batches(index_lists)
-    with Feed(dataset, device=device, backend=backend, io=io) as feed:
+    with Feed(dataset, device=device, backend=backend, io=io, resident=resident) as feed:
         feed.prefetch_fused_batches(index_lists)  # On a new thread, as a Loader's chunks are.
         found = list(feed.get_fused_batches())
     for gpu_batch, cpu_batch in zip(found, expected, strict=True):

@@ -15,6 +15,7 @@ from framefeed.datasets.counting_axes import CountingAxes
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.fields import common_type
 from framefeed.datasets.file_order import FileOrder
+from framefeed.datasets.patches.files import FilePatches
 from framefeed.datasets.texts import TextValues
 from framefeed.ops import Cast
 from framefeed.order.run_labels import RunLabels
@@ -57,7 +58,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     members = with_every_label(members)
     fields = dict.fromkeys(name for member in members for name in member.columns)
     pieces = {name: _matching_columns(members, name) for name in fields}
-    numbers, texts, total = _renumber(members)
+    numbers, texts, patches, total = _renumber(members)
     has_subsets = any(member.numbering is not None for member in members)
     if has_subsets:
         pieces[FRAME_INDEX] = numbers  # Joined along with the fields, it can share their index.
@@ -79,6 +80,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
             numbering=numbering,
             scan_shape=members[0].scan_shape if len(members) == 1 else None,
             texts=tuple(texts),
+            patches=tuple(patches),
             field_units=units,
             schema=schema,
             file_order=FileOrder.end_to_end([member.file_order for member in members]),
@@ -108,12 +110,15 @@ def _label(members: Sequence[Contents], number: int) -> str:
     return f"dataset {number} ({members[number].description})"
 
 
-def _renumber(members: Sequence[Contents]) -> tuple[list[Column], list[TextValues], int]:
+def _renumber(
+    members: Sequence[Contents],
+) -> tuple[list[Column], list[TextValues], list[FilePatches], int]:
     """Number the frames as if the members had been joined before any subset was taken of them.
 
-    Returns each member's column of such numbers, the texts, which are found by them, and the total.
+    Returns each member's column of such numbers, the texts and the patches, which are found by
+    them, and the total.
     """
-    columns, texts = [], []
+    columns, texts, patches = [], [], []
     before = 0
     for member in members:
         column, total = member.numbering or Numbering.identity(len(member))
@@ -121,8 +126,9 @@ def _renumber(members: Sequence[Contents]) -> tuple[list[Column], list[TextValue
         runs["offset"] += before
         columns.append(replace(column, runs=runs))
         texts += [text._replace(first=before + text.first) for text in member.texts]
+        patches += [file._replace(first=before + file.first) for file in member.patches]
         before += total
-    return columns, texts, before
+    return columns, texts, patches, before
 
 
 def _matching_columns(members: Sequence[Contents], field: str) -> list[Column]:

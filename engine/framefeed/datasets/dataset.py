@@ -21,6 +21,7 @@ from framefeed.datasets.fields import open_fields
 from framefeed.datasets.file_order import FileOrder
 from framefeed.datasets.host_read import FrameReader
 from framefeed.datasets.pairing import attached_column, common_axes
+from framefeed.datasets.patches.overlap import require_no_overlap
 from framefeed.datasets.split_keys import field_keys, given_keys, require_keys
 from framefeed.datasets.splitting import split_by_key, split_by_part, split_frames
 from framefeed.datasets.texts import strings_at
@@ -351,7 +352,8 @@ class Dataset:
             A list with a dataset for each of `sizes`.
 
         Raises:
-            DataError: Some frames have no key, or there are fewer parts than sides.
+            DataError: Some frames have no key, or there are fewer parts than sides; or patches
+                overlap, and `by` is not `"part"`.
 
         Example:
             >>> dataset = ff.open_frames({"run": np.arange(100) // 10})
@@ -363,6 +365,7 @@ class Dataset:
         """
         if isinstance(by, str) and by == "part":
             return list(map(Dataset, split_by_part(self._contents, sizes, seed)))
+        require_no_overlap(self._contents)
         if by is None:
             sides = split_frames(len(self), sizes, seed)
         else:

@@ -70,9 +70,8 @@ def open_fields(
                 stored_dtype, name, partial(dtype_name, argument="stored_dtype")
             ),
         )
-        items = source if isinstance(source, list | tuple) else [source]
-        if any(isinstance(item, Ragged) for item in items):
-            fields[name] = _ragged_field(name, items, own)
+        if ragged := ragged_sources(name, source):
+            fields[name] = _ragged_field(name, ragged, own)
         else:
             arrays = stored_arrays(source, repr(name))
             if settles_doubt:
@@ -80,6 +79,15 @@ def open_fields(
             fields[name] = _array_field(name, arrays, own, frames)
     warn_if_slow(field.columns[name] for name, field in fields.items())
     return fields
+
+
+def ragged_sources(name: str, source: Any) -> Sequence[Ragged]:
+    """Return each `Ragged` that a field's source is or lists; none if it is of another kind."""
+    items = source if isinstance(source, list | tuple) else [source]
+    ragged = [item for item in items if isinstance(item, Ragged)]
+    if ragged and len(ragged) < len(items):
+        raise TypeError(f"The list of sources for {name!r} mixes ff.Ragged with other kinds.")
+    return ragged
 
 
 def _for_field(option: Any, name: str, check: Callable[[Any], _Option]) -> _Option | None:
@@ -97,7 +105,7 @@ def _array_field(
         frame_ndim = _fitting_ndim(arrays[0], frames)
     if stored_dtype is not None:
         arrays = [array._replace(logical_dtype=stored_dtype) for array in arrays]
-    dtype = _common_value_type(arrays)
+    dtype = common_value_type(arrays)
     axes = [_split_axes(array, frame_ndim, frames_last) for array in arrays]
     parts = _check_parts(name, arrays, axes)
     column = column_from_runs(
@@ -118,10 +126,8 @@ def _array_field(
     )
 
 
-def _ragged_field(name: str, sources: Sequence[Any], options: _FieldOptions) -> Contents:
+def _ragged_field(name: str, sources: Sequence[Ragged], options: _FieldOptions) -> Contents:
     """Return a field of the frames of several `Ragged`, end to end, with a part for each."""
-    if not all(isinstance(source, Ragged) for source in sources):
-        raise TypeError(f"The list of sources for {name!r} mixes ff.Ragged with other kinds.")
     arrays, offsets = [], []
     for source in sources:
         array, starts = open_ragged(source, repr(name))
@@ -135,7 +141,7 @@ def _ragged_field(name: str, sources: Sequence[Any], options: _FieldOptions) -> 
     pairs = list(zip(arrays, offsets, strict=True))
     axes = [FrameAxes((len(starts) - 1,), array.shape) for array, starts in pairs]
     parts = _check_parts(name, arrays, axes)
-    dtype = _common_value_type(arrays)
+    dtype = common_value_type(arrays)
     columns = [flat_columns({name: array}, starts, {name: dtype})[name] for array, starts in pairs]
     part_names = tuple(array.name for array in arrays)
     return Contents(
@@ -143,7 +149,7 @@ def _ragged_field(name: str, sources: Sequence[Any], options: _FieldOptions) -> 
     )
 
 
-def _common_value_type(arrays: Sequence[StoredArray]) -> str:
+def common_value_type(arrays: Sequence[StoredArray]) -> str:
     """Return the type in which the values of these arrays are joined."""
     names = {array.value_type(): array.name for array in arrays}
     return common_type(names, " and ".join(names.values()))

@@ -159,8 +159,8 @@ def _require_within(array: StoredArray, starts: Ints) -> None:
         )
 
 
-def _index_windows(starts: Ints, frames_per_run: int, name: str) -> tuple[Ints, Ints]:
-    """Return the length that each run stands for, longest first, and the column's index."""
+def require_rising(name: str, starts: Ints) -> None:
+    """Refuse offsets that fall anywhere. `name` is that of their values."""
     falls = starts[1:] < starts[:-1]
     if falls.any():
         frame = int(falls.argmax())
@@ -168,6 +168,11 @@ def _index_windows(starts: Ints, frames_per_run: int, name: str) -> tuple[Ints, 
             f"The offsets of {name} fall from {starts[frame]:,} to {starts[frame + 1]:,} at frame "
             f"{frame:,}. {_OFFSETS}"
         )
+
+
+def _index_windows(starts: Ints, frames_per_run: int, name: str) -> tuple[Ints, Ints]:
+    """Return the length that each run stands for, longest first, and the column's index."""
+    require_rising(name, starts)
     # Until the last loop, `ranks[index[frame]]` is the position of a frame's length in `lengths`.
     index = np.subtract(starts[1:], starts[:-1], dtype=np.int64)
     longest = int(index.max(initial=0))

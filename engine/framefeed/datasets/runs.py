@@ -23,6 +23,8 @@ from framefeed.datasets.contents import ATOM
 from framefeed.formats.arrays import ArrayStorage, Sliceable, StoredArray, Strided
 from framefeed.formats.blocks.array import BlockArray
 from framefeed.formats.blocks.frames import BlockSource
+from framefeed.formats.box_sources import box_source
+from framefeed.formats.boxes import Boxes
 from framefeed.formats.decoders import (
     DeflateSource,
     InterleavedSource,
@@ -134,6 +136,15 @@ def frame_runs(array: StoredArray, axes: FrameAxes, recipe: Recipe) -> list[Run]
     """
     runs = _stored_runs(array, axes, recipe)
     return runs if array.packing is None else [_unpacked(run, array) for run in runs]
+
+
+def box_run(array: StoredArray, boxes: Boxes, recipe: Recipe) -> Run:
+    """Return a run whose frames are the boxes of an array."""
+    frames, nbytes = len(boxes.corners), math.prod(boxes.shape) * array.dtype.itemsize
+    if not frames or not nbytes:
+        return _unpacked(empty_run(frames, boxes.shape, recipe), array)
+    source = box_source(array, boxes)
+    return _unpacked(decoded_run(frames, source, boxes.shape, recipe, nbytes), array)
 
 
 def value_recipe(array: StoredArray, dtype: str | None = None) -> Recipe:

@@ -37,7 +37,7 @@ from framefeed.base.dtypes import Array, Element, Ints, Shape, stored_element
 from framefeed.base.errors import DataError
 from framefeed.formats.numeric_order import TextOrder
 from framefeed.formats.packing import Packing
-from framefeed.routes.sources import BlockInfo, Memory
+from framefeed.routes.sources import BlockInfo, Memory, Source
 from framefeed.storage.file import File
 
 MAX_AXES = 32
@@ -117,6 +117,16 @@ class Sliceable(EncodedStorage, ABC):
         """Provide a function that reads slices. One `with` block serves the frames of one chunk."""
 
 
+class PlainBytes(NamedTuple):
+    """Where an array's values are, if each is at an offset that follows from its indices."""
+
+    source: Source
+    offset: int
+    """Of the first value."""
+    strides: Shape
+    """In bytes. They may be negative, or zero."""
+
+
 @dataclass(frozen=True)
 class Strided(EncodedStorage):
     """An array in memory whose frames are not contiguous, so that NumPy has to gather them."""
@@ -126,6 +136,10 @@ class Strided(EncodedStorage):
     def reading(self) -> AbstractContextManager[Array]:
         """Provide the array, which may be touched only within the block."""
         return nullcontext(self.memory.array)
+
+    def plain_bytes(self) -> PlainBytes:
+        """Return where the values are. Pickling lays an array in memory out anew."""
+        return PlainBytes(self.memory, 0, self.memory.array.strides)
 
 
 class StoredArray(NamedTuple):

@@ -28,6 +28,7 @@ from framefeed.base.errors import DataError
 from framefeed.formats import block_cache
 from framefeed.formats.arrays import Sliceable, Slicer, StoredArray, Strided
 from framefeed.formats.blocks.array import block_grid
+from framefeed.formats.boxes import Boxes
 from framefeed.formats.zips import Deflated
 from framefeed.routes.sources import BlockInfo, Decoder, Source
 from framefeed.storage import paths
@@ -77,9 +78,23 @@ class ArrayDecoder(Decoder):
         """Return how frames share blocks, if it is known that they are stored in any."""
         return None
 
+    def as_boxes(self) -> Boxes | None:
+        """Return its frames as boxes with the same numbers, if smaller ones could be read."""
+        return None
+
     def why_slow(self) -> str | None:
         """Return a warning, with its remedy, if the array's layout makes frames slow to read."""
         return None
+
+
+class BoxDecoder(ArrayDecoder):
+    """A decoder whose frames are the boxes of an array, by their numbers, each in C order."""
+
+    boxes: Boxes
+
+    def as_boxes(self) -> Boxes:
+        """Return its boxes."""
+        return self.boxes
 
 
 def array_decoders(sources: Iterable[Source | None]) -> Iterator[ArrayDecoder]:
@@ -138,20 +153,25 @@ class DeflateSource(_FrameDecoder):
 
     def read(self, frames: Ints) -> Array:
         out = np.empty((len(frames), self.frame_bytes), np.uint8)
-        with _byte_reader(self.array) as read_into:
-            for start, stop in _split_at(np.diff(frames) != 1):
+        with byte_reader(self.array) as read_into:
+            for start, stop in split_at(np.diff(frames) != 1):
                 offset = self.array.offset + int(frames[start]) * self.frame_bytes
                 read_into(offset, _as_bytes(out[start:stop]))
         return out
 
     def why_slow(self) -> str | None:
         """Return a warning if the stream is too large for the cache of decoded blocks."""
-        if self.array.size * self.array.dtype.itemsize <= block_cache.CACHE_BYTES:
-            return None
-        return (
-            f"{self.name} is compressed as one stream, so shuffled frames are slow to read. "
-            "Use resident=True if it fits, or unpack it (unzip), or save it with np.save."
-        )
+        return stream_warning(self.array)
+
+
+def stream_warning(array: StoredArray) -> str | None:
+    """Return the warning for an array in a deflated stream, unless the block cache can hold it."""
+    if array.size * array.dtype.itemsize <= block_cache.CACHE_BYTES:
+        return None
+    return (
+        f"{array.name} is compressed as one stream, so shuffled frames are slow to read. "
+        "Use resident=True if it fits, or unpack it (unzip), or save it with np.save."
+    )
 
 
 class InterleavedSource(_FrameDecoder):
@@ -165,7 +185,7 @@ class InterleavedSource(_FrameDecoder):
         total = math.prod(self.counts)
         if total * self.frame_bytes > block_cache.MAX_WHOLE_BYTES:
             return super().decode(frames)
-        _check_files_unchanged(self.array)
+        check_files_unchanged(self.array)
         whole = block_cache.get_or_decode(self._cache_key, lambda: self.read(np.arange(total)))
         return whole, frames * self.frame_bytes
 
@@ -190,8 +210,8 @@ class InterleavedSource(_FrameDecoder):
         itemsize = array.dtype.itemsize
         row_bytes = width * itemsize
         out = np.empty((height, len(columns)), array.dtype)
-        with _byte_reader(array) as read_into:
-            for start, stop in _split_at(np.diff(columns * itemsize // _READ_BYTES) != 0):
+        with byte_reader(array) as read_into:
+            for start, stop in split_at(np.diff(columns * itemsize // _READ_BYTES) != 0):
                 low, high = int(columns[start]), int(columns[stop - 1]) + 1
                 rows_at_once = 1
                 # Where little of a row would be skipped, one read takes many whole rows.
@@ -280,7 +300,7 @@ class SlicedSource(_FrameDecoder):
         breaks = np.diff(frames) != 1
         if indices:
             breaks |= indices[-1][1:] == 0
-        for start, stop in _split_at(breaks):
+        for start, stop in split_at(breaks):
             ranges = [(int(axis[start]), int(axis[stop - 1]) + 1) for axis in indices]
             out[start:stop] = self._read_box(slicer, ranges).reshape(stop - start, *self.frame)
 
@@ -291,7 +311,7 @@ class SlicedSource(_FrameDecoder):
         places, inside = np.divmod(np.transpose(indices), together)
         numbers = np.ravel_multi_index(tuple(places.T), block_grid(self.counts, together))
         order = np.argsort(numbers, kind="stable")
-        for start, stop in _split_at(np.diff(numbers[order]) != 0):
+        for start, stop in split_at(np.diff(numbers[order]) != 0):
             in_box = order[start:stop]
             corner = places[in_box[0]] * together
             ends = np.minimum(corner + together, self.counts)
@@ -309,13 +329,19 @@ class SlicedSource(_FrameDecoder):
             expected = (*self.frame, *counts)
         else:
             expected = (*counts, *self.frame)
-        values = slicer(key)
-        if values.shape != expected or not np.can_cast(values.dtype, self.array.dtype):
-            raise DataError(
-                f"{self.name} gave {values.dtype} of shape {values.shape} for the index {key}, but "
-                f"{self.array.dtype} of shape {expected} was expected."
-            )
+        values = read_slices(self.array, slicer, key, expected)
         return np.ascontiguousarray(self._frames_first(values))
+
+
+def read_slices(array: StoredArray, slicer: Slicer, key: tuple[slice, ...], shape: Shape) -> Array:
+    """Return what an array's slicer gives for `key`, or refuse it unless it has this shape."""
+    values = slicer(key)
+    if values.shape != shape or not np.can_cast(values.dtype, array.dtype):
+        raise DataError(
+            f"{array.name} gave {values.dtype} of shape {values.shape} for the index {key}, but "
+            f"{array.dtype} of shape {shape} was expected."
+        )
+    return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -338,7 +364,7 @@ def indexing_decoder(array: StoredArray, counts: Shape, frame: Shape, frames_las
 
 
 @contextmanager
-def _byte_reader(array: StoredArray) -> Iterator[Callable[[int, memoryview], None]]:
+def byte_reader(array: StoredArray) -> Iterator[Callable[[int, memoryview], None]]:
     """Provide a function that fills memory from an offset of the array's file or deflated stream.
 
     At the end, the file is checked to be unchanged.
@@ -357,10 +383,10 @@ def _byte_reader(array: StoredArray) -> Iterator[Callable[[int, memoryview], Non
 
             yield read_into
     finally:
-        _check_files_unchanged(array)
+        check_files_unchanged(array)
 
 
-def _check_files_unchanged(array: StoredArray) -> None:
+def check_files_unchanged(array: StoredArray) -> None:
     """Raise unless what was read from the array's files is of the version that was opened."""
     for file in array.storage.backing_files():
         file.check_stream_unchanged()
@@ -371,7 +397,7 @@ def _as_bytes(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def _split_at(breaks: Array) -> Iterator[tuple[int, int]]:
+def split_at(breaks: Array) -> Iterator[tuple[int, int]]:
     """Yield the start and stop of each part of a sequence.
 
     `breaks` says whether a part ends after each item but the last.

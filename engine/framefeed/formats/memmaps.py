@@ -14,7 +14,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array, Shape, address_of
 from framefeed.base.errors import DataError
-from framefeed.formats.arrays import StoredArray, Strided
+from framefeed.formats.arrays import PlainBytes, StoredArray, Strided
 from framefeed.routes.mappings import MappedFile
 from framefeed.routes.sources import Memory
 from framefeed.storage.file import File
@@ -78,10 +78,10 @@ class _FileView(Memory):
     ) -> None:
         self.name = file.name
         self.file = file
-        self._layout = offset, shape, strides, dtype
+        self.layout = offset, shape, strides, dtype
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _FileView, (self.file, *self._layout)
+        return _FileView, (self.file, *self.layout)
 
     @cached_property
     def mapped(self) -> MappedFile:
@@ -91,7 +91,7 @@ class _FileView(Memory):
     @cached_property
     def array(self) -> Array:  # type: ignore[override]
         """The values, which may be touched only within the mapping's `reading`."""
-        offset, shape, strides, dtype = self._layout
+        offset, shape, strides, dtype = self.layout
         return np.ndarray(shape, dtype, self.mapped.memory, offset, strides)
 
 
@@ -106,6 +106,10 @@ class _StridedFile(Strided):
         """Provide the array, and raise afterwards if the file has changed."""
         with self.memory.mapped.reading():
             yield self.memory.array
+
+    def plain_bytes(self) -> PlainBytes:
+        offset, _, strides, _ = self.memory.layout
+        return PlainBytes(self.memory.file, offset, strides)
 
     def backing_files(self) -> tuple[File]:
         return (self.memory.file,)

@@ -182,6 +182,22 @@ BINS = int64_record(
 )
 """The parameters of a `Bins` stage."""
 
+# Boxes in plain bytes. formats/spans/layout.py explains the words.
+
+PATTERN = int64_record("axis_count", "row_bytes")
+"""Where the rows of a box, or of a part of one, are. Its `PATTERN_AXIS` records follow it, slowest
+first, and then their tables of int64. It holds no address, so it is valid on any device."""
+
+PATTERN_AXIS = int64_record(
+    "count",
+    "step",  # Entry `k` is at `k * step`, unless there is a table.
+    "table",  # The byte of the pattern from which each entry is listed, or 0.
+    "target_step",  # In bytes, in the finished box.
+    "picks",  # The byte of a table that the entry and the corner together look up, or 0.
+    "corner_axis",  # Which of the corner's numbers that is.
+)
+"""One axis of a `PATTERN`. An entry is a distance in bytes; with `picks`, a place in that table."""
+
 # Compressed blocks. formats/blocks/layout.py explains the words.
 
 AXIS = int64_record(
@@ -393,6 +409,8 @@ _C_STRUCTS = {
     "Step": STEP,
     "Image": IMAGE,
     "Bins": BINS,
+    "Pattern": PATTERN,
+    "PatternAxis": PATTERN_AXIS,
     "Axis": AXIS,
     "Frame": FRAME,
     "Block": BLOCK,

@@ -18,6 +18,7 @@ from framefeed.base.errors import printable
 from framefeed.base.locks import cached_property
 from framefeed.datasets.contents import Contents
 from framefeed.datasets.host_read import ValueReader
+from framefeed.datasets.patches.files import cutting_numbers
 from framefeed.formats.numeric_order import TextOrder
 from framefeed.loading.resident import as_stored_bytes
 from framefeed.plan.column import Column
@@ -32,9 +33,9 @@ _DIGEST_STEP = 1 << 18
 class Fingerprint:
     """What tells one dataset from another in a saved state.
 
-    It covers the parts' lengths, the frames that a subset picks, the stored bytes of two frames of
-    the first field, and the order of the files. Their folder, names and times may change, and so
-    may the ops.
+    It covers the parts' lengths, the frames that a subset picks, how patches are cut, the stored
+    bytes of two frames of the first field, and the order of the files. Their folder, names and
+    times may change, and so may the ops.
 
     Args:
         data: The dataset's contents.
@@ -74,10 +75,11 @@ class Fingerprint:
         """Raise `ValueError` unless a state's `dataset` has the digest of these frames."""
         frames = str(saved).partition("-")[0]
         if frames != self._frames_digest:
+            cutting = " So must shape, step, at and select." if self._data.patches else ""
             raise ValueError(
                 f"The state was saved with other data: dataset is {frames!r} in the state, but "
                 f"{self._frames_digest!r} here. That digest covers the lengths of the parts and "
-                "two frames of the first field, which must be the same on every read."
+                f"two frames of the first field, which must be the same on every read.{cutting}"
             )
 
     @cached_property
@@ -95,6 +97,8 @@ class Fingerprint:
         sample = self._sample or _read_two_frames(data, self._cache)
         self._sample = None  # Only the digest is kept.
         picked = [_source_numbers(data.numbering.column)] if data.numbering else []
+        if data.patches:
+            picked.append(cutting_numbers(data.patches))
         return digest_arrays(data.frame_parts.starts, data.frame_parts.ids, *picked, *sample)
 
 

@@ -2,6 +2,7 @@
 
 Each field gets one buffer, in which the frames that the dataset uses lie end to end. The field's
 column is then rewritten to read from that buffer. Its recipes stay, so ops run for each batch.
+Patches overlap, so resident_boxes.py has their arrays loaded instead, into one more buffer.
 """
 
 from collections import Counter
@@ -17,16 +18,19 @@ from framefeed.base.dtypes import Element, Ints
 from framefeed.base.indices import as_array
 from framefeed.base.memory import format_bytes
 from framefeed.base.threads import Workers
+from framefeed.datasets.patches.starts import CornerSource
 from framefeed.devices.executor import Executor
+from framefeed.formats.decoders import BoxDecoder
 from framefeed.jit.records import ALIGNMENT, CONSTANTS
 from framefeed.loading.footprint import PLAN_BYTES
+from framefeed.loading.resident_boxes import HeldArrays
 from framefeed.ops.stages import Rows
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
-from framefeed.plan.spec import BatchSpec
+from framefeed.plan.spec import FRAME_INDEX, BatchSpec
 from framefeed.routes.gds import POSIX
-from framefeed.routes.sources import Resident
+from framefeed.routes.sources import Resident, Source
 
 _PLAN_STEP_BYTES = 32 << 20  # About what one plan reads, which bounds the memory on the way.
 
@@ -65,9 +69,12 @@ def make_resident(
     Raises:
         MemoryError: The data does not fit. Nothing has been read then.
     """
-    used = {name: _used_frames(column) for name, column in columns.items()}
+    used = {name: _used_frames(_without_patches(column)) for name, column in columns.items()}
+    arrays = HeldArrays(columns.values())
+    if arrays.slices is not None:
+        used[FRAME_INDEX] = _used_frames(arrays.slices)  # No field has this name.
     used = {name: frames for name, frames in used.items() if frames.nbytes}
-    resident = dict(columns)
+    buffers: dict[str, tuple[object, int]] = {}
     bytes_by_route: Counter[str] = Counter()
     gds = POSIX
     total_bytes = sum(frames.nbytes for frames in used.values())
@@ -82,13 +89,32 @@ def make_resident(
                 owner, address = executor.reserve(int(frames.bytes_before[-1]) + ALIGNMENT)
                 address += -address % ALIGNMENT
                 addresses[row] = address
-                # Its sources hold `owner`, which keeps the memory that `fill` writes to.
-                resident[name] = _point_at_buffer(columns[name], frames, owner, address)
+                buffers[name] = owner, address
             plans = _plans(spec, _plan_bounds(list(group.values())), addresses)
             bytes_by_route.update(executor.fill(plans, workers))
         if gds == POSIX:
             gds = executor.gds
+    resident = {}
+    for name, column in columns.items():
+        if name in buffers:
+            column = _point_at_buffer(column, used[name], *buffers[name])
+        if FRAME_INDEX in buffers:
+            column = arrays.gathering(column, *buffers[FRAME_INDEX])
+        resident[name] = column
     return resident, bytes_by_route, gds
+
+
+def _is_of_patches(source: Source | None) -> bool:
+    """Return whether a source has boxes or their corners, which are not held one by one."""
+    return isinstance(source, BoxDecoder | CornerSource)
+
+
+def _without_patches(column: Column) -> Column:
+    """Return a column in which boxes and their corners have no bytes."""
+    is_of_patches = np.array([_is_of_patches(source) for source in column.sources])
+    runs = column.runs.copy()
+    runs["nbytes"][is_of_patches[runs["source"]]] = 0
+    return replace(column, runs=runs)
 
 
 def as_stored_bytes(column: Column) -> Column:
@@ -174,7 +200,7 @@ def _point_at_buffer(column: Column, used: _UsedFrames, owner: object, address: 
     runs["stride"][has_bytes] = runs["nbytes"][has_bytes]
     sources = tuple(
         source
-        if source is None or source.access in ("resident", "none")
+        if source is None or source.access in ("resident", "none") or _is_of_patches(source)
         else Resident(source.name, owner, address)  # It keeps its name, for error messages.
         for source in column.sources
     )
@@ -184,11 +210,11 @@ def _point_at_buffer(column: Column, used: _UsedFrames, owner: object, address: 
 def _drop_unused_frames(column: Column, used: _UsedFrames) -> Column:
     """Return the column renumbered, so that each run has only the frames that are used.
 
-    Generated frames are made from their numbers, so their runs stay whole.
+    Generated frames and patches are made from their numbers, so their runs stay whole.
     """
     if column.index is None or used.column.index is None:
         return column
-    is_generated = (column.runs["nbytes"] == 0) & (column.runs["stride"] != 0)
+    is_generated = (used.column.runs["nbytes"] == 0) & (column.runs["stride"] != 0)
     counts = np.where(is_generated, np.diff(column.starts), np.diff(used.frames_before))
     starts = np.append(0, counts.cumsum())
     run = column.find_runs(np.arange(len(column)))

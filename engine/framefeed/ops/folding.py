@@ -30,7 +30,7 @@ from framefeed.base.dtypes import (
 from framefeed.formats.arrays import MAX_FRAME_ELEMENTS
 from framefeed.jit.records import AFFINE, CLAMP, MASK
 from framefeed.ops import Bin, Cast, Clip, Crop, Mask, Op, Orient, Pad, Resample, Scale
-from framefeed.ops.stages import Bins, Image, Random, Recipe, Rows, Step
+from framefeed.ops.stages import Bins, BoxCopy, Image, Random, Recipe, Rows, Step
 
 Folded: TypeAlias = tuple[Recipe, Shape]
 """A recipe, and the shape of the frames that it gives."""
@@ -67,7 +67,7 @@ def with_unpacking(recipe: Recipe, stored: Element, unpacked: str | None, count:
     has another use, gets a stage before it.
     """
     first, *later = recipe
-    assert not isinstance(first, Bins | Random)
+    assert not isinstance(first, Bins | BoxCopy | Random)
     if unpacked is None:
         return (replace(first, source=stored), *later)
     if isinstance(first, Image) or (isinstance(first, Rows) and first.only_converts):

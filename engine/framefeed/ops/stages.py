@@ -183,6 +183,32 @@ class Random:
         return make_record(RANDOM, key=self.key)
 
 
+@dataclass(frozen=True)
+class BoxCopy:
+    """A stage that gathers a box of `count` values from an array on the device, bit for bit.
+
+    A job's `source` is the box's first row, and its index map is the `PATTERN` of the others.
+    """
+
+    target: str
+    count: int
+
+    @property
+    def source(self) -> Element:
+        """The type that is read. Any other byte order is left to the next stage."""
+        return Element(self.target)
+
+    @property
+    def variant(self) -> Variant:
+        """The kernel to run. Types of one size share one."""
+        bits = bit_exact_type(self.target)
+        return Variant("box_copy", Element(bits), bits, bits)
+
+    def params(self, upload: Upload) -> Records:
+        """Return the size of a value."""
+        return np.array([element_size(self.target)])
+
+
 class Step(NamedTuple):
     """One change that an `Image` or a `Bins` stage makes to each value `x`.
 
@@ -360,7 +386,7 @@ class Bins:
         return record
 
 
-Stage: TypeAlias = Rows | Types | Sum | Random | Image | Bins
+Stage: TypeAlias = Rows | Types | Sum | Random | BoxCopy | Image | Bins
 """Each has a `target` type, a `count` of the elements that it writes, a `variant` and `params`."""
 Recipe: TypeAlias = tuple[Stage, ...]
 

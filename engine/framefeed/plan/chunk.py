@@ -71,6 +71,7 @@ class Plan:
         """For each field, the run that holds each frame."""
         self.extents: Records = np.empty(self._runs.size, EXTENT)
         loops.locate(tables.fields, tables.starts, tables.runs, stored, self._runs, self.extents)
+        spec.box_extents.resolve(self.extents)
 
         self.before = np.zeros((fields, batches + 1), np.int64)
         self._lengths = np.empty((fields, batches), np.int64)

@@ -9,9 +9,11 @@ import numpy as np
 
 from framefeed.base.dtypes import Element, Ints, Shape, element_size
 from framefeed.base.errors import check_choice, did_you_mean
+from framefeed.formats.spans.source import BoxExtents
 from framefeed.jit.records import ABSENT, FIELD, PACK, PAD, SHAPE, STACK, STAGE, Records
 from framefeed.ops.stages import Recipe, Rows, Stage
 from framefeed.plan.column import NO_AXIS, OWN_AXIS, Column, merge, row_count
+from framefeed.plan.crops import narrow_crops
 
 Collate: TypeAlias = str | Mapping[str, str]
 """A loader's `collate`: "stack", "pad" or "pack", or a dict of these by field."""
@@ -50,7 +52,8 @@ class BatchSpec:
         names: A batch's keys: the fields, their companions, and `FRAME_INDEX`.
         stages: The stages of every recipe of every column, end to end.
         sources: Those of all columns. A run or an extent names one by its position here.
-        shapes: The same for the shapes of frames.
+        box_extents: Turns the numbers of boxes that are one extent each into those extents.
+        shapes: Those of all frames. A run names one by its position here.
         constants: The constants of all columns, in one block.
         lookups: The columns' indices, with one entry for adjacent columns whose indices are equal.
         tables: The runs and the rest, as arrays for compiled code.
@@ -59,7 +62,7 @@ class BatchSpec:
     """
 
     def __init__(self, columns: Mapping[str, Column], collate: Collate = "stack") -> None:
-        self.columns = dict(columns)
+        self.columns = columns = {name: narrow_crops(column) for name, column in columns.items()}
         self.modes = _resolve_modes(columns, collate)
         self.companions = _find_companions(columns, self.modes)
         self.names = [*columns, *self.companions, FRAME_INDEX]
@@ -76,7 +79,8 @@ class BatchSpec:
                 first_stage.append(len(self.stages))
 
         merged = merge(list(columns.values()), recipe_ids)
-        self.sources = merged.sources
+        self.box_extents = BoxExtents(merged.sources)
+        self.sources = self.box_extents.sources
         self.shapes = merged.shapes
         self.constants = merged.constants
         fields, self.lookups = self._field_records()

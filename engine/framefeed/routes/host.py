@@ -32,13 +32,14 @@ InPlaceTargets: TypeAlias = Callable[[], Ints]
 
 # A source's `access` as a number. `memory_loops.survey` needs the files to be 0, and the first four
 # kinds are those that may lie somewhere in host memory before they are staged.
-_FILE, _MEMORY, _REMOTE, _DECODED, _BLOCKS, _RESIDENT, _CONSTANT = range(7)
+_FILE, _MEMORY, _REMOTE, _DECODED, _BLOCKS, _GATHERED, _RESIDENT, _CONSTANT = range(8)
 _KINDS: dict[Access, int] = {
     "file": _FILE,
     "memory": _MEMORY,
     "remote": _REMOTE,
     "decoded": _DECODED,
     "blocks": _BLOCKS,
+    "gathered": _GATHERED,
     "resident": _RESIDENT,
     "none": _RESIDENT,  # Nothing is fetched for either.
 }
@@ -155,7 +156,8 @@ class HostReader:
                 self.sizes[i] = cast(File, source).size
             elif access in ("memory", "resident"):
                 self._bases[i] = cast("Memory | Resident", source).address
-        self.blocks = BlockReaders(sources, np.flatnonzero(self._kinds == _BLOCKS), io, remote)
+        self._has_reader = (self._kinds == _BLOCKS) | (self._kinds == _GATHERED)
+        self.blocks = BlockReaders(sources, np.flatnonzero(self._has_reader), io, remote)
         self._hits = CacheHits(remote.cache, sources, self.sizes) if remote.cache else None
         self._watch = _PageCacheWatch()
         self._mappings = Mappings(self.files, self._bases) if self._may_map() else None
@@ -194,25 +196,10 @@ class HostReader:
                 upload. Otherwise those that are in memory already stay where they are.
             in_place: Where extents may be written straight into their batches. `pack` rules it out.
         """
-        files, kind_bytes = self._survey(extents)
-        in_files, in_memory, remote, decoded, in_blocks, resident, _ = kind_bytes
-        is_mapped = self._try_to_map(files)
-        fetched = Fetched(
-            addresses=np.empty(len(extents), np.int64),
-            mapped_files=files if is_mapped else _NO_POSITIONS,
-            routes={
-                "mmap" if is_mapped else "pread": in_files,
-                "memory": in_memory,
-                "resident": resident,
-                "remote": remote,
-                "decoded": decoded + in_blocks,
-            },
-            disk_activity=self._watch.activity,
-        )
+        fetched, needs_pread, kind_bytes = self._locate(extents)
         addresses = fetched.addresses
-        # This is final for sources that have a base. The steps below overwrite the others.
-        memory_loops.resolve(extents, self._bases, addresses)
-        needs_pread = len(files) > 0 and not is_mapped
+        remote, decoded = kind_bytes[_REMOTE], kind_bytes[_DECODED]
+        in_blocks = kind_bytes[_BLOCKS] + kind_bytes[_GATHERED]
         if not (remote or decoded or in_blocks or needs_pread or pack):
             return fetched
 
@@ -222,7 +209,9 @@ class HostReader:
         if decoded:
             self._decode(extents, np.flatnonzero(kinds == _DECODED), fetched)
         to_read = np.flatnonzero(kinds == _FILE) if needs_pread else _NO_POSITIONS
-        from_blocks = np.flatnonzero(kinds == _BLOCKS) if in_blocks else _NO_POSITIONS
+        from_blocks = _NO_POSITIONS
+        if in_blocks:
+            from_blocks = np.flatnonzero(self._has_reader[extents["source"]])
         to_reserve = from_blocks
         to_copy = _NO_POSITIONS
         if pack:
@@ -241,6 +230,34 @@ class HostReader:
             targets = addresses[from_blocks]
             self.blocks.read(extents.take(from_blocks), targets, fetched.routes, workers)
         return fetched
+
+    def find_in_memory(self, extents: Records) -> Fetched | None:
+        """Do as `fetch` if all extents are in memory or in mappings, and otherwise return None."""
+        fetched, needs_pread, kind_bytes = self._locate(extents)
+        return None if needs_pread or any(kind_bytes[_REMOTE:_RESIDENT]) else fetched
+
+    def _locate(self, extents: Records) -> tuple[Fetched, bool, list[int]]:
+        """Give their addresses to the extents whose sources have a base, and any to the others.
+
+        Also returns whether local files have to be read, and the bytes by kind of source.
+        """
+        files, kind_bytes = self._survey(extents)
+        in_files, in_memory, remote, decoded, in_blocks, _, resident, _ = kind_bytes
+        is_mapped = self._try_to_map(files)
+        fetched = Fetched(
+            addresses=np.empty(len(extents), np.int64),
+            mapped_files=files if is_mapped else _NO_POSITIONS,
+            routes={
+                "mmap" if is_mapped else "pread": in_files,
+                "memory": in_memory,
+                "resident": resident,
+                "remote": remote,
+                "decoded": decoded + in_blocks,
+            },
+            disk_activity=self._watch.activity,
+        )
+        memory_loops.resolve(extents, self._bases, fetched.addresses)
+        return fetched, len(files) > 0 and not is_mapped, kind_bytes
 
     def finish(self, fetched: Fetched) -> None:
         """End a chunk. Raise a DataError if a mapped file changed or failed while in use."""

@@ -10,6 +10,7 @@ says by its `access` how it is fetched, and `host.HostReader` acts on that:
     "resident"  `Resident`       a byte after its `address`   on the target device already
     "decoded"   `Decoder`        a frame's number             put together on the host
     "blocks"    `BlockDecoder`   a frame's number             decoded from compressed blocks
+    "gathered"  `BlockDecoder`   a frame's number             copied together, or computed
     "none"      `FrameNumbers`   a frame's number             computed from that number
     "none"      `MissingFile`    unused                       absent
 
@@ -29,7 +30,9 @@ from framefeed.base.dtypes import Array, Ints, Shape, address_of
 from framefeed.routes.block_protocols import BlockLayout
 from framefeed.storage.file import File
 
-Access: TypeAlias = Literal["file", "remote", "memory", "resident", "decoded", "blocks", "none"]
+Access: TypeAlias = Literal[
+    "file", "remote", "memory", "resident", "decoded", "blocks", "gathered", "none"
+]
 """How a source's frames are fetched. It promises the class that the table above gives for it."""
 
 
@@ -215,7 +218,11 @@ class Decoder(BaseSource, ABC):
 
 
 class BlockDecoder(Decoder):
-    """A decoder whose blocks can be fetched by extent, and decoded in place on all threads."""
+    """A decoder whose blocks can be fetched by extent, and decoded in place on all threads.
+
+    One that has nothing to decompress has the access "gathered". It is read in the same way, but
+    only the bytes that its reader fetches are counted, and none as decoded.
+    """
 
     access: Access = "blocks"
 
@@ -234,7 +241,7 @@ def read_frame(source: Source, offset: int, nbytes: int) -> bytes | None:
     """Return one frame's stored bytes, to quote in an error; None unless it is read or decoded."""
     if source.access in ("file", "remote"):
         return cast(File, source).read(offset, nbytes)
-    if source.access in ("decoded", "blocks"):
+    if source.access in ("decoded", "blocks", "gathered"):
         memory, (start,) = cast(Decoder, source).decode(np.array([offset]))
         return memory.reshape(-1).view(np.uint8)[start : start + nbytes].tobytes()
     return None

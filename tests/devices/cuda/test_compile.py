@@ -14,7 +14,7 @@ from framefeed.devices.cuda.decoding import ELEMENT_SIZES, TILES_VARIANT, bitshu
 from framefeed.devices.cuda.launch import THREADS, stage_launch
 from framefeed.devices.cuda.neighbors import VARIANT as NEIGHBORS
 from framefeed.jit.records import BITSHUFFLE, GRID, PLACED, SEARCH, TILES
-from framefeed.ops.stages import Random, Rows, Sum, Types, Variant
+from framefeed.ops.stages import BoxCopy, Random, Rows, Sum, Types, Variant
 
 pytestmark = pytest.mark.extras
 
@@ -25,6 +25,7 @@ TYPICAL = [
     Sum(Element("float32"), "float64").variant,
     Variant("bins", Element("uint16"), "int32", "int32"),
     Random(0).variant,
+    BoxCopy("uint16", 1).variant,
 ]
 DECODERS = [*map(bitshuffle_variant, ELEMENT_SIZES), TILES_VARIANT]
 ALL_KINDS = [*TYPICAL, NEIGHBORS, *DECODERS]

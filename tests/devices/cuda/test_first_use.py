@@ -27,6 +27,7 @@ VARIANTS = [
     Variant("types", Element("int64"), "float64", "int32"),
     Variant("sums", Element("float32"), "float64", "float64"),
     Variant("random", Element("float32"), "float32", "float32"),
+    Variant("box_copy", Element("complex64"), "complex64", "complex64"),
 ]
 
 

@@ -47,6 +47,7 @@ VARIANTS = [
     variant_of("types float32 float64 int32"),
     variant_of("sums float32 float64 float64"),
     variant_of("random float32 float32 float32"),
+    variant_of("box_copy uint16 uint16 uint16"),
     neighbors.VARIANT,
     *map(decoding.bitshuffle_variant, decoding.ELEMENT_SIZES),
     decoding.TILES_VARIANT,

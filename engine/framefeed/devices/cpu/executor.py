@@ -26,13 +26,13 @@ from framefeed.base.dtypes import (
 from framefeed.base.machine import available_bytes
 from framefeed.base.memory import BufferPool
 from framefeed.base.threads import Workers
-from framefeed.devices.cpu import Kernel, bins, image, rows
+from framefeed.devices.cpu import Kernel, bins, boxes, image, rows
 from framefeed.devices.executor import Batch, Chunk
 from framefeed.devices.transport import Transport
 from framefeed.jit.compiling import CFunction, compile_kernel, compiled
 from framefeed.jit.intrinsics import call
 from framefeed.jit.records import Records
-from framefeed.ops.stages import Bins, Image, Rows, Stage, Variant
+from framefeed.ops.stages import Bins, BoxCopy, Image, Rows, Stage, Variant
 from framefeed.plan.chunk import Output, Plan
 from framefeed.plan.spec import BatchSpec
 from framefeed.routes.gds import POSIX
@@ -48,6 +48,7 @@ _KERNEL_MAKERS: dict[str, Callable[..., Kernel]] = {
     "types": rows.types_kernel,
     "sums": rows.sums_kernel,
     "random": rows.random_kernel,
+    "box_copy": boxes.box_copy_kernel,
     "image": image.image_kernel,
     "bins": bins.bins_kernel,
 }
@@ -186,6 +187,8 @@ def _kernel_for(stage: Stage) -> CFunction:
     """
     if _is_copy(stage):
         return _compile_variant(_COPY)
+    if isinstance(stage, BoxCopy):
+        return _compile_variant(_COPY._replace(kernel="box_copy"))
     if isinstance(stage, Rows):
         kernel = "gather" if stage.width else "convert"
         return _compile_variant(stage.variant._replace(kernel=kernel))

@@ -25,10 +25,12 @@ from framefeed.formats.arrays import StoredArray
 from framefeed.formats.blocks.array import BlockArray, BlockListing, block_grid
 from framefeed.formats.blocks.codecs import Codec
 from framefeed.formats.blocks.frames import BlockSource
+from framefeed.formats.boxes import BoxAxis
 from framefeed.formats.packing import Packing
+from framefeed.formats.spans.layout import WHOLE, span_layout
 from framefeed.ops import Crop, Orient, Pad, Resample
 from framefeed.ops.folding import fold_op
-from framefeed.ops.stages import Bins, Image, Random, Rows, Stage, Sum, Types, Variant
+from framefeed.ops.stages import Bins, BoxCopy, Image, Random, Rows, Stage, Sum, Types, Variant
 from framefeed.plan.column import Column, Run, column_from_runs
 from framefeed.routes.sources import FrameNumbers, Memory
 from framefeed.storage.file import File
@@ -194,6 +196,15 @@ def _random(variant: Variant, numbers: Array) -> _StageCase:
     return _StageCase(Random(0), top_bits / (1 << 24), members)
 
 
+def _box_copy(variant: Variant, numbers: Array) -> _StageCase:
+    """Return a case that takes every other row, and of each some columns that follow no rule."""
+    rows, columns, size = range(0, _HEIGHT, 2), (0, 1, 5, 40, _WIDTH - 1), variant.source.size
+    axes = BoxAxis(range(_HEIGHT), rows, False), BoxAxis(range(_WIDTH), columns, False)
+    pattern = span_layout(axes, (_WIDTH * size, size), size, WHOLE).rows
+    boxes = numbers[:, ::2].take(columns, axis=2)
+    return _StageCase(BoxCopy(variant.target, boxes[0].size), boxes, {"index_map": pattern})
+
+
 _CASES: dict[str, Callable[[Variant, Array], _StageCase]] = {
     "rows": _rows,
     "image": _image,
@@ -201,6 +212,7 @@ _CASES: dict[str, Callable[[Variant, Array], _StageCase]] = {
     "types": _types,
     "sums": _sums,
     "random": _random,
+    "box_copy": _box_copy,
 }
 
 

@@ -18,6 +18,7 @@ from framefeed.formats.blocks.frames import BlockArrayDecoder
 from framefeed.formats.blocks.layout import block_axes
 from framefeed.formats.blocks.waves import ReaderMember
 from framefeed.formats.boxes import Boxes
+from framefeed.formats.decoders import BoxDecoder
 from framefeed.jit.records import AXIS
 from framefeed.routes.remote import RemoteReader
 
@@ -40,7 +41,7 @@ class _BoxReaderFactory(NamedTuple):
         return BoxReader(self.layout, members, boxes, io, remote)
 
 
-class BlockBoxSource(BlockArrayDecoder):
+class BlockBoxSource(BlockArrayDecoder, BoxDecoder):
     """The boxes of an array in blocks. A frame's number is that of its box.
 
     Args:

@@ -1,0 +1,5 @@
+"""Datasets whose frames are boxes cut from larger arrays.
+
+`opener.py` has `ff.open_patches`. It checks its arguments with `arguments.py`, and `geometry.py`
+fits them to each file. formats/boxes.py describes the result, and formats/box_sources.py reads it.
+"""
