@@ -184,7 +184,9 @@ def clips(**options):
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("options", [{}, {"weights": [1, 3]}, {"rank": 1, "world_size": 3}])
+@pytest.mark.parametrize(
+    "options", [{}, {"weights": [1, 3]}, {"rank": 1, "world_size": 3}, {"epoch_size": 23}]
+)
 def test_lightning_trains_on_all_of_a_budgets_batches_and_always_validates(
     fit, make_loader, options
 ):
@@ -204,6 +206,20 @@ def test_lightning_is_warned_of_a_state_whose_epochs_differ_in_length(fit, monke
     loader.load_state_dict({**loader.state_dict(), "algorithm": "feistel-1"})
     with pytest.warns(UserWarning, match="epochs differ in length"):
         fit(loader, epochs=1)
+
+
+@pytest.mark.extras
+def test_lightning_is_warned_of_an_epoch_whose_frames_are_far_costlier_than_the_others(fit):
+    costs = np.ones(20_000, int)
+    costs[:20] = 10
+    dataset = ff.open_frames({"frames": noise((20_000, 3)), "cost": costs})
+    options = {"shuffle": ff.Blocks(20, 1), "epoch_size": 20, "device": "cpu"}
+    loader = ff.Loader(dataset, ff.Budget(10, "cost"), **options)
+    whole = order_of(ff.Loader(dataset, 20, shuffle=options["shuffle"], device="cpu"))
+    loader.set_epoch(max(range(len(whole)), key=lambda epoch: costs[whole[epoch]].sum()))
+    loader.sampler.set_epoch = lambda epoch: None  # Lightning would go back to epoch 0.
+    with pytest.warns(UserWarning, match="more batches than the others"):
+        assert sum(map(len, fit(loader, epochs=1).trained)) == 20
 
 
 @pytest.mark.extras

@@ -104,6 +104,17 @@ def test_a_list_of_one_limit_is_that_limit(limits, alone):
     assert order_of(listed) == order_of(plain) and listed.state_dict() == plain.state_dict()
 
 
+def test_three_limits_fill_the_edges_and_keep_64_ranks_busy():
+    random = np.random.default_rng(0)
+    atoms = random.integers(6, 25, 50_000)
+    edges = atoms * random.integers(20, 90, 50_000)
+    limits = [ff.Budget(640), ff.Budget(30_000, "edges"), 48]
+    batches = epoch_of(graphs(atoms, edges), limits, shuffle=True, collate="pack", epoch=9)
+    totals = np.array([edges[batch].sum() for batch in batches])
+    steps = totals[: len(totals) // 64 * 64].reshape(-1, 64)
+    assert totals.mean() > 0.97 * 30_000 and steps.mean() > 0.97 * steps.max(1).mean()
+
+
 def test_stacked_batches_keep_to_one_size_and_to_every_limit(tmp_path):
     write_system(tmp_path / "a", [0] * 2, (9,))
     write_system(tmp_path / "b", [0] * 5, (4,))

@@ -19,7 +19,7 @@ from itertools import pairwise
 import numpy as np
 
 from framefeed.base.dtypes import Array, Ints
-from framefeed.base.locks import cached_property
+from framefeed.base.locks import cached_property, lock_for
 from framefeed.order.budget import Limit
 from framefeed.order.endless import EndlessEpoch, has_segments, pool_shares
 from framefeed.order.epoch import Epoch, Order
@@ -34,19 +34,26 @@ _SAMPLED_FRAMES = 1 << 20
 
 
 class Epochs:
-    """An order's epochs, by number. The latest is kept, as cutting one by budget takes a pass."""
+    """An order's epochs, by number. Several threads may ask for them.
+
+    Cutting one by budget takes a pass, so two are kept: one under way, and one with a head start.
+    """
 
     def __init__(self, order: Order) -> None:
         self.order = order
-        self._number = 0
-        self._latest = _first_layout(order, 0)
+        self._kept = {0: _first_layout(order, 0)}
+        """The one that was asked for last comes last."""
 
     def __getitem__(self, number: int) -> Epoch:
-        if self._number != number:
-            self._number, self._latest = number, self._make_epoch(number)
-        if self.order.steady:
-            self._latest.split_into(self.length)
-        return self._latest
+        with lock_for(self):
+            epoch = self._kept.get(number)
+            if epoch is None:
+                epoch = self._make_epoch(number)
+            if self.order.steady:
+                epoch.split_into(self.length)
+            others = [kept for kept in self._kept.items() if kept[0] != number]
+            self._kept = dict([*others[-1:], (number, epoch)])
+            return epoch
 
     def _make_epoch(self, number: int) -> Epoch:
         """Return an epoch. A steady one is laid out again until it is no longer than `length`."""
@@ -66,7 +73,7 @@ class Epochs:
         order = self.order
         if order.epoch_size:
             return _endless_length(order, order.epoch_size)
-        first = len(Epoch(order, 0) if self._number else self._latest)
+        first = len(self._kept.get(0) or Epoch(order, 0))
         if first >= _MANY_BATCHES:
             # Lengths spread by less than their root: a margin of 2% at most spares the sampling.
             length = first + 2 * math.isqrt(first)
