@@ -55,6 +55,16 @@ def write(path, frames):
     return path
 
 
+def write_hdf5(path, frames):
+    import h5py
+    from mace import data
+
+    keys = data.KeySpecification.from_defaults()
+    with h5py.File(path, "w") as file:
+        data.save_configurations_as_HDF5(data.config_from_atoms_list(frames, keys), 0, file)
+    return path
+
+
 def stock(arguments):
     from mace.cli import run_train
 

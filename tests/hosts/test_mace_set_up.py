@@ -8,7 +8,16 @@ import pytest
 
 import framefeed as ff
 from framefeed.compat.mace_train import internals, main
-from tests.hosts.mace_runs import assert_same_set_up, log_of, made_up, ours, set_up, stock, write
+from tests.hosts.mace_runs import (
+    assert_same_set_up,
+    log_of,
+    made_up,
+    ours,
+    set_up,
+    stock,
+    write,
+    write_hdf5,
+)
 
 pytestmark = pytest.mark.hosts
 
@@ -60,6 +69,11 @@ def test_weights_keys_and_absent_labels_are_as_in_mace(tmp_path, arguments):
     compare(tmp_path, "--train_file", write(tmp_path / "a.xyz", made_up(30)), *arguments)
 
 
+def test_the_last_of_two_equal_keys_counts_as_in_mace(tmp_path):
+    (tmp_path / "a.xyz").write_text(frames_text("REF_energy=5"))
+    compare(tmp_path, "--train_file", tmp_path / "a.xyz", AVERAGE)
+
+
 def test_isolated_atoms_under_the_key_energy_count_as_zero_as_in_mace(tmp_path):
     head = "Properties=species:S:1:pos:R:3 energy"
     text = f"1\n{head}=-3 config_type=IsolatedAtom\nH 0 0 0\n"
@@ -89,17 +103,17 @@ def test_heads_have_their_own_files_keys_energies_and_scales(tmp_path, scaling):
     assert mine.atomic_energies[0].tolist() == [-1.25, 0, -2]
 
 
-def write_hdf5(path, frames):
-    import h5py
-    from mace import data
-
-    keys = data.KeySpecification.from_defaults()
-    with h5py.File(path, "w") as file:
-        data.save_configurations_as_HDF5(data.config_from_atoms_list(frames, keys), 0, file)
-    return path
-
-
 HDF5_OPTIONS = "--E0s={1: -1, 8: -2}", "--atomic_numbers=[1, 8]"
+
+
+def test_a_label_that_has_a_weight_and_no_value_is_zero_as_in_mace_and_warned_of(tmp_path):
+    frames = made_up(6)
+    for atoms in frames:
+        atoms.info = {"REF_energy": -1.0, "REF_stress": None}
+    path = write_hdf5(tmp_path / "a.h5", frames)
+    compare(tmp_path, "--train_file", path, "--valid_file", path, *HDF5_OPTIONS)
+    assert f"6 frames of {path} have no stress" in log_of(tmp_path / "ours")
+    assert "have no virials" not in log_of(tmp_path / "ours")
 
 
 def test_maces_hdf5_files_and_folders_give_its_batches(tmp_path):
@@ -124,6 +138,9 @@ def frames_text(comment="", between="", columns="", values=""):
         (frames_text() + "\n" + frames_text(), [], "blank lines"),
         (frames_text('lattice="3 0 0 0 3 0 0 0 3"'), [], "letter case"),
         (frames_text('Lattice="3 0 0 0 3 0 0 0 3" PBC="T T F"'), [], "letter case"),
+        (frames_text('Lattice="3 0 0 0 3 0 0 0 3" pbc=T T F'), [], "pbc with no quotes"),
+        (frames_text("total_spin=3") + frames_text("total_spin"), [], "'total_spin' with no"),
+        (frames_text(columns=":REF_charges:R:1", values="nan"), [], "'REF_charges' with no"),
         (frames_text('note="" config_weight=2'), [], "empty value"),
         (frames_text('Lattice="0 0 0 0 0 0 0 0 0"'), [], "Lattice of zeros"),
         (frames_text('pbc="T T T"'), [], "periodic along a zero vector"),

@@ -23,6 +23,7 @@ from tests.hosts.mace_runs import (
     stock,
     train,
     write,
+    write_hdf5,
 )
 
 pytestmark = pytest.mark.hosts
@@ -42,6 +43,7 @@ heads:
   mixed:
     train_file: ../mixed.xyz
     test_file: ../tests.xyz
+    test_dir: ../more
     config_type_weights: "{{'bulk': 2.5}}"
 """
 
@@ -82,9 +84,20 @@ def foundation(tmp_path_factory):
 def test_a_config_with_heads_and_test_sets_gives_maces_losses_and_tables(tmp_path, alloys):
     write(tmp_path / "mixed.xyz", made_up(14, H=-1.0, O=-2.0))
     write(tmp_path / "tests.xyz", made_up(9, 1))
+    (tmp_path / "more").mkdir()
+    write_hdf5(tmp_path / "more/stored_test.h5", made_up(3, 2))
     (tmp_path / "run.yaml").write_text(CONFIG.format(alloys=alloys))
     assert_same_training(tmp_path, "--config=../run.yaml")
-    assert any("mixed_thin film_mixed" in line for line in error_tables(tmp_path / "ours"))
+    tables = "".join(error_tables(tmp_path / "ours"))
+    assert "mixed_thin film_mixed" in tables and "mixed_stored_test" in tables
+
+
+def test_lbfgs_takes_maces_steps(tmp_path):
+    path = write(tmp_path / "a.xyz", made_up(7))
+    options = "--train_file", path, "--E0s=average", "--lbfgs", "--max_num_epochs=1"
+    train(ours, tmp_path / "ours", *options)
+    train(stock, tmp_path / "stock", *options)
+    assert losses(tmp_path / "ours") == pytest.approx(losses(tmp_path / "stock"), rel=1e-5)
 
 
 def test_a_restart_goes_on_with_the_order_of_an_unbroken_run(tmp_path, on_alloys):

@@ -190,7 +190,7 @@ class ToMace:
         positions, ptr = graph["positions"], graph["ptr"]
         frames = ptr.shape[0] - 1
         shape = (positions.shape[0] if spec.per_atom else frames, *spec.shape)
-        key = _find_key(batch, spec, shape, ptr)
+        key = None if batch.keys().isdisjoint(spec.keys) else _find_key(batch, spec, shape, ptr)
         mask = None if key is None else batch.get(f"{key}_mask", batch.get(FRAME_MASK))
         if key is None:
             value = _full(positions, shape, spec.default)
@@ -236,7 +236,10 @@ class ToMace:
 def _full(like: torch.Tensor, shape: Shape, value: float) -> torch.Tensor:
     """Do as `like.new_full`. A batch needs twenty, and torch would give up the GIL for each."""
     if like.is_cpu and like.dtype in _NUMPY_FLOATS:
-        return torch.from_numpy(np.full(shape, value, _NUMPY_FLOATS[like.dtype]))
+        array = np.zeros(shape, _NUMPY_FLOATS[like.dtype])  # Several times quicker than `full`.
+        if value:
+            array.fill(value)
+        return torch.from_numpy(array)
     return like.new_full(shape, value)
 
 

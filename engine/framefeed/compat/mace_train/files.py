@@ -16,11 +16,11 @@ import h5py
 import numpy as np
 from ase.calculators.calculator import all_properties
 from ase.io.extxyz import per_config_properties
-from ase.io.formats import open_with_compression
 
 from framefeed import DataError
 from framefeed.base.dtypes import Array, Shape
 from framefeed.compat.mace import PROPERTIES
+from framefeed.compat.mace_train.ase_text import require_same_as_in_ase
 from framefeed.compat.mace_train.internals import NotCovered
 from framefeed.datasets.atoms.atom_file import STRUCTURE, AtomFile, FileKey
 from framefeed.datasets.atoms.field_columns import (
@@ -39,22 +39,6 @@ from framefeed.plan.column import NO_AXIS, Column, frame_slices
 
 _FROM_CALCULATOR = ("energy", "forces", "stress")
 """The labels that MACE fetches from ASE's calculator, if their keys have these same names."""
-_SCAN_BYTES = 1 << 20
-_READ_OTHERWISE = re.compile(
-    rb"""=(?:
-        (?P<case>(?<=(?i:lattice)=)(?<!Lattice=)(?=["'])
-            |(?<=(?i:properties)=)(?<!Properties=)(?=\w+:)
-            |(?<=\b(?i:pbc)=)(?<!pbc=))
-        |(?P<empty>(?:""|'')?[ \t]+[^\s="]+=)
-        |(?P<flat>(?<=Lattice=)"[-0. ]+"(?!.*pbc=))
-    )""",
-    re.VERBOSE,
-)
-_DIFFERENCES = {
-    "case": "spells Lattice, Properties or pbc in a letter case that ASE does not know",
-    "empty": "has a key with an empty value, for which ASE takes the next key",
-    "flat": "has a Lattice of zeros and no pbc, which ASE takes as periodic",
-}
 
 
 class XyzFile(NamedTuple):
@@ -68,7 +52,9 @@ def open_xyz(path: str, keys: Any, type_weights: Mapping[Any, float] | None) -> 
     """Open an XYZ file, by MACE's `KeySpecification` and its weights by `config_type`."""
     file = _open_file(path, "XYZ")
     columns = _structure(file)
-    _require_same_as_in_ase(file, columns, forces_key=keys.arrays_keys["forces"])
+    wanted = keys.info_keys | keys.arrays_keys
+    weight_keys = ["config_weight", *(f"config_{name}_weight" for name in wanted)]
+    require_same_as_in_ase(file, [*wanted.values(), *weight_keys], wanted["forces"] == "forces")
     for per_atom, names in (False, keys.info_keys), (True, keys.arrays_keys):
         for name, key in names.items():
             if name != "head":  # MACE overwrites it.
@@ -101,6 +87,10 @@ def open_hdf5(path: str) -> Dataset | None:
         if found or not is_masked:
             columns |= _field(file, name, found, spec.shape, spec.per_atom, is_masked)
             columns |= _label_weight(file, name)
+        if (found is None or found.mask is not None) and f"config_{name}_weight" in columns:
+            weights = _read_all(columns[f"config_{name}_weight"]).reshape(file.frames, -1)
+            is_lacking = ~found.present() if found else True
+            _warn_of_zeros(file, name, int((weights.any(1) & is_lacking).sum()))
     return _dataset(file, columns)
 
 
@@ -134,29 +124,13 @@ def _structure(file: AtomFile) -> dict[str, Column]:
         columns[name] = field_column(file, name, keys, choose_form(name, keys, "float64"))
     cells, periodic = ValueReader(columns["cell"]), ValueReader(columns["pbc"])
     for frames in frame_slices(file.frames):
+        if not columns["positions"].rows(frames).all():
+            raise NotCovered(f"{file.name} has a frame with no atoms")
         is_flat = ~cells.read(frames).reshape(-1, 3).any(1) & periodic.read(frames)
         if is_flat.any():
             frame = frames[is_flat.argmax() // 3]
             raise NotCovered(f"Frame {frame:,} of {file.name} is periodic along a zero vector")
     return columns
-
-
-def _require_same_as_in_ase(file: AtomFile, columns: Mapping[str, Column], forces_key: str) -> None:
-    """Look through a file's text for what ASE reads otherwise. The parse cache does not show it."""
-    lines = last_lines = 0
-    with open_with_compression(file.name, "rb") as stream:
-        while text := stream.read(_SCAN_BYTES) + stream.readline():
-            if found := _READ_OTHERWISE.search(text):
-                raise NotCovered(f"{file.name} {_DIFFERENCES[str(found.lastgroup)]}")
-            if forces_key == "forces" and b":move_mask:" in text:
-                raise NotCovered(f"{file.name} has fixed atoms, whose forces ASE sets to zero")
-            ends = int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
-            if filled := len(text.rstrip()):  # Blank lines may follow the last frame.
-                last_lines = lines + ends - text.count(b"\n", filled) + 1
-            lines += ends
-    atoms = sum(int(columns["positions"].rows(each).sum()) for each in frame_slices(file.frames))
-    if last_lines != atoms + 2 * file.frames:
-        raise NotCovered(f"{file.name} has blank lines, at which ASE stops, or VEC lines")
 
 
 def _xyz_property(file: AtomFile, name: str, key: str, per_atom: bool) -> dict[str, Column]:
@@ -170,14 +144,25 @@ def _xyz_property(file: AtomFile, name: str, key: str, per_atom: bool) -> dict[s
     spec = PROPERTIES.get(name)
     if spec is None or spec.per_atom != per_atom:
         raise NotCovered(f"{file.name} has {key!r} for {name}, which is none of MACE's properties")
-    lacking = file.frames - (stored.n_present if stored else 0)
-    if is_fetched and lacking:
-        logging.warning(
-            f"{lacking:,} frames of {file.name} have no {key}. With --{name}_key={key}, MACE takes "
-            "it as zero, at full weight. Under any other key it would have no weight."
-        )
+    if is_fetched:
+        _warn_of_zeros(file, name, file.frames - (stored.n_present if stored else 0))
     columns = _field(file, name, stored, spec.shape, per_atom, is_masked=not is_fetched)
     return columns | _label_weight(file, name)
+
+
+def _warn_of_zeros(file: AtomFile, label: str, frames: int) -> None:
+    """Warn if there are frames that lack a label, but have a weight for it."""
+    if frames:
+        logging.warning(
+            f"{frames:,} frames of {file.name} have no {label}, and are trained towards zero. MACE "
+            f"does that under --{label}_key={label}. Under any other key they would have no weight."
+        )
+
+
+def _read_all(column: Column) -> Array:
+    """Return the values of all frames, end to end."""
+    reader = ValueReader(column)
+    return np.concatenate([reader.read(frames) for frames in frame_slices(len(column))])
 
 
 def _label_weight(file: AtomFile, name: str) -> dict[str, Column]:
@@ -252,8 +237,7 @@ def _frame_weights(file: AtomFile, types: Array, type_weights: Mapping[Any, floa
     """Return each frame's `config_weight` times that of its type, or None if all are 1."""
     weights = np.ones(file.frames)
     if stored := _find_key(file, "config_weight", per_atom=False):
-        reader = ValueReader(_field(file, "config_weight", stored, ())["config_weight"])
-        own = np.concatenate([reader.read(frames) for frames in frame_slices(file.frames)])
+        own = _read_all(_field(file, "config_weight", stored, ())["config_weight"])
         weights = np.where(stored.present(), own, 1.0)
     for name, weight in type_weights.items():
         weights[types == name] *= weight

@@ -12,6 +12,7 @@ import numpy as np
 from mace import data
 from mace.tools.scripts_utils import SubsetCollection
 
+from framefeed.base.dtypes import Array
 from framefeed.base.locks import cached_property
 from framefeed.compat.mace_train.files import XyzFile, open_hdf5, open_xyz
 from framefeed.compat.mace_train.internals import NotCovered
@@ -144,11 +145,12 @@ def _read_file(path: str, keys: Any, type_weights: Mapping[Any, float] | None) -
     return file
 
 
-def _isolated_atoms(file: XyzFile) -> Any:
+def _isolated_atoms(file: XyzFile) -> Array:
     """Return a mask of the frames that are isolated atoms."""
     dataset = file.dataset
     is_single = np.concatenate([dataset.sizes(each) == 1 for each in frame_slices(len(dataset))])
-    return is_single & (file.config_types == "IsolatedAtom")
+    is_isolated: Array = is_single & (file.config_types == "IsolatedAtom")
+    return is_isolated
 
 
 def _energies(isolated: Dataset, energy_key: str) -> dict[int, float]:
