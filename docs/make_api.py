@@ -13,16 +13,16 @@ from pathlib import Path
 
 PAGE = Path(__file__).with_name("api.md")
 CHAPTERS = {
-    "Opening data": "open open_frames Raw Ragged open_atoms open_deepmd Label open_folder "
-    "from_reader synthetic concat",
+    "Opening data": "open open_frames open_patches Raw Ragged open_atoms open_deepmd Label "
+    "open_folder from_reader synthetic concat",
     "Datasets": "Dataset",
     "Ops": "Cast Scale Clip Mask Orient Crop Bin Pad Resample",
     "Loading": "Loader Budget Blocks Feed",
     "Statistics": "statistics atom_statistics",
     "Graphs": "Neighbors PadGraphs compat.mace.ToMace compat.pyg.to_pyg",
-    "Stand-ins and DALI": "dali.Pipeline compat.deepmd.main compat.ptyrad.install "
-    "compat.ptyrad.uninstall compat.ptyrad.MeasDataLoader compat.nvalchemi.Dataset "
-    "compat.nvalchemi.InMemoryDataset compat.omniloader.NpyFolderDataset",
+    "Stand-ins and DALI": "dali.Pipeline compat.deepmd.main compat.mace_train.main "
+    "compat.ptyrad.install compat.ptyrad.uninstall compat.ptyrad.MeasDataLoader "
+    "compat.nvalchemi.Dataset compat.nvalchemi.InMemoryDataset compat.omniloader.NpyFolderDataset",
     "Errors": "DataError",
 }
 """The public names in the page's order, each without its leading `framefeed.`."""

@@ -2,6 +2,7 @@
 
 import gzip
 import importlib
+import json
 import re
 
 import pytest
@@ -67,6 +68,15 @@ def test_real_files_give_maces_statistics_batches_and_split(tmp_path, real_data,
 )
 def test_weights_keys_and_absent_labels_are_as_in_mace(tmp_path, arguments):
     compare(tmp_path, "--train_file", write(tmp_path / "a.xyz", made_up(30)), *arguments)
+
+
+def test_a_statistics_file_and_a_file_of_energies_are_followed(tmp_path):
+    path = write(tmp_path / "a.xyz", made_up(8))
+    given = {"atomic_numbers": "[1, 8]", "atomic_energies": "{1: -1, 8: -2}", "mean": 0.5}
+    (tmp_path / "all.json").write_text(json.dumps(given | {"std": 2.0, "avg_num_neighbors": 7.0}))
+    (tmp_path / "e0s.json").write_text('{"1": -3, "8": -4}')
+    for option in "--statistics_file=../all.json", "--E0s=../e0s.json":
+        compare(tmp_path, "--train_file", path, option)
 
 
 def test_the_last_of_two_equal_keys_counts_as_in_mace(tmp_path):

@@ -89,7 +89,7 @@ def test_a_config_with_heads_and_test_sets_gives_maces_losses_and_tables(tmp_pat
     (tmp_path / "run.yaml").write_text(CONFIG.format(alloys=alloys))
     assert_same_training(tmp_path, "--config=../run.yaml")
     tables = "".join(error_tables(tmp_path / "ours"))
-    assert "mixed_thin film_mixed" in tables and "mixed_stored_test" in tables
+    assert "mixed_bulk_mixed" in tables and "mixed_stored_test" in tables
 
 
 def test_lbfgs_takes_maces_steps(tmp_path):

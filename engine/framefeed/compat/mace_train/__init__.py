@@ -1,8 +1,8 @@
 """MACE's training command, reading through framefeed.
 
 `main` has `hooks` replace some of MACE's names. `files` then opens each file as MACE would read it,
-`sets` divides the frames, `statistics` sets the model up, and `loader` gives the batches. This
-module and `internals` can be imported without MACE.
+if `ase_text` agrees. `sets` divides the frames, `statistics` sets the model up, and `loader` gives
+the batches. This module and `internals` can be imported without MACE.
 """
 
 import importlib.util
@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> None:
     """Run MACE's `mace_run_train` command, reading through framefeed.
 
     This is what `framefeed mace` calls. It needs MACE 0.3.17. With another release, or an option or
-    file that it does not cover, MACE's own loader is used, after a warning. See docs/potentials.md.
+    file that it does not cover, MACE's own loader is used, after a warning. See docs/mace.md.
 
     Args:
         arguments: What would follow `mace_run_train`, such as `["--config", "water.yaml"]`. One
