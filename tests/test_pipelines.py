@@ -12,6 +12,7 @@ import torch
 from torch.nn.functional import interpolate, pad
 
 import framefeed as ff
+from tests.formats.classic_netcdf import classic
 from tests.real import EIGER, eiger_frames, everywhere, options_for, water_arrays
 from tests.support import ROOT, assert_same, load
 
@@ -55,11 +56,25 @@ def losses(run_script, device):
     return partial(run_script, device=device)
 
 
-@pytest.mark.parametrize("name", ["ptychography", "atomistic", "features", "synthetic"])
+@pytest.mark.parametrize("name", ["ptychography", "atomistic", "features", "synthetic", "forecast"])
 @pytest.mark.slow
 def test_the_loss_falls_on_data_that_the_pipeline_makes(name, losses):
     first, *_, last = losses(name)
     assert last < 0.8 * first
+
+
+@pytest.mark.slow
+def test_the_forecast_learns_from_netcdf_files_with_missing_values(tmp_path, losses):
+    values = script("forecast").waves()[:, 1]
+    values[:, :3, :5] = np.nan
+    for year, part in enumerate(np.split(values, 2)):
+        classic(tmp_path / f"{year}.nc", {"sst": (("time", "y", "x"), part, {})})
+    first, *_, last = losses("forecast", tmp_path / "*.nc#sst")
+    assert last < 0.8 * first
+
+
+def test_the_forecast_has_under_60_lines():
+    assert len((ROOT / "pipelines/forecast.py").read_text().splitlines()) < 60
 
 
 @pytest.mark.slow
