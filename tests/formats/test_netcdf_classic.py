@@ -174,3 +174,20 @@ def test_what_scipy_writes_is_read(tmp_path, version, names, records):
         dataset = ff.open(f"{path}#{name}")
         found = [dataset[i]["frames"].tolist() for i in range(len(dataset))]
         assert found == (STORED[:records] + number).tolist()
+
+
+@pytest.mark.extras
+def test_only_the_variable_that_scipy_overwrites_with_a_single_number_is_refused(tmp_path):
+    from scipy.io import netcdf_file
+
+    with netcdf_file(path := tmp_path / "x.nc", "w") as file:
+        for axis, side in zip(AXES, (None, 3, 3), strict=True):
+            file.createDimension(axis, side)
+        for name in "ab":
+            file.createVariable(name, "i2", AXES)[:] = STORED
+        file.createVariable("height", "f8", [])[...] = 2
+    with netcdf_file(path, mmap=False) as file:
+        assert not np.array_equal(file.variables["a"][:], STORED)
+    with pytest.raises(ff.DataError, match="x.nc#a is damaged: the variable 'height'"):
+        ff.open(f"{path}#a")
+    assert_same(frames_of(f"{path}#b"), STORED)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import framefeed as ff
+from tests.cli.test_commands import as_json
 from tests.formats.classic_netcdf import classic
 from tests.formats.files import frames_of
 from tests.formats.test_zarr import json_file, version_2, zipped
@@ -82,6 +83,8 @@ def test_files_come_in_order_and_then_their_members_in_any_store(server, write):
     for location in server.folder / "f*.x#u*", server.s3("f*.x#u*"):
         assert_same(frames_of(location, storage_options=server.options), JOINED)
     assert len(ff.open(server.s3("f9.x#u?*"), storage_options=server.options).parts) == 2
+    if write is not zarr:  # A plain server lists no folders.
+        assert len(ff.open(server.http("f9.x") + "#u?*").parts) == 2
 
 
 def test_a_wildcard_leaves_out_coordinates_unless_only_they_match(tmp_path):
@@ -110,6 +113,15 @@ def test_links_are_followed_and_a_broken_one_is_not_passed_over(tmp_path):
     (tmp_path / "other.zarr").rename(tmp_path / "moved.zarr")
     with pytest.raises(ff.DataError, match="x.zarr/2 is a link"):
         ff.open(f"{path}#*/data")
+
+
+def test_check_goes_on_after_a_damaged_match(tmp_path):
+    long = noise((500, 3, 4), "u2")
+    path = npz(tmp_path / "x.npz", {"u1": RUNS[1], "u2": np.array(["text"]), "u3": long})
+    path.write_bytes(path.read_bytes().replace(long.tobytes(), long[::-1].tobytes()))
+    report = as_json("check", f"{path}#u*", code=1)
+    assert report["frames_read"] == 503
+    assert [error.split()[0][-3:] for error in report["errors"]] == ["#u2", "#u3"]
 
 
 def test_a_circle_of_links_is_refused(tmp_path):

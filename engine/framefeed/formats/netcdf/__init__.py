@@ -69,6 +69,7 @@ def arrays(path: str, member: str | None) -> list[StoredArray]:
     require_shape(name, shape)
     gap = 0
     if variable.has_records:
+        _require_intact_records(name, contents, variable)
         _warn_of_uncounted_records(path, contents)
         if contents.records > 1:
             gap = contents.record_bytes - variable.slab_bytes
@@ -171,10 +172,23 @@ def _require_sound_layout(path: str, contents: _Contents) -> None:
         before, end = f"those of {name!r}", variable.offset + nbytes
         if variable.has_records and end > first_record_end:
             raise damage_error(path, f"the values of {name!r} lie outside their record")
-        starts_after_records = variable.offset >= first_record_end
-        if not variable.has_records and starts_after_records:
-            if variable.offset < contents.records_end:
-                raise damage_error(path, f"the values of {name!r} overlap the records")
+
+
+def _require_intact_records(name: str, contents: _Contents, variable: Variable) -> None:
+    """Refuse a record variable if a fixed one lies over any of its later slabs.
+
+    SciPy puts single numbers after the first record, and so over the start of the second.
+    """
+    for other, fixed in contents.header.variables.items():
+        if not fixed.has_records and variable.offset < fixed.offset < contents.records_end:
+            start = (fixed.offset - variable.offset) % contents.record_bytes
+            end = start + padded(fixed.slab_bytes)
+            if start < variable.slab_bytes or end > contents.record_bytes:
+                raise DataError(
+                    f"{name} is damaged: the variable {other!r} was written over some of its "
+                    "values, as SciPy does with a single number beside an unlimited dimension. "
+                    "Write the file again, with the netCDF4 package."
+                )
 
 
 def _require_all_values(path: str, contents: _Contents) -> None:

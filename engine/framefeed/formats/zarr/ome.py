@@ -15,7 +15,10 @@ _MOST_SERIES = 1 << 12  # A server may answer for every name.
 
 def ome_entries(tree: ZarrTree, key: str) -> dict[str, Any]:
     """Read the attributes of a group, in which OME's entries are looked up."""
-    attributes = read_attributes(tree, key)
+    try:
+        attributes = read_attributes(tree, key)
+    except PermissionError:  # A group need not have any, and some servers refuse a missing name.
+        return {}
     inner = attributes.get("ome")
     return inner if isinstance(inner, dict) else attributes
 
@@ -42,7 +45,7 @@ def listed_names(tree: ZarrTree, key: str, entries: dict[str, Any]) -> list[str]
     if series := _listed_paths(ome_entries(tree, posixpath.join(key, "OME")), "series"):
         return series
     numbers = map(str, range(_MOST_SERIES))
-    return list(takewhile(lambda name: read_attributes(tree, posixpath.join(key, name)), numbers))
+    return list(takewhile(lambda name: ome_entries(tree, posixpath.join(key, name)), numbers))
 
 
 def _listed_paths(entry: Any, name: str) -> list[str]:
