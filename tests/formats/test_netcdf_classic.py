@@ -54,6 +54,12 @@ def test_a_lone_record_variable_has_no_padding(tmp_path, records, streaming):
         assert [dataset[i]["frames"].tolist() for i in range(len(dataset))] == values.tolist()
 
 
+def test_streamed_records_of_under_four_bytes_are_all_counted(tmp_path):
+    values = np.array([7, 0], "i2")
+    path = classic(tmp_path / "x.nc", {"v": (["time"], values, {})}, streaming=True)
+    assert_same(frames_of(path), values)
+
+
 def test_the_only_data_is_unpacked_on_every_target(tmp_path, target):
     dataset = pickle.loads(pickle.dumps(ff.open(classic(tmp_path / "x.nc", WEATHER))))
     assert_same(load(dataset, [4, 1, 2], **target)["frames"], VALUES[[4, 1, 2]])

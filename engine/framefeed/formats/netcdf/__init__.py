@@ -130,19 +130,21 @@ def _read_contents(path: str) -> _Contents:
     record_bytes = sizes[0] if len(sizes) == 1 else sum(map(padded, sizes))
     start = min((variable.offset for variable in in_record.values()), default=file.size)
     records = header.records
-    if records is None:  # One that has only begun counts, and is then found to be cut short.
-        records = -((start - file.size) // record_bytes) if record_bytes else 0
-        if (
-            len(sizes) == 1
-            and records
-            and file.size == padded(start + (records - 1) * record_bytes)
-        ):
-            records -= 1  # What follows the last record is the file's padding.
-        records = max(records, 0)
+    if records is None:
+        records = _count_records(max(file.size - start, 0), record_bytes)
     contents = _Contents(file, header, records, record_bytes, start + records * record_bytes)
     _require_sound_layout(path, contents)
     _require_all_values(path, contents)
     return contents
+
+
+def _count_records(nbytes: int, record_bytes: int) -> int:
+    """Return how many records begin in a file's last `nbytes`. The last may be cut short."""
+    if not record_bytes:
+        return 0
+    whole, rest = divmod(nbytes, record_bytes)
+    is_padding = nbytes == padded(nbytes - rest)
+    return whole + 1 if rest and not is_padding else whole
 
 
 def _variables_with_values(contents: _Contents) -> dict[str, Variable]:
