@@ -8,7 +8,7 @@ import pytest
 import framefeed as ff
 from tests.formats.classic_netcdf import CODES, classic
 from tests.formats.damage import assert_frames_or_data_error, mutants
-from tests.formats.files import frames_of, written
+from tests.formats.files import as_frames, frames_of, written
 from tests.support import assert_same, load, noise
 
 AXES = "time", "y", "x"
@@ -63,6 +63,23 @@ def test_streamed_records_of_under_four_bytes_are_all_counted(tmp_path):
 def test_the_only_data_is_unpacked_on_every_target(tmp_path, target):
     dataset = pickle.loads(pickle.dumps(ff.open(classic(tmp_path / "x.nc", WEATHER))))
     assert_same(load(dataset, [4, 1, 2], **target)["frames"], VALUES[[4, 1, 2]])
+
+
+@pytest.mark.parametrize(
+    ("frame_ndim", "frames_last"), [(0, False), (1, False), (3, False), (1, True), (3, True)]
+)
+def test_any_axes_of_a_record_variable_count_frames(tmp_path, frame_ndim, frames_last):
+    path = classic(tmp_path / "x.nc", WEATHER)
+    found = frames_of(path, frame_ndim=frame_ndim, frames_last=frames_last)
+    assert_same(found, as_frames(VALUES, frame_ndim, frames_last))
+
+
+def test_a_record_variable_is_cut_by_offsets_and_into_patches(tmp_path):
+    path = classic(tmp_path / "x.nc", WEATHER)
+    ragged = pickle.loads(pickle.dumps(ff.open_frames(ff.Ragged(path, [0, 3, 3, 5]))))
+    assert_same(load(ragged, [2, 1, 0], collate="pack")["frames"], VALUES[[3, 4, 0, 1, 2]])
+    assert_same(ff.open_patches(path, (3,))[1]["frames"], VALUES[1:4])
+    assert_same(ff.open_patches(path, ([0, 2], 2))[3]["frames"], VALUES[[1, 3], 1:])
 
 
 def test_files_in_a_bucket_are_each_unpacked_by_their_own_scale(server):

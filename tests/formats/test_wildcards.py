@@ -1,5 +1,7 @@
 """Wildcards after a `#`, and the array that an error suggests."""
 
+from functools import partial
+
 import h5py
 import numpy as np
 import pytest
@@ -85,6 +87,31 @@ def test_files_come_in_order_and_then_their_members_in_any_store(server, write):
     assert len(ff.open(server.s3("f9.x#u?*"), storage_options=server.options).parts) == 2
     if write is not zarr:  # A plain server lists no folders.
         assert len(ff.open(server.http("f9.x") + "#u?*").parts) == 2
+
+
+@pytest.mark.parametrize("opener", [ff.open_frames, partial(ff.open_patches, shape=(1,))])
+def test_fields_pair_up_by_what_their_wildcards_matched(tmp_path, opener):
+    arrays = {f"{n}/{name}": RUNS[1] + n for n in (1, 2, 3) for name in "uv"}
+    path = hdf5(tmp_path / "x.h5", arrays)
+    fields = {name: f"{path}#*/{name}" for name in "uv"}
+    batch = load(opener(fields))
+    assert_same(batch["u"], batch["v"])
+    batch = load(opener({"u": f"{path}#[12]/u", "next": f"{path}#[23]/u"}))
+    assert_same(batch["next"], batch["u"].numpy() + 1)
+    del arrays["3/u"]
+    hdf5(path, arrays)
+    with pytest.raises(ff.DataError, match="'u' has nothing more where 'v' has .*x.h5#/3/v"):
+        opener(fields)
+    del arrays["2/v"]
+    hdf5(path, arrays)
+    with pytest.raises(ff.DataError, match="'u' has .*x.h5#/2/u where 'v' has .*x.h5#/3/v"):
+        opener(fields)
+
+
+def test_matches_that_pair_up_have_equally_many_frames(tmp_path):
+    path = npz(tmp_path / "x", {"u1": RUNS[1], "u2": RUNS[2], "v1": RUNS[2], "v2": RUNS[1]})
+    with pytest.raises(ff.DataError, match="x#u1 has 3 frames, but .*x#v1 has 4"):
+        ff.open_frames({"u": f"{path}#u*", "v": f"{path}#v*"})
 
 
 def test_a_wildcard_leaves_out_coordinates_unless_only_they_match(tmp_path):

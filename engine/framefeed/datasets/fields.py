@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from framefeed.base.dtypes import INTEGERS, UNKNOWN_TO_NUMPY, Shape, dtype_name
-from framefeed.base.errors import DataError, check_bool, check_int, did_you_mean, printable
+from framefeed.base.errors import DataError, check_bool, check_int, did_you_mean
 from framefeed.datasets.contents import Contents
 from framefeed.datasets.counting_axes import CountingAxes
 from framefeed.datasets.file_order import FileOrder
+from framefeed.datasets.member_pairs import require_same_matches
 from framefeed.datasets.ragged import Ragged, flat_columns, open_ragged
 from framefeed.datasets.runs import FrameAxes, frame_runs, value_recipe, warn_if_slow
 from framefeed.formats.arrays import StoredArray, require_frame, require_length
@@ -59,7 +60,7 @@ def open_fields(
                 raise ValueError(
                     f"{option} names the unknown field {name!r}. {did_you_mean(name, sources)}"
                 )
-    fields = {}
+    fields, described = {}, {}
     for name, source in sources.items():
         if not isinstance(name, str):
             raise TypeError(f"Field names must be strings, not {name!r}.")
@@ -77,6 +78,9 @@ def open_fields(
             if settles_doubt:
                 arrays = [array._replace(axes_in_doubt="") for array in arrays]
             fields[name] = _array_field(name, arrays, own, frames)
+            described[name] = arrays
+    lengths = {name: np.diff(fields[name].frame_parts.starts).tolist() for name in described}
+    require_same_matches(described, lengths)
     warn_if_slow(field.columns[name] for name, field in fields.items())
     return fields
 
@@ -204,11 +208,6 @@ def _split_axes(array: StoredArray, frame_ndim: int | None, frames_last: bool | 
     ndim = len(shape) - 1 if frame_ndim is None else frame_ndim
     if ndim > len(shape):
         raise DataError(f"frame_ndim is {ndim}, but {array.name} has only the axes {shape}.")
-    if array.gap and (frames_last or ndim != len(shape) - 1):
-        # Bytes are skipped after each entry of the first axis, so only that axis can count frames.
-        # Such an array is either an `ff.Raw`, or a file with a header for each frame.
-        what = "Raw's frame_shape" if array.frame_ndim is None else "the file"
-        raise ValueError(f"{printable(array.name)}: with a gap, {what} alone says what a frame is.")
     if frames_last:
         frame, counts = shape[:ndim], shape[ndim:]
     else:

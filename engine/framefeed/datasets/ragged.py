@@ -33,6 +33,7 @@ from framefeed.datasets.host_read import read_whole
 from framefeed.datasets.runs import empty_run, row_run, value_recipe
 from framefeed.formats.arrays import MAX_ELEMENTS, StoredArray, require_frame
 from framefeed.formats.decoders import ArrayDecoder, BlockSharing
+from framefeed.formats.gapped import as_blocks
 from framefeed.formats.resolve import stored_arrays
 from framefeed.ops.stages import Recipe
 from framefeed.plan.column import OWN_AXIS, Column, column_from_runs
@@ -200,10 +201,8 @@ def _window_column(
     """Return a column with no index, which has a run of windows for each of `lengths`."""
     shapes = tuple((length, *array.shape[1:]) for length in lengths.tolist())
     require_frame(array.name, shapes[0])
-    if array.gap:
-        raise ValueError(
-            f"{printable(array.name)} has gaps between its rows, so it cannot be ragged."
-        )
+    if array.gap and array.size:  # Several rows are then no extent.
+        array = as_blocks(array)
     rows = row_run(array, recipe)
     decoder = rows.decoder
     if decoder is not None:

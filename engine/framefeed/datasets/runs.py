@@ -32,6 +32,7 @@ from framefeed.formats.decoders import (
     array_decoders,
     indexing_decoder,
 )
+from framefeed.formats.gapped import as_blocks
 from framefeed.formats.hdf5.array import Hdf5Array, Spans
 from framefeed.formats.zips import Deflated
 from framefeed.ops import Orient
@@ -202,6 +203,8 @@ def _byte_runs(
     storage: File | Memory | Deflated, array: StoredArray, axes: FrameAxes, recipe: Recipe
 ) -> list[Run]:
     """Read each frame's bytes as one piece if they lie together, and otherwise gather them."""
+    if array.gap and (axes.frames_last or not axes.counts):
+        return _stored_runs(as_blocks(array), axes, recipe)
     counting_is_slowest = array.fortran == axes.frames_last
     if counting_is_slowest or (axes.total == 1 and not array.fortran):
         return _contiguous_runs(array, axes, recipe)
@@ -283,6 +286,11 @@ def _contiguous_runs(array: StoredArray, axes: FrameAxes, recipe: Recipe) -> lis
     if source is None:
         stream = DeflateSource(array, axes.counts, axes.frame, False)
         run = decoded_run(axes.total, stream, axes.frame, recipe, nbytes)
+    elif array.gap and (per_entry := math.prod(axes.counts[1:])) > 1:
+        # Frames are evenly spaced only within an entry of the first axis, so each is a run.
+        stride = per_entry * nbytes + array.gap
+        offsets = range(array.offset, array.offset + axes.counts[0] * stride, stride)
+        return [Run(per_entry, source, axes.frame, recipe, at, nbytes, nbytes) for at in offsets]
     else:
         run = Run(axes.total, source, axes.frame, recipe, array.offset, nbytes + array.gap, nbytes)
     return _fortran_runs(array, axes, run) if array.fortran else [run]

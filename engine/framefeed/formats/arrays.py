@@ -22,11 +22,10 @@ A description is pickled with its dataset, to be sent to other processes. So it 
 plain values, and no open handle.
 """
 
-import difflib
 import errno
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -37,6 +36,7 @@ from framefeed.base.dtypes import Array, Element, Ints, Shape, stored_element
 from framefeed.base.errors import DataError
 from framefeed.formats.numeric_order import TextOrder
 from framefeed.formats.packing import Packing
+from framefeed.formats.wildcards import MemberMatch
 from framefeed.routes.sources import BlockInfo, Memory, Source
 from framefeed.storage.file import File
 
@@ -172,6 +172,8 @@ class StoredArray(NamedTuple):
     """How its stored numbers become values: what `read_packing` makes of its attributes."""
     axes_in_doubt: str = ""
     """Why it is refused unless the user gives `frames_last`: a message that follows its name."""
+    match: MemberMatch | None = None
+    """How a wildcard after the `#` led to it. A format leaves this alone."""
 
     @property
     def size(self) -> int:
@@ -282,25 +284,6 @@ def require_length(name: str, frames: int) -> None:
 
 class NoDefaultError(DataError):
     """A container has several arrays, and no `#` selector says which is wanted."""
-
-
-def choose_member(path: str, member: str | None, names: Collection[str]) -> str:
-    """Return `member` if it is among a container's `names`, or with no member the only name.
-
-    Anything else is a `DataError` that lists the choices.
-    """
-    if member is not None and member in names:
-        return member
-    if not member and len(names) == 1:
-        return next(iter(names))
-    if not names:
-        raise DataError(f"{path} holds no arrays of numbers.")
-    if not member:
-        advice = selector_advice(path, sorted(names))
-        raise NoDefaultError(f"{path} holds {len(names)} arrays. {advice}")
-    (nearest,) = difflib.get_close_matches(member, names, n=1, cutoff=0)
-    advice = selector_advice(path, sorted(names), nearest)
-    raise DataError(f"{path} has no array {member!r}. {advice}")
 
 
 def selector_advice(path: str, choices: Sequence[str], example: str | None = None) -> str:

@@ -84,7 +84,8 @@ def _describe_match(match: tuple[str, str | None]) -> list[StoredArray]:
     if not matches:
         return describe(member)
     by_match = paths.map_paths(describe, [match.key for match in matches], lambda _: path)
-    return list(chain.from_iterable(by_match))
+    pairs = zip(matches, by_match, strict=True)
+    return [array._replace(match=found) for found, arrays in pairs for array in arrays]
 
 
 def _require_ranges(path: str) -> None:

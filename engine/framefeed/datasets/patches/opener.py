@@ -10,6 +10,7 @@ from framefeed.datasets.counting_axes import CountingAxes
 from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.fields import common_value_type, ragged_sources
 from framefeed.datasets.file_order import FileOrder
+from framefeed.datasets.member_pairs import require_same_matches
 from framefeed.datasets.patches.arguments import (
     BoxShape,
     check_at,
@@ -96,6 +97,7 @@ def open_patches(
         raise ValueError("at gives the corners themselves, so it does not go with a step.")
     with paths.storage_session(storage_options):
         fields = _open_arrays(sources)
+    require_same_matches({name: [array for array, _ in own] for name, own in fields.items()})
     model, parts = _pair_files(fields, box)
     listed = [None] * len(parts) if at is None else check_at(at, len(box), len(parts))
     fitted = [fit_boxes(part, cutting, own) for part, own in zip(parts, listed, strict=True)]
