@@ -45,7 +45,7 @@ def open_patches(
     Only the bytes or blocks that a box needs are read, and nothing is kept for each patch. Patches
     are numbered by file, and then by corner in C order, or in the order of `at`. Each has two more
     fields, of int64: `patch_start` is its corner after `select`, and `patch_part` is the number of
-    its file.
+    its file. docs/patches.md follows patches into training, and back together.
 
     Every field gets the same box. So an axis that is cut has one length in all fields, or else the
     length 1, and then gives that one entry for every patch. Such a field may be a single file,
