@@ -6,8 +6,12 @@ HOSTS_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python)
 # The newest Python for which conda-forge has torch.
 NEWEST_PYTHON ?= 3.14
 PYTEST_FLAGS ?= -q -n auto --maxprocesses 8
+# Most modules of an environment are never imported, so Python compiles each on its first use. The
+# tests start hundreds of processes, which need that bytecode to be kept.
+INSTALL = install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 # The source releases of NVIDIA's packages are stubs that run a download, so only wheels are taken.
-WHEELS = install -q --only-binary :all:
+WHEELS = $(INSTALL) --only-binary :all:
 BARE = $(WHEELS) --no-deps --ignore-requires-python -r tests/requirements/bare.txt
 QUICK = not gpu and not extras and not slow and not hosts and not packaging
 LOWEST_TESTS = tests/cli/test_commands.py tests/cli/test_demo.py tests/test_released.py \
@@ -50,7 +54,7 @@ test-newest: .venv-newest/ready
 		$(NEWEST_TESTS)
 
 test-hosts: .venv-hosts/ready
-	.venv-hosts/bin/pytest -q -m 'hosts and not gpu' tests/hosts
+	.venv-hosts/bin/pytest $(PYTEST_FLAGS) --dist loadfile -m 'hosts and not gpu' tests/hosts
 
 bench: .venv-all/ready .venv-hosts/ready
 	.venv-all/bin/python -m bench
@@ -62,7 +66,7 @@ gpu-check:
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q '$(TORCH)' -e '.[dev,formats,remote]'
+	.venv/bin/pip $(INSTALL) '$(TORCH)' -e '.[dev,formats,remote]'
 	touch $@
 
 .venv-all/ready: pyproject.toml tests/requirements/all.txt tests/requirements/bare.txt
