@@ -8,6 +8,7 @@ import torch
 
 import framefeed as ff
 from tests.datasets.samples import assert_collated, clips, packed, write_folder
+from tests.storage.distant import installed
 from tests.support import assert_same, load, noise, saved, write_system
 
 
@@ -94,6 +95,13 @@ def test_deepmd_systems_are_filtered_and_read(tmp_path):
     kept = dataset.filter(lambda batch: batch["energy"] > 50)
     assert numbers(kept) == np.flatnonzero(energies > 50).tolist()
     assert_same(dataset.read("coord"), load(dataset, collate="pack")["coord"])
+
+
+def test_compressed_frames_in_a_bucket_are_filtered(monkeypatch):
+    values = noise((12, 3))
+    dataset = installed(monkeypatch.setitem).compressed(values, frames=4)
+    kept = dataset.filter(lambda batch: batch["frames"][::3] > 50)
+    assert_same(kept.read("frames"), values[values[:, 0] > 50])
 
 
 def test_what_is_read_is_a_copy_in_the_fields_type():

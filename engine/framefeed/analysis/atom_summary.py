@@ -8,6 +8,7 @@ import numpy as np
 
 from framefeed.datasets.atoms.atom_file import AtomFile
 from framefeed.datasets.atoms.elements import SYMBOLS
+from framefeed.datasets.atoms.fixed_atoms import with_fixed_atoms
 from framefeed.datasets.atoms.labels import keys_by_field
 from framefeed.datasets.atoms.registry import find_files, open_files
 from framefeed.datasets.atoms.schema import ATOMS, IS_VIRTUAL
@@ -30,7 +31,7 @@ def summarise_atoms(location: str, dataset: Dataset) -> dict[str, Any]:
     numbers = data.columns[ATOMS.species]
     sizes = [shape[0] for shape in numbers.shapes if shape]
     elements = _count_elements(numbers, data.columns.get(IS_VIRTUAL))
-    labels = _summarise_labels(open_files(found_files, None))
+    labels = _summarise_labels(with_fixed_atoms(open_files(found_files, None)))
     for name, label in labels.items():
         label["per_atom"] = name in data.columns and data.columns[name].axis == ATOM
     return {

@@ -13,6 +13,7 @@ _CUDA_PACKAGES = {
 # For each module, the extra of framefeed's that brings it.
 _EXTRAS = dict.fromkeys(["imagecodecs", "mrcfile", "msgpack", "tifffile"], "formats")
 _EXTRAS |= dict.fromkeys(["botocore", "obstore"], "remote")
+_EXTRAS["ase"] = "ase"
 
 
 def _package(module: str) -> tuple[str, str]:

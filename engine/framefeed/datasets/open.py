@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from framefeed.base.errors import DataError, printable
 from framefeed.datasets.atoms import registry as atomistic
 from framefeed.datasets.atoms.dataset import open_atoms
+from framefeed.datasets.atoms.readers.ase_atoms import Atoms, is_atoms
 from framefeed.datasets.atoms.registry import Location
 from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.deepmd.dataset import open_deepmd
@@ -48,11 +49,16 @@ def detect_layout(location: str | os.PathLike[str]) -> str:
 
 
 def _require_only_systems(matches: Sequence[tuple[str, str | None]]) -> None:
-    """Refuse paths that hold atomistic files which `open_deepmd` would leave out."""
+    """Refuse paths that hold atomistic files which `open_deepmd` would leave out.
+
+    A program's output in a folder of systems is what they were made from, or a run with a model.
+    """
     for path in [path for path, member in matches if member is None]:
         for found in atomistic.find_atom_files(path):
             if found.damage:
                 raise found.damage
+            if found.is_output and found.path != path:
+                continue
             is_searched = found.path == path or paths.is_folder(found.path)
             if found.format != atomistic.SYSTEMS or not is_searched:
                 raise DataError(
@@ -117,12 +123,12 @@ def _holds_atoms(path: str) -> bool:
     return False
 
 
-def open(path: Location | Sequence[Location], **options: Any) -> Dataset:
+def open(path: Location | Atoms | Sequence[Location | Atoms], **options: Any) -> Dataset:
     """Open a file, a folder or a glob, with the opener that it needs.
 
     - `ff.open_deepmd`, for `type.raw` at or below the path, or a DeePMD HDF5 file. Other
       atomistic files beside the systems are an error, since only `ff.open_atoms` reads both.
-    - `ff.open_atoms`, for any other atomistic format, or a directory of such files.
+    - `ff.open_atoms`, for any other atomistic format, a directory of such files, or `ase.Atoms`.
     - `ff.open_folder`, for directories that hold .npy files.
     - `ff.open_frames`, for any other file, member of a file, or glob.
 
@@ -149,6 +155,8 @@ def open(path: Location | Sequence[Location], **options: Any) -> Dataset:
     """
     with paths.storage_session(options.get("storage_options")):
         locations = list_locations(path)
+        if any(map(is_atoms, locations)):
+            return open_atoms(locations, **options)
         layout = detect_layout(locations[0])
         first = printable(paths.normalize(locations[0]))
         opener, holds = _OPENERS[layout]

@@ -29,6 +29,7 @@ def frames_of(path):
         for key, members, data, per_atom in table.values:
             assert data.dtype in (np.float64, np.int64, np.bool_)
             rows = np.split(data, np.cumsum(table.counts[members])[:-1]) if per_atom else data
+            key = "free_energy" if key == "data.free_energy" else key  # QM9's, with no rival.
             for frame, row in zip(members, rows, strict=True):
                 assert key not in found[frame]
                 found[frame][key] = row

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias, cast
 import numpy as np
 
 from framefeed.base.dtypes import Element, Shape
-from framefeed.datasets.atoms.schema import ATOMS, DEEPMD, IS_VIRTUAL, AtomSchema
+from framefeed.datasets.atoms.schema import ATOMS, DEEPMD, FIXED, IS_VIRTUAL, AtomSchema
 from framefeed.datasets.contents import ATOM, Contents, is_atomistic
 from framefeed.datasets.runs import conversion_recipe, filled_column
 from framefeed.ops.stages import Rows, Types
@@ -73,7 +73,8 @@ def _added_columns(member: Contents, missing: list[str], examples: _Columns) -> 
                 positions, example.axis, cast(Shape, shape), example.dtype, value
             )
         flag = schema.flag_key(name)
-        needs_flag = not schema.flags_every_label and not is_flag and name != IS_VIRTUAL
+        marks_atoms = name in (IS_VIRTUAL, FIXED) and example.axis == ATOM  # False is right.
+        needs_flag = not schema.flags_every_label and not is_flag and not marks_atoms
         if needs_flag and flag not in examples:
             added[flag] = filled_column(positions, NO_AXIS, (), "bool", name in columns)
     return added

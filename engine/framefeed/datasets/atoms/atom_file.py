@@ -72,6 +72,8 @@ class AtomFile:
     """The unit that the file states for a key. It means `data.key`, if there is one."""
     numbered_keys: Sequence[str] = ()
     """The keys of free text whose digits may be a counter; see `counters.py`."""
+    warning: str | None = None
+    """Why it has fewer frames than were planned, if it has."""
 
     @property
     def frames(self) -> int:

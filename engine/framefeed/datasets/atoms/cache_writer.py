@@ -38,6 +38,7 @@ class EntryWriter:
         self._spellings: dict[str, TextWriter] = {}
         self._bare_words: set[str] = set()
         self._units: str | None = None
+        self._warning: str | None = None
         self._key_units: Mapping[str, str] = {}
         self._numbered_keys: list[str] = []
 
@@ -63,6 +64,7 @@ class EntryWriter:
             self._add_texts(self._spellings, self._starts.frames, spellings)
         self._starts.add(table.counts)
         self._units, self._key_units = table.units, table.key_units
+        self._warning = self._warning or table.warning
 
     def _without_surplus_keys(self, table: FrameTable) -> FrameTable:
         """Note a table's numbered keys, and return it without those of a known counter."""
@@ -121,6 +123,7 @@ class EntryWriter:
             "spellings": self._finish_texts(self._spellings),
             "starts": starts.finish(),
             "units": self._units,
+            "warning": self._warning,
             "key_units": dict(self._key_units),
             "numbered_keys": self._numbered_keys,
         }

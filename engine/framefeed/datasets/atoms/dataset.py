@@ -12,6 +12,7 @@ import torch
 
 from framefeed.base.errors import DataError, did_you_mean
 from framefeed.base.redaction import quoted
+from framefeed.base.warn import warn
 from framefeed.datasets.atoms.atom_file import AtomFile, FileKey
 from framefeed.datasets.atoms.cells import with_cell_and_pbc
 from framefeed.datasets.atoms.counters import drop_counters
@@ -21,12 +22,15 @@ from framefeed.datasets.atoms.field_columns import (
     field_column,
     label_mask_column,
 )
+from framefeed.datasets.atoms.fixed_atoms import with_fixed_atoms
 from framefeed.datasets.atoms.labels import (
     STANDARD_FIELDS,
     KeysByField,
     keys_by_field,
     label_for_spelling,
 )
+from framefeed.datasets.atoms.readers.ase_atoms import Atoms
+from framefeed.datasets.atoms.readers.lammps_dump import check_elements
 from framefeed.datasets.atoms.registry import Location, find_files, open_files
 from framefeed.datasets.atoms.schema import ATOMS, IS_VIRTUAL, check_precision
 from framefeed.datasets.atoms.text_values import (
@@ -48,13 +52,14 @@ _NO_LABELS = (*ATOMS.structure, IS_VIRTUAL)
 
 
 def open_atoms(
-    paths: Location | Sequence[Location],
+    paths: Location | Atoms | Iterable[Location | Atoms],
     *,
     fields: Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
     dtype: Any = torch.float64,
     cache: str | os.PathLike[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    lammps_elements: Sequence[str] | None = None,
 ) -> Dataset:
     r"""Open atomistic files of any mix of formats, under one set of keys.
 
@@ -66,7 +71,8 @@ def open_atoms(
     Args:
         paths: A file, a glob, a directory, or a list of these. Formats may be mixed. A directory
             gives every atomistic file below it, and its links are followed. Files come in numeric
-            order; see docs/formats.md#the-order-of-files.
+            order; see docs/formats.md#the-order-of-files. A list may also hold `ase.Atoms`, which
+            are copied.
         fields: The labels to deliver, by their names after `rename`. By default, all that can be
             batched. Name `<label>_mask` to have that mask even if no frame lacks the label.
         rename: A dict from a file's key to the name that it is to have. Only the keys that it
@@ -76,13 +82,17 @@ def open_atoms(
             `FRAMEFEED_CACHE`, or else the user's cache directory.
         storage_options: The settings and keys for a bucket, as in
             docs/bucket-access.md#credentials.
+        lammps_elements: The element of each atom type, from type 1 on, for LAMMPS dumps that do not
+            name them, as in `["O", "H"]`.
 
     Returns:
-        A dataset in which each file, or DeePMD system, is one part.
+        A dataset in which each file, DeePMD system or list of `Atoms` is one part.
 
     Raises:
         DataError: A file is damaged, the files' units are known to differ, or `fields` or `rename`
             names something that no file has.
+        ImportError: The output of VASP, LAMMPS or Quantum ESPRESSO is to be parsed, and ASE is not
+            installed.
 
     Example:
         >>> with open("toy.xyz", "w") as file:
@@ -98,10 +108,14 @@ def open_atoms(
     precision = check_precision(dtype)
     requested = _check_fields(fields)
     rename = _check_rename(rename)
+    elements = check_elements(lammps_elements)
     with storage_session(storage_options):
         found = find_files(paths)
         text_orders = [file.text_order for file in found]
-        files = open_files(found, cache)
+        files = open_files(found, cache, elements)
+        if warnings := [file.warning for file in files if file.warning]:
+            others = f" So it is in {len(warnings) - 1:,} more files." if warnings[1:] else ""
+            warn(warnings[0] + others)
         return _dataset_from_files(files, text_orders, requested, rename, precision)
 
 
@@ -141,6 +155,8 @@ def _dataset_from_files(
     """Return the dataset of opened files. One with no frames is a part, but has no other say."""
     with_frames = drop_counters([file for file in files if file.frames])
     with_frames = drop_flags_that_mean_absent(with_frames, rename)
+    # A name that `rename` gives to another key must not be taken from that.
+    with_frames = with_fixed_atoms(with_frames, set(requested or ()) - set(rename.values()))
     if not with_frames:
         raise DataError(f"There are no frames in {_describe_files(files)}.")
     _require_renamed_keys(with_frames, rename)

@@ -2,7 +2,7 @@
 
 An entry is a folder of plain .npy files, which `cache_writer.py` writes. Its manifest.json has:
 
-- `source` and `format`: what it was parsed from.
+- `source`, `format` and `variant`: what it was parsed from.
 - `frames`: their number.
 - `starts`: the file with each frame's first atom, and then the total.
 - `keys`: a line for each key of numbers.
@@ -10,7 +10,7 @@ An entry is a folder of plain .npy files, which `cache_writer.py` writes. Its ma
   `lengths`, with each frame's number of bytes.
 - `spellings`: the same, for the text from which a key's numbers were read.
 - `units`: those that the file states, or null.
-- `key_units` and `numbered_keys`: as in `AtomFile`.
+- `key_units`, `numbered_keys` and `warning`: as in `AtomFile`.
 
 A line of `keys` has `key` and `layout`, as in `FileKey`; `follows`, `having` and `bare`, which are
 its `matches_atom_count`, `n_present` and `is_bare`; and these:
@@ -117,6 +117,7 @@ def open_entry(folder: Path, name: str) -> AtomFile:
         spellings=spellings,
         key_units=manifest["key_units"],
         numbered_keys=manifest["numbered_keys"],
+        warning=manifest["warning"],
     )
 
 

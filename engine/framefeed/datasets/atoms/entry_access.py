@@ -40,11 +40,12 @@ def grant_access(partial: Path, sources: Sequence[File]) -> None:
 def restrict_access(entry: Path, sources: Sequence[File]) -> None:
     """Close an entry to those who may no longer read its sources, if it is this user's.
 
-    One with a remote source is left alone: only its owner can have opened it to others.
+    One with a remote source or none is left alone: only its owner can have opened it to others.
     """
     with suppress(OSError):
         status = entry.stat()
-        if status.st_mode & 0o077 and status.st_uid == os.geteuid() and not sources[0].is_remote:
+        is_local = bool(sources) and not sources[0].is_remote
+        if status.st_mode & 0o077 and status.st_uid == os.geteuid() and is_local:
             readers = _readers(sources, entry)
             if status.st_mode & 0o777 & ~readers.mode or readers.group not in (None, status.st_gid):
                 _limit(entry, stat.S_IMODE(status.st_mode), readers)
@@ -71,8 +72,8 @@ def _limit(folder: Path, mode: int, readers: _Readers) -> None:
 
 def _readers(sources: Sequence[File], entry: Path) -> _Readers:
     """Return the widest of owner, one group and everyone that can read all these files."""
-    if any(file.local_path is None for file in sources):
-        return _OWNER  # Who else has the keys cannot be told.
+    if not sources or any(file.local_path is None for file in sources):
+        return _OWNER  # Who else has the keys, or the frames that were in memory, cannot be told.
     files = {Path(os.path.realpath(file.name)) for file in sources}
     # Folders that hold the cache too keep the same people out of both.
     folders = {folder for file in files for folder in file.parents} - set(entry.resolve().parents)

@@ -87,9 +87,14 @@ MACE_NAMES = {
     "REF_virials": "virial",
 }
 """MACE's default keys, and the labels that they supply where there are no others."""
+_FRAME_RESULTS = ("free_energy", "dipole", "magmom", "polarization", "dielectric_tensor")
+RESULTS = (*_SPELLINGS, *_FRAME_RESULTS, "charges", "magmoms", "born_effective_charges")
+"""The labels that several keys may supply: the standard ones, and ASE's calculators' results."""
 USER_SECTIONS = ("key_value_pairs", "data", "info")
-"""Where ASE keeps the user's own keys, in order of preference after a calculator's results."""
-SECTION_LABELS = {f"{section}.{label}": label for section in USER_SECTIONS for label in _SPELLINGS}
+"""Where ASE keeps the user's values of a frame."""
+_PLACES = ("arrays", *USER_SECTIONS)
+"""Those, and where an `Atoms` has its atoms' values, in order of preference after a calculator."""
+SECTION_LABELS = {f"{place}.{label}": label for place in _PLACES for label in RESULTS}
 """The key that a label has in each of those, which tells it from its rivals in the others."""
 _BATCH_KEYS = ("frame_index", "atom_ptr", "atom_mask")
 """The keys that the loader adds to batches, and that no field may therefore have."""
@@ -98,7 +103,8 @@ _BATCH_KEYS = ("frame_index", "atom_ptr", "atom_mask")
 def label_for_spelling(key: str) -> str | None:
     """Return the standard label that a key is a spelling of, or MACE's name for, if any."""
     spelt = (label for label, names in _SPELLINGS.items() if key.lower() in names)
-    return next(spelt, MACE_NAMES.get(key) or SECTION_LABELS.get(key))
+    label = next(spelt, MACE_NAMES.get(key) or SECTION_LABELS.get(key))
+    return label if label in _SPELLINGS else None
 
 
 def keys_by_field(files: Sequence[AtomFile], rename: Mapping[str, str]) -> list[KeysByField]:
@@ -110,6 +116,8 @@ def keys_by_field(files: Sequence[AtomFile], rename: Mapping[str, str]) -> list[
     frame_keys = {
         stored.key for file in files for stored in file.keys if not stored.matches_atom_count
     }
+    supplied = set(map(SECTION_LABELS.get, frame_keys))
+    frame_keys |= {label for label in _FRAME_RESULTS if label in supplied}
     named = [(file, _with_distinct_names(file, frame_keys)) for file in files]
     outranked = {key for file, keys in named for key in _outranked_keys(file, keys, rename)}
     usual = [_assign_keys(file, keys, {}, outranked) for file, keys in named]
@@ -177,22 +185,22 @@ def _outranked_keys(
     file: AtomFile, keys: Mapping[str, FileKey], rename: Mapping[str, str]
 ) -> set[str]:
     """Return the keys that could supply a label, but that a frame has beside a better one."""
-    free = {key: stored for key, stored in keys.items() if key in _SPELLINGS or key not in rename}
-    left = _assign_keys(file, free, {}, ()).keys() - _SPELLINGS.keys()
+    free = {key: stored for key, stored in keys.items() if key in RESULTS or key not in rename}
+    left = _assign_keys(file, free, {}, ()).keys() - RESULTS
     return {
         key
-        for label in _SPELLINGS
+        for label in RESULTS
         for key in _candidate_keys(label, free, file.aliases)
         if key in left
     }
 
 
 def _expand_rename(usual: KeysByField, rename: Mapping[str, str]) -> Mapping[str, str]:
-    """Return `rename`, and for each standard label in it the keys that `usual` gives that label.
+    """Return `rename`, and for each of `RESULTS` in it the keys that `usual` gives that label.
 
     So `{"energy": "y"}` also renames MD17's `E`.
     """
-    labels = rename.keys() & _SPELLINGS.keys()
+    labels = rename.keys() & RESULTS
     implied = {stored.key: rename[label] for label in labels for stored in usual.get(label, [])}
     return implied | dict(rename)
 
@@ -203,10 +211,10 @@ def _assign_keys(
     rename: Mapping[str, str],
     outranked: Collection[str],
 ) -> KeysByField:
-    """Give each key to a field: by `rename`, else to a standard label, else to its own name.
+    """Give each key to a field: by `rename`, else to one of `RESULTS`, else to its own name.
 
     A key is left out if `rename` gives its name to another, even one that only other files have.
-    The `outranked` keys supply no standard label.
+    The `outranked` keys supply none of those.
     """
     # The structure has no level of theory, so a file may keep its own.
     taken = (name for name in rename.values() if name not in ATOMS.structure)
@@ -221,7 +229,7 @@ def _assign_keys(
                 )
             earlier.append(stored)
     free = {key: stored for key, stored in keys.items() if key not in rename and key not in fields}
-    for label in _SPELLINGS.keys() - fields.keys():
+    for label in [label for label in RESULTS if label not in fields]:
         for key in _candidate_keys(label, free, file.aliases):
             if key not in outranked and not _shares_a_frame(free[key], fields[label]):
                 fields[label].append(free.pop(key))
@@ -231,15 +239,15 @@ def _assign_keys(
 def _candidate_keys(
     label: str, free: Mapping[str, FileKey], aliases: Mapping[str, str]
 ) -> list[str]:
-    """Return those of the `free` keys that may supply a standard label, best first.
+    """Return those of the `free` keys that may supply one of `RESULTS`, best first.
 
     They are the exact name, other spellings that have the label's shape, and the format's own key.
     """
-    in_sections = (f"{section}.{label}" for section in USER_SECTIONS)
+    in_sections = (f"{section}.{label}" for section in _PLACES)
     exact = [key for key in (label, *in_sections) if key in free]
     other_spellings = [
         key
-        for spelling in _SPELLINGS[label]
+        for spelling in _SPELLINGS.get(label, ())
         for key, stored in free.items()
         if key.lower() == spelling and key != label and STANDARD_FIELDS[label].fits(stored)
     ]

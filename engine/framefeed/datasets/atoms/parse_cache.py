@@ -31,13 +31,16 @@ from framefeed.datasets.atoms.atom_file import AtomFile
 from framefeed.datasets.atoms.cache_writer import EntryWriter
 from framefeed.datasets.atoms.entry import open_entry, read_manifest, write_manifest
 from framefeed.datasets.atoms.entry_access import grant_access, restrict_access
+from framefeed.datasets.atoms.readers.vasp import OUTCAR, poscar_beside
 from framefeed.datasets.atoms.table import TableReader
 from framefeed.storage import paths
 from framefeed.storage.file import File
 from framefeed.storage.urls import restore_slash
 
-VERSION = 9
+VERSION = 10
 """Part of every entry's name. Raise it whenever a file would be parsed into a different entry."""
+IN_MEMORY = "ase.Atoms"
+"""The path and the format of an origin that is a list of those."""
 _SAMPLE_BYTES = 4096
 _ATTEMPTS = 3
 _LOCK_SECONDS = 10  # How often a waiter looks whether the lock's holder is still at work.
@@ -56,17 +59,21 @@ class Origin(NamedTuple):
     """Its name in the registry."""
     files: Sequence[File]
     """Those whose content decides the frames."""
+    variant: str = ""
+    """What else does: the reader's options, or a digest of frames that are in no file."""
 
     @classmethod
-    def stat(cls, path: str, format: str) -> "Origin":
+    def stat(cls, path: str, format: str, variant: str = "") -> "Origin":
         """Look up the size and version of a file, or of every file below a folder."""
         if paths.is_folder(path):
             below = (f"{folder}/{name}" for folder, _, names in paths.walk(path) for name in names)
             # Reading an LMDB changes its lock file.
             names = sorted(name for name in below if not name.endswith("/lock.mdb"))
+        elif format == OUTCAR and (poscar := poscar_beside(path)):
+            names = [path, poscar]
         else:
             names = [path, *_sqlite_journals(path)]
-        return cls(path, format, list(map(File.stat, names)))
+        return cls(path, format, list(map(File.stat, names)), variant)
 
     def entry_name(self, user: int | None = None) -> str:
         """Return the name of its entry: the end of its own name, and a digest.
@@ -75,7 +82,10 @@ class Origin(NamedTuple):
         Those bytes tell a rewrite within one tick of the file system's clock. With a `user`, it
         names that one's own entry, for when the usual one is closed to them.
         """
-        digest = hashlib.blake2b(f"{VERSION} {self.format} {user}".encode(), digest_size=16)
+        about = f"{VERSION} {self.format} {self.variant} {user}"
+        digest = hashlib.blake2b(about.encode(), digest_size=16)
+        if not self.files:
+            return f"{self.path}-{digest.hexdigest()}"
         first = self.files[0]
         for file, version in zip(self.files, first.store.stable_versions(self.files), strict=True):
             digest.update(ascii((paths.real_path(file.name), file.size, version)).encode())
@@ -215,7 +225,8 @@ def _parse_into(folder: Path, origin: Origin, reader: TableReader) -> None:
     finally:
         origin.check_unchanged()  # Also after a failure, which a change explains best.
     shutil.rmtree(folder / entry_folders.DOWNLOAD, ignore_errors=True)
-    about = {"source": paths.absolute(origin.path), "format": origin.format}
+    source = paths.absolute(origin.path) if origin.files else origin.path
+    about = {"source": source, "format": origin.format, "variant": origin.variant}
     write_manifest(folder, about | writer.finish())
 
 
@@ -245,18 +256,20 @@ class CacheEntry(NamedTuple):
     """The size of its files, with those of unfinished builds."""
     parts: Sequence[Path]
     """Those that exist of its folder and its partial folders."""
+    variant: str = ""
+    """That of its `Origin`."""
 
     def is_stale(self) -> bool:
         """Return whether it will not be used again: it is incomplete, or its source has changed.
 
-        A remote source is not looked at, and counts as unchanged.
+        A source that is remote or was in memory is not looked at, and counts as unchanged.
         """
         if self.source is None or self.format is None:
             return True
-        if paths.local_path(self.source) is None:
+        if self.format == IN_MEMORY or paths.local_path(self.source) is None:
             return False
         try:
-            origin = Origin.stat(self.source, self.format)
+            origin = Origin.stat(self.source, self.format, self.variant)
             users = None, self.folder.stat().st_uid
             return self.folder.name not in map(origin.entry_name, users)
         except (OSError, ValueError, IndexError):
@@ -280,6 +293,7 @@ def list_entries(cache: CacheFolder = None) -> Iterator[CacheEntry]:
             frames=manifest.get("frames"),
             nbytes=nbytes,
             parts=folders,
+            variant=manifest.get("variant", ""),
         )
 
 

@@ -47,7 +47,7 @@ clear` between tries. When you change one that was released, raise `VERSION` in 
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
@@ -56,18 +56,24 @@ from typing import NamedTuple, TypeAlias
 
 from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.atom_file import AtomFile
-from framefeed.datasets.atoms.parse_cache import CacheFolder, Origin, open_cached
+from framefeed.datasets.atoms.fixed_atoms import note_constraints
+from framefeed.datasets.atoms.parse_cache import IN_MEMORY, CacheFolder, Origin, open_cached
 from framefeed.datasets.atoms.readers import (
     ase_db,
     ase_lmdb,
     ase_traj,
     deepmd_lmdb,
     deepmd_systems,
+    espresso,
+    lammps_dump,
     md17,
     nvalchemi_zarr,
+    vasp,
     xyz,
 )
+from framefeed.datasets.atoms.readers.ase_atoms import Atoms, atoms_tables, content_digest, is_atoms
 from framefeed.datasets.atoms.readers.hdf5_groups import ANI, MACE, SPICE, open_mace_file
+from framefeed.datasets.atoms.readers.program_output import COMPRESSION, text_head
 from framefeed.datasets.atoms.table import TableReader
 from framefeed.datasets.damage import ends_in, may_hold_atoms, require_target, require_unrelated
 from framefeed.datasets.deepmd.systems import is_system_folder
@@ -114,6 +120,14 @@ class AtomFormat(NamedTuple):
 
     It is given the path, and a function that opens the cache entry, for files that need one.
     """
+    signature: re.Pattern[bytes] | None = None
+    """For a program's output, which may have any name: what the start of its text has.
+
+    It is searched for where no format `recognises` a file. That takes the usual names, so that a
+    damaged file is not passed over.
+    """
+    has_constraints: bool = False
+    """Whether its frames may have ASE's constraints or a `move_mask`; see `fixed_atoms.py`."""
 
 
 def has_suffix(pattern: str) -> Callable[[str], bool]:
@@ -121,15 +135,32 @@ def has_suffix(pattern: str) -> Callable[[str], bool]:
     return lambda path: ends_in(path, pattern) and not paths.is_folder(path)
 
 
+def _output_format(
+    usual_name: str, signature: re.Pattern[bytes], tables: TableReader, units: str | None = None
+) -> AtomFormat:
+    """Return the format of a program's output, given a pattern for the end of its usual path."""
+
+    def recognises(path: str) -> bool:
+        is_usual = re.search(f"{usual_name}{COMPRESSION}$", paths.without_query(path))
+        return bool(is_usual) and not paths.is_folder(path)
+
+    return AtomFormat(recognises, tables, units, signature=signature, has_constraints=True)
+
+
 SYSTEMS = "DeePMD system"
 """The one format that is not in `FORMATS`: it has no reader, and its paths are opened together."""
 FORMATS = {
-    "XYZ": AtomFormat(has_suffix(ATOMISTIC_SUFFIXES["XYZ"]), xyz.tables),
+    "XYZ": AtomFormat(has_suffix(ATOMISTIC_SUFFIXES["XYZ"]), xyz.tables, has_constraints=True),
     # ASE computes in eV, but others, such as SchNetPack, store any unit in its databases.
-    "ASE database": AtomFormat(has_suffix("db"), ase_db.tables),
-    "aselmdb": AtomFormat(has_suffix(ATOMISTIC_SUFFIXES["aselmdb"]), ase_lmdb.tables),
+    "ASE database": AtomFormat(has_suffix("db"), ase_db.tables, has_constraints=True),
+    "aselmdb": AtomFormat(
+        has_suffix(ATOMISTIC_SUFFIXES["aselmdb"]), ase_lmdb.tables, has_constraints=True
+    ),
     "ASE trajectory": AtomFormat(
-        has_suffix(ATOMISTIC_SUFFIXES["ASE trajectory"]), ase_traj.tables, units="Å, eV"
+        has_suffix(ATOMISTIC_SUFFIXES["ASE trajectory"]),
+        ase_traj.tables,
+        units="Å, eV",
+        has_constraints=True,
     ),
     "DeePMD LMDB": AtomFormat(deepmd_lmdb.recognises, deepmd_lmdb.tables, units="Å, eV"),
     "nvalchemi Zarr": AtomFormat(nvalchemi_zarr.recognises, nvalchemi_zarr.tables),
@@ -151,6 +182,12 @@ FORMATS = {
         aliases={"wb97x_dz.energy": "energy", "wb97x_dz.forces": "forces"},
     ),
     "MACE HDF5": AtomFormat(MACE.recognises, MACE.tables, container="hdf5", opener=open_mace_file),
+    vasp.OUTCAR: _output_format("(^|/)OUTCAR", vasp.OUTCAR_START, vasp.outcar_tables, "Å, eV"),
+    vasp.VASPRUN: _output_format(
+        r"(^|/)vasprun\.xml", vasp.VASPRUN_START, vasp.vasprun_tables, "Å, eV"
+    ),
+    lammps_dump.FORMAT: _output_format(r"\.lammpstrj", lammps_dump.START, lammps_dump.tables),
+    "Quantum ESPRESSO output": _output_format(r"\.pwo", espresso.START, espresso.tables, "Å, eV"),
 }
 """In the order that they are asked. Users see the names, and cache entries are tied to them."""
 
@@ -160,11 +197,18 @@ class FoundFile(NamedTuple):
 
     path: str
     format: str
-    """A key of `FORMATS`, or `SYSTEMS`. Empty where `damage` hides it."""
+    """A key of `FORMATS`, or `SYSTEMS` or `IN_MEMORY`. Empty where `damage` hides it."""
     damage: DataError | None = None
     """Why it cannot be read, or its format not be told. It is raised when the path is opened."""
     text_order: TextOrder | None = None
     """That of the glob or folder in which it was found."""
+    frames: Sequence[Atoms] = ()
+    """The user's `Atoms`, if it stands for those and not for a file."""
+
+    @property
+    def is_output(self) -> bool:
+        """Whether it is a program's output."""
+        return self.format in FORMATS and FORMATS[self.format].signature is not None
 
 
 def file_format(path: str) -> str | None:
@@ -172,10 +216,18 @@ def file_format(path: str) -> str | None:
 
     Raises a DataError for a container that is too damaged to tell.
     """
-    container = recognised_format(path) if paths.is_file(path) else None
+    is_file = paths.is_file(path)
+    container = recognised_format(path) if is_file else None
+    if container == "empad":  # It takes every .xml file.
+        container = None
     for name, candidate in FORMATS.items():
         if candidate.container == container and candidate.recognises(path):
             return name
+    if is_file and container is None:
+        head = text_head(path)
+        for name, candidate in FORMATS.items():
+            if candidate.signature and candidate.signature.search(head):
+                return name
     return None
 
 
@@ -231,11 +283,22 @@ def _format_if_sound(path: str) -> str | None:
     return format_name
 
 
-def find_files(locations: Location | Sequence[Location]) -> list[FoundFile]:
-    """Return the files that the user's locations stand for, in order. Each must stand for some."""
-    listed = list_locations(locations if isinstance(locations, str | os.PathLike) else [*locations])
+def find_files(locations: Location | Atoms | Iterable[Location | Atoms]) -> list[FoundFile]:
+    """Return the files that the user's locations stand for, in order. Each must stand for some.
+
+    `Atoms` that follow each other count as one file.
+    """
+    if isinstance(locations, str | os.PathLike) or is_atoms(locations):
+        locations = [locations]
+    listed = list_locations([*locations])
     paths.prefetch_headers([paths.normalize(text) for text in listed if isinstance(text, str)])
-    return [found for location in listed for found in _find_at_location(location)]
+    found = []
+    for are_atoms, group in groupby(listed, is_atoms):
+        if are_atoms:
+            found.append(FoundFile(IN_MEMORY, IN_MEMORY, frames=list(group)))
+        else:
+            found += chain.from_iterable(map(_find_at_location, group))
+    return found
 
 
 def atom_paths(location: Location) -> list[str]:
@@ -246,11 +309,12 @@ def atom_paths(location: Location) -> list[str]:
 def _find_at_location(location: Location) -> list[FoundFile]:
     """Return the files that one path or glob stands for, each of them once."""
     if not isinstance(location, str | os.PathLike):
-        raise TypeError(f"open_atoms takes paths, not {without_secrets(repr(location)):.80}.")
+        given = without_secrets(repr(location))
+        raise TypeError(f"open_atoms takes paths and ase.Atoms, not {given:.80}.")
     matches = expand_location(location)
     locks = {f"{path}-lock" for path, _ in matches}  # LMDB leaves one beside each file.
     matches = [(path, member) for path, member in matches if path not in locks]
-    by_match = paths.map_paths(_find_at_match, matches, lambda match: match[0])
+    by_match = _each_run_once(paths.map_paths(_find_at_match, matches, lambda match: match[0]))
     groups_as_text = sorted(zip(matches, by_match, strict=True), key=itemgetter(0))
     # A pattern may match both a file and its directory.
     as_text = {found.path: found for _, group in groups_as_text for found in group}
@@ -271,6 +335,15 @@ def _find_at_location(location: Location) -> list[FoundFile]:
         return list(as_text.values())
     text_order = TextOrder(paths.normalize(location), tuple(as_text))
     return [as_text[path]._replace(text_order=text_order) for path in order]
+
+
+def _each_run_once(groups: list[list[FoundFile]]) -> list[list[FoundFile]]:
+    """Return the files without each OUTCAR whose steps are in a vasprun.xml among them."""
+    files = list(chain.from_iterable(groups))
+    runs = {vasp.run_name(found.path) for found in files if found.format == vasp.VASPRUN}
+    outcars = (found.path for found in files if found.format == vasp.OUTCAR)
+    repeated = {path for path in outcars if vasp.run_name(path) in runs}
+    return [[found for found in group if found.path not in repeated] for group in groups]
 
 
 def _find_at_match(match: tuple[str, str | None]) -> list[FoundFile]:
@@ -294,12 +367,14 @@ def _find_at_match(match: tuple[str, str | None]) -> list[FoundFile]:
     )
 
 
-def open_files(found_files: Sequence[FoundFile], cache: CacheFolder) -> list[AtomFile]:
+def open_files(
+    found_files: Sequence[FoundFile], cache: CacheFolder, lammps_elements: Sequence[str] = ()
+) -> list[AtomFile]:
     """Open the files that `find_files` gave, and parse those that `cache` lacks.
 
     DeePMD systems that come one after another are opened as one.
     """
-    open_file = partial(_open_file, cache=cache)
+    open_file = partial(_open_file, cache=cache, lammps_elements=lammps_elements)
     files = []
     for is_system, group in groupby(found_files, lambda found: found.format == SYSTEMS):
         if is_system:
@@ -309,12 +384,26 @@ def open_files(found_files: Sequence[FoundFile], cache: CacheFolder) -> list[Ato
     return files
 
 
-def _open_file(found: FoundFile, cache: CacheFolder) -> AtomFile:
+def _open_file(found: FoundFile, cache: CacheFolder, lammps_elements: Sequence[str]) -> AtomFile:
     """Open a file of one of `FORMATS`, and give it that format's units and aliases."""
     if found.damage:
         raise found.damage
+    if found.format == IN_MEMORY:
+        return _open_frames(found.frames, cache)
     atom_format = FORMATS[found.format]
-    origin = Origin.stat(found.path, found.format)
-    from_cache = partial(open_cached, origin, atom_format.tables, cache)
+    reader, variant = atom_format.tables, ""
+    if found.format == lammps_dump.FORMAT:
+        reader = partial(lammps_dump.tables, elements=lammps_elements)
+        variant = " ".join(lammps_elements)
+    if atom_format.has_constraints:
+        reader = partial(note_constraints, reader)
+    from_cache = partial(open_cached, Origin.stat(found.path, found.format, variant), reader, cache)
     opened = atom_format.opener(found.path, from_cache) if atom_format.opener else from_cache()
     return replace(opened, units=opened.units or atom_format.units, aliases=atom_format.aliases)
+
+
+def _open_frames(frames: Sequence[Atoms], cache: CacheFolder) -> AtomFile:
+    """Open a user's `Atoms`. Only their values tell their entry, so those are always gathered."""
+    tables = list(atoms_tables(frames, f"The list of {IN_MEMORY}"))
+    origin = Origin(IN_MEMORY, IN_MEMORY, (), content_digest(tables))
+    return open_cached(origin, partial(note_constraints, lambda *_: (t for t in tables)), cache)

@@ -17,6 +17,8 @@ from framefeed.base.errors import check_choice
 
 IS_VIRTUAL = "is_virtual"
 """The field of `open_atoms` that is true for each virtual atom, in data that has any."""
+FIXED = "fixed"
+"""Its field that is true for each atom that may not move, in data that says so of any."""
 _TENSOR_SHAPES = ((1,), (3,), (6,), (9,), (3, 3))
 
 

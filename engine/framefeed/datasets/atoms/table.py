@@ -31,7 +31,7 @@ and shapes, fill in the frames that lack a key, and treat a value that is all Na
 What is asked of a reader, and is not checked for it:
 
 - Every frame has `positions` and `atomic_numbers`, and the latter are from 0 to 118.
-- What cannot be read is refused. A reader neither skips a frame nor warns.
+- What cannot be read is refused. A reader skips no frame, and warns only through a table.
 - `data` has exactly the rows that `frames` and `counts` imply.
 - A damaged file raises a `DataError` with `name` and the place of the damage. `parse_errors` in
   `readers/records.py` makes one. So does `decode_text`, for a key that is not UTF-8.
@@ -141,6 +141,8 @@ class FrameTable(NamedTuple):
     """Likewise, for a file that states them key by key."""
     numbered_keys: Sequence[str] = ()
     """The keys of free text whose digits may be a counter; see `counters.py`."""
+    warning: str | None = None
+    """Why the file gives fewer frames than were planned, which each opening of it then says."""
 
 
 TableReader: TypeAlias = Callable[[str, str, int], Iterator[FrameTable]]

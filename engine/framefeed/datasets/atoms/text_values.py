@@ -34,7 +34,7 @@ _BROKEN_NUMBERS = re.compile(
 
 def is_label_name(key: str) -> bool:
     """Return whether a key is named like a standard field, so that its numbers are no names."""
-    return key.lower() in STANDARD_FIELDS or key in SECTION_LABELS
+    return key.lower() in STANDARD_FIELDS or SECTION_LABELS.get(key) in STANDARD_FIELDS
 
 
 def drop_flags_that_mean_absent(
@@ -152,7 +152,7 @@ def collect_texts(files: Sequence[AtomFile]) -> tuple[TextValues, ...]:
     first = 0
     for opened in files:
         numbers = {
-            stored.key: partial(_spell_numbers, stored)
+            _text_key(opened, stored.key): partial(_spell_numbers, stored)
             for stored in opened.keys
             if _needs_spelling(opened, stored)
         }
@@ -163,6 +163,15 @@ def collect_texts(files: Sequence[AtomFile]) -> tuple[TextValues, ...]:
             texts.append(TextValues(key, first, opened.frames, read, only_numbers))
         first += opened.frames
     return tuple(texts)
+
+
+def _text_key(opened: AtomFile, key: str) -> str:
+    """Return what `metadata` calls a key: `magmom` for `data.magmom`, unless that has a rival."""
+    label = SECTION_LABELS.get(key)
+    if label is None:
+        return key
+    rivals = [other for other in opened.keys if SECTION_LABELS.get(other.key, other.key) == label]
+    return key if len(rivals) > 1 else label
 
 
 def _needs_spelling(opened: AtomFile, stored: FileKey) -> bool:

@@ -87,9 +87,9 @@ def build_table(frames: int, by_key: ByKey, per_atom: Collection[str]) -> FrameT
     """Return the table of a group of records. Its progress is left at 0.
 
     The values inside ASE's `key_value_pairs`, `data` and `info` go under their own keys, or under
-    `data.key` where a frame has that key already. A standard label's numbers always go there, as
-    only all the files tell whether they have a rival. A value in any other dict is `outer.inner`.
-    Whatever does not fit raises one of the errors that `parse_errors` translates.
+    `data.key` where a frame has that key already. Numbers that a calculator could give always go
+    there, as only all the files tell whether they have a rival. A value in any other dict is
+    `outer.inner`. Whatever does not fit raises one of the errors that `parse_errors` translates.
 
     Args:
         frames: The number of records.
@@ -103,7 +103,7 @@ def build_table(frames: int, by_key: ByKey, per_atom: Collection[str]) -> FrameT
     counts = _count_elements(numbers)
     values = [
         group._replace(data=as_atomic_numbers(group.data))
-        for group in _per_atom_values("atomic_numbers", numbers, counts)
+        for group in per_atom_values("atomic_numbers", numbers, counts)
     ]
     cell = _cell_or_pbc("cell", by_key.pop("cell", {}), np.zeros((frames, 3, 3)))
     values += [cell, _cell_or_pbc("pbc", by_key.pop("pbc", {}), np.any(cell.data, axis=2))]
@@ -112,7 +112,7 @@ def build_table(frames: int, by_key: ByKey, per_atom: Collection[str]) -> FrameT
     texts: ByKey = defaultdict(dict)
     for key, by_frame in by_key.items():
         if key in per_atom or key in _VECTORS:
-            values += _per_atom_values(key, by_frame, counts)
+            values += per_atom_values(key, by_frame, counts)
         else:
             values += _frame_values(key, by_frame, texts)
 
@@ -171,7 +171,7 @@ def _frame_numbers(by_frame: ByFrame) -> Ints:
     return np.fromiter(by_frame, np.int64, len(by_frame))
 
 
-def _per_atom_values(key: str, by_frame: ByFrame, counts: Ints) -> Iterator[KeyValues]:
+def per_atom_values(key: str, by_frame: ByFrame, counts: Ints) -> Iterator[KeyValues]:
     """Yield the values of a key that must have a row for each of a frame's `counts` atoms."""
     groups: dict[tuple[str, Shape], ByFrame] = defaultdict(dict)
     for frame, value in by_frame.items():

@@ -17,6 +17,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array
 from framefeed.base.errors import DataError
+from framefeed.datasets.atoms.readers.compression import decompressed
 from framefeed.datasets.atoms.readers.scanning import (
     NEWLINE,
     NINE,
@@ -27,7 +28,6 @@ from framefeed.datasets.atoms.readers.scanning import (
     skip_blanks,
     word_as_int,
 )
-from framefeed.datasets.atoms.readers.xyz.compression import decompressed
 from framefeed.formats.arrays import damage_reported
 from framefeed.jit.compiling import compiled
 from framefeed.jit.records import int64_record
