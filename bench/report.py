@@ -20,6 +20,8 @@ MODULES = {
     "atoms.reopened": "Atomistic files, opened again",
     "atoms.filtering": "Filtering a million frames",
     "atoms.neighbors": "Neighbour lists and MACE",
+    "atoms.padded": "Three limits, and static shapes",
+    "atoms.nequip_batches": "NequIP's batches",
     "atoms.mace_trainer": "MACE's trainer",
     "deepmd.water": "DeePMD frames",
     "deepmd.many_systems": "Many DeePMD systems",
@@ -40,6 +42,7 @@ MODULES = {
     "gpu.host_work": "Host work for a GPU",
     "general.growth": "Memory as data grows",
 }
+_IN_HOSTS_ENVIRONMENT = ("atoms.nequip_batches",)
 _PEERS = (
     "ase",
     "extxyz",
@@ -62,7 +65,8 @@ def measure(module):
     """Each module has a process of its own, so that none inherits another's memory or threads."""
     RESULTS.mkdir(parents=True, exist_ok=True)
     environment = {**os.environ, RESULTS_VARIABLE: str(RESULTS / f"{module}.json")}
-    subprocess.run([sys.executable, "-m", f"bench.{module}"], env=environment, cwd=ROOT, check=True)
+    python = ROOT / ".venv-hosts/bin/python" if module in _IN_HOSTS_ENVIRONMENT else sys.executable
+    subprocess.run([python, "-m", f"bench.{module}"], env=environment, cwd=ROOT, check=True)
 
 
 def _machine():

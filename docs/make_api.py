@@ -21,6 +21,7 @@ CHAPTERS = {
     "Statistics": "statistics atom_statistics",
     "Graphs": "Neighbors PadGraphs compat.mace.ToMace compat.pyg.to_pyg",
     "Stand-ins and DALI": "dali.Pipeline compat.deepmd.main compat.mace_train.main "
+    "compat.nequip.loader compat.nequip.data_module compat.nequip.dataset "
     "compat.ptyrad.install compat.ptyrad.uninstall compat.ptyrad.MeasDataLoader "
     "compat.nvalchemi.Dataset compat.nvalchemi.InMemoryDataset compat.omniloader.NpyFolderDataset",
     "Errors": "DataError",

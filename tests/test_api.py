@@ -53,8 +53,13 @@ def test_a_public_name_has_an_example_that_calls_each_method(name):
             assert f".{member}(" in own + make_api.sections(value).get("Example", ""), member
 
 
-@pytest.mark.parametrize("name", CASES)
+# NequIP is installed only for tests/hosts, which runs its examples.
+@pytest.mark.parametrize("name", [case for case in CASES if "nequip" not in case.values[0]])
 def test_the_examples_of_a_public_name_give_what_they_show(name, tmp_path, monkeypatch):
+    run_examples(name, tmp_path, monkeypatch)
+
+
+def run_examples(name, tmp_path, monkeypatch):
     for title, thing in with_members(name).items():
         (tmp_path / title).mkdir()
         monkeypatch.chdir(tmp_path / title)

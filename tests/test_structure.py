@@ -12,7 +12,7 @@ from framefeed.cli.main import app
 from tests.support import ROOT
 
 PINNED = ROOT / "tests/fixtures/interface.json"
-PEERS = "deepmd", "mace", "nvalchemi", "omniloader", "ptyrad", "pyg"
+PEERS = "deepmd", "mace", "nequip", "nvalchemi", "omniloader", "ptyrad", "pyg"
 MODULES = ["framefeed", "framefeed.dali"]
 MODULES += [f"framefeed.compat.{peer}" for peer in PEERS]
 

@@ -54,7 +54,8 @@ def without_virtual_atoms(batch: Batch, offsets: torch.Tensor) -> tuple[Batch, t
         has_other_rows = key in axes or key.endswith("_ptr") or f"{key}_ptr" in batch
         if axes.get(key) == ATOM or (tensor.shape[:1] == is_real.shape and not has_other_rows):
             real[key] = tensor[kept]
-    real["edge_index"] = real_before[batch["edge_index"]]
+    if "edge_index" in batch:
+        real["edge_index"] = real_before[batch["edge_index"]]
     real["atom_ptr"] = real_before[offsets]
     if is_padded:
         real[ATOM_MASK] = is_real[kept]

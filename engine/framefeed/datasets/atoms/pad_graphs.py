@@ -5,9 +5,9 @@ Only shapes are looked at, and nothing is uploaded, so on a GPU it never waits f
 Users' pickles name this module, so the class stays here with its fields as they are.
 """
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from framefeed.datasets.atoms.batch_axes import (
     note_axes,
 )
 from framefeed.datasets.atoms.neighbors import listed_cutoff, restore_cutoff
-from framefeed.datasets.atoms.schema import DEEPMD, SCHEMAS, AtomSchema, find_schema
+from framefeed.datasets.atoms.schema import ATOMS, DEEPMD, AtomSchema, find_schema
 from framefeed.datasets.contents import ATOM
 from framefeed.devices.executor import Batch
 from framefeed.plan.spec import FRAME_INDEX
@@ -39,6 +39,9 @@ _MASKS = {ATOM: ATOM_MASK, EDGE: EDGE_MASK, FRAME: FRAME_MASK}
 _SPARE = {ATOM: 1, EDGE: 0, FRAME: 1}
 """The least that has to be left over on each axis."""
 _LIMITS = {ATOM: "ff.Budget({})", EDGE: 'ff.Budget({}, "edges")', FRAME: "{}"}
+_Values: TypeAlias = Any
+"""A NumPy array where one can hold a tensor's values, and else a tensor. Each of torch's calls
+would give up the GIL, and takes several times as long."""
 _IN_NUMPY = {torch.float64, torch.float32, torch.int64, torch.int32, torch.bool}
 
 
@@ -118,34 +121,36 @@ class PadGraphs:
         _require_room(real, total)
         axes = known_axes(batch)
         for name, axis in _AXIS_BY_ARGUMENT.items():
-            axes.update(dict.fromkeys(getattr(self, name), axis))
+            for key in getattr(self, name):
+                axes[key] = axis
         if schema.cell not in batch:
             shape = (9,) if schema is DEEPMD else (3, 3)
             batch = {**batch, schema.cell: positions.new_zeros(real[FRAME], *shape)}
+        if not batch[schema.cell].is_floating_point():
+            batch = {**batch, schema.cell: batch[schema.cell].double()}  # For the spare cube.
 
-        padded = dict(batch)
+        padded: dict[str, _Values] = {}
         for key, tensor in batch.items():
-            if not isinstance(tensor, torch.Tensor) or not tensor.ndim:
-                continue
             known = axes.get(key)
             if known is None and key.endswith("_ptr") and key.removesuffix("_ptr") in batch:
                 known = axes[key] = OFFSETS
+            if known == _UNPADDED or not isinstance(tensor, torch.Tensor) or not tensor.ndim:
+                continue
             if known == OFFSETS:
                 padded[key] = _padded_offsets(key, batch, axes, real, total)
-            elif known != _UNPADDED:
-                length = _padded_length(key, tensor, known, real, total)
-                fill = _spare_value(key, tensor, schema, real[ATOM])
-                padded[key] = _extended(tensor, length, fill, is_last_axis=key == "edge_index")
-
-        # Models that work out a stress make the shifts again from these two.
-        padded["unit_shifts"][real[EDGE] :, 0] = 1
-        cells = padded[schema.cell].view(self.frames, 9)
-        cells[real[FRAME] :, ::4] = 2 * (cutoff if cells.is_floating_point() else math.ceil(cutoff))
+            elif key == "edge_index":
+                padded[key] = _padded_index(tensor, self.edges, real[ATOM])
+            else:
+                padded[key] = _with_zeros(tensor, _padded_length(key, tensor, known, real, total))
+        _describe_spare_frames(padded, schema, cutoff, real)
         for axis, key in _MASKS.items():
-            padded[key] = _mask(real[axis], total[axis], positions)
-            axes[key] = axis
-        restore_cutoff(padded, cutoff)
-        return note_axes({key: axes[key] for key in padded if key in axes}, padded)
+            padded[key], axes[key] = _mask(real[axis], total[axis], positions), axis
+
+        result = dict(batch)
+        for key, values in padded.items():
+            result[key] = torch.from_numpy(values) if type(values) is np.ndarray else values
+        restore_cutoff(result, cutoff)
+        return note_axes(axes, result)
 
 
 def _schema_and_cutoff(batch: Batch) -> tuple[AtomSchema, float]:
@@ -213,7 +218,7 @@ def _padded_length(
             "shape. Leave it out of the fields, or name it in unpadded, or in per_atom if it is "
             "packed with a row for each atom."
         )
-    length = tensor.shape[-1 if key == "edge_index" else 0]
+    length = tensor.shape[0]
     rows_each = length // real[FRAME] if axis == FRAME else 1
     if length != rows_each * real[axis]:
         raise ValueError(
@@ -230,51 +235,65 @@ def _padded_offsets(
     axes: Mapping[str, str],
     real: Mapping[str, int],
     total: Mapping[str, int],
-) -> torch.Tensor:
+) -> _Values:
     """Return the offsets under `key`, with an end for each spare frame."""
-    offsets, field = batch[key], key.removesuffix("_ptr")
+    field, frames = key.removesuffix("_ptr"), real[FRAME]
     axis = field if field in (ATOM, EDGE) else axes.get(field)
+    offsets = _with_zeros(batch[key], total[FRAME] + 1)
     if axis in (ATOM, EDGE):
-        return _extended(offsets, total[FRAME] + 1, total[axis])
-    if axis == FRAME and field in batch:
-        rows_each = len(batch[field]) // real[FRAME]
-        return rows_each * torch.arange(total[FRAME] + 1, device=offsets.device)
-    return _extended(offsets, total[FRAME] + 1, offsets[-1])  # Spare frames have no rows there.
+        offsets[frames + 1 :] = total[axis]
+    elif axis == FRAME and field in batch:
+        offsets[1:] = len(batch[field]) // frames
+        offsets = offsets.cumsum(0)
+    else:  # Spare frames have no rows in a field that is not padded.
+        offsets[frames + 1 :] = offsets[frames]
+    return offsets
 
 
-def _spare_value(
-    key: str, tensor: torch.Tensor, schema: AtomSchema, first_spare_atom: int
-) -> int | torch.Tensor:
-    """Return what the spare part of a tensor is filled with."""
-    if any(key == each.species for each in SCHEMAS):
-        # The model knows every element of the batch, and virtual atoms have the lowest species.
-        return tensor.max() if first_spare_atom else int(key != DEEPMD.species)
-    return {"edge_index": first_spare_atom, schema.pbc: 1, FRAME_INDEX: -1}.get(key, 0)
+def _describe_spare_frames(
+    padded: Mapping[str, _Values], schema: AtomSchema, cutoff: float, real: Mapping[str, int]
+) -> None:
+    """Fill in the spare values that are not zero."""
+    atoms, frames = real[ATOM], real[FRAME]
+    for key, lightest in ((ATOMS.species, 1), (DEEPMD.species, 0)):
+        if key in padded:
+            # The model knows every element of the batch, and virtual atoms have the lowest species.
+            padded[key][atoms:] = padded[key][:atoms].max() if atoms else lightest
+    # Models that work out a stress make the edges' vectors again from the shifts and the cells.
+    padded["unit_shifts"][real[EDGE] :, 0] = 1
+    cells = padded[schema.cell].reshape(-1, 9)
+    cells[frames:, ::4] = 2 * cutoff
+    if schema.pbc in padded:
+        padded[schema.pbc].reshape(len(cells), -1)[frames:] = True
+    if FRAME_INDEX in padded:
+        padded[FRAME_INDEX][frames:] = -1
 
 
-def _extended(
-    tensor: torch.Tensor, length: int, fill: int | torch.Tensor, *, is_last_axis: bool = False
-) -> torch.Tensor:
-    """Return a copy of a tensor, whose first or last axis is filled up to `length`."""
-    shape = list(tensor.shape)
-    axis, before = (-1, (...,)) if is_last_axis else (0, ())
-    real, spare = (*before, slice(shape[axis])), (*before, slice(shape[axis], None))
-    shape[axis] = length
-    if tensor.is_cpu and tensor.dtype in _IN_NUMPY and not tensor.requires_grad:
-        # Each of torch's calls would give up the GIL, and the large ones start threads.
-        values = tensor.numpy()
-        array = np.empty(shape, values.dtype)
-        array[real], array[spare] = values, int(fill)
-        return torch.from_numpy(array)
-    result = tensor.new_empty(shape)
-    result[real], result[spare] = tensor, fill
+def _fits_numpy(tensor: torch.Tensor) -> bool:
+    """Return whether NumPy can stand in for torch on a tensor."""
+    return tensor.is_cpu and tensor.dtype in _IN_NUMPY and not tensor.requires_grad
+
+
+def _with_zeros(tensor: torch.Tensor, length: int) -> _Values:
+    """Return a copy of a tensor, with rows of zeros up to `length`."""
+    values: _Values = tensor.numpy() if _fits_numpy(tensor) else tensor
+    shape = length, *values.shape[1:]
+    result = tensor.new_zeros(shape) if values is tensor else np.zeros(shape, values.dtype)
+    result[: len(values)] = values
     return result
 
 
-def _mask(real: int, total: int, like: torch.Tensor) -> torch.Tensor:
+def _padded_index(index: torch.Tensor, edges: int, spare_atom: int) -> _Values:
+    """Return a copy of `edge_index`, with pairs of one atom with itself up to `edges`."""
+    values: _Values = index.numpy() if _fits_numpy(index) else index
+    result = index.new_empty(2, edges) if values is index else np.empty((2, edges), values.dtype)
+    real = values.shape[1]
+    result[:, :real], result[:, real:] = values, spare_atom
+    return result
+
+
+def _mask(real: int, total: int, like: torch.Tensor) -> _Values:
     """Return `total` flags on the device of `like`, of which the first `real` are true."""
-    if not like.is_cpu:
-        return torch.arange(total, device=like.device) < real
-    mask = np.zeros(total, bool)
+    mask = np.zeros(total, bool) if like.is_cpu else like.new_zeros(total, dtype=torch.bool)
     mask[:real] = True
-    return torch.from_numpy(mask)
+    return mask
