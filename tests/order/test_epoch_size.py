@@ -231,6 +231,14 @@ def test_ten_billion_frames_need_no_table(shuffle, options):
     assert len(set(frames)) == len(frames) > 32 and peak < 1_000_000
 
 
+def test_a_state_tells_subsets_of_billions_of_frames_apart():
+    even, odd = (numbered(10**10).subset(slice(first, None, 2)) for first in (0, 1))
+    state = ff.Loader(even, epoch_size=9, device="cpu").state_dict()
+    ff.Loader(even, epoch_size=9, device="cpu").load_state_dict(state)
+    with pytest.raises(ValueError, match="other data"):
+        ff.Loader(odd, epoch_size=9, device="cpu").load_state_dict(state)
+
+
 @pytest.mark.parametrize(
     ("length", "options", "error", "message"),
     [

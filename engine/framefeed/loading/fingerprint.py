@@ -28,6 +28,7 @@ from framefeed.routes.remote import RemoteReader
 _MOST_EARLY_BYTES = 1 << 28  # Of a frame, stored and delivered.
 _MOST_LISTED_PATHS = 100
 _DIGEST_STEP = 1 << 18
+_MOST_SAMPLED_PICKS = 1 << 22  # Saved states depend on this.
 
 
 class Fingerprint:
@@ -41,9 +42,15 @@ class Fingerprint:
         data: The dataset's contents.
         frame_bytes: The most that loading a frame takes. Huge frames are read only when needed.
         cache: The node cache to read them through, if any.
+        has_epoch_size: Whether the loader has one. Then, as with patches, a subset may be far too
+            long to go through, so its picks are only sampled. Other states have a digest of all.
     """
 
-    def __init__(self, data: Contents, frame_bytes: float, cache: NodeCache | None) -> None:
+    def __init__(
+        self, data: Contents, frame_bytes: float, cache: NodeCache | None, has_epoch_size: bool
+    ) -> None:
+        is_sampled = has_epoch_size or bool(data.patches)
+        self._pick_step = len(data) // _MOST_SAMPLED_PICKS + 1 if is_sampled else 1
         self._data = data
         self._cache = cache
         self._sample: list[Array] | None = None
@@ -96,7 +103,7 @@ class Fingerprint:
         data = self._data
         sample = self._sample or _read_two_frames(data, self._cache)
         self._sample = None  # Only the digest is kept.
-        picked = [_source_numbers(data.numbering.column)] if data.numbering else []
+        picked = [_source_numbers(data.numbering.column, self._pick_step)] if data.numbering else []
         if data.patches:
             picked.append(cutting_numbers(data.patches))
         return digest_arrays(data.frame_parts.starts, data.frame_parts.ids, *picked, *sample)
@@ -143,10 +150,11 @@ def digest_arrays(*arrays: Array | Iterator[Array]) -> str:
     return digest.hexdigest()
 
 
-def _source_numbers(numbering: Column) -> Iterator[Array]:
-    """Yield the numbers that a subset's frames had in the whole, in pieces to save memory."""
-    for first in range(0, len(numbering), _DIGEST_STEP):
-        yield numbering.offsets(np.arange(first, min(first + _DIGEST_STEP, len(numbering))))
+def _source_numbers(numbering: Column, step: int) -> Iterator[Array]:
+    """Yield the number that each `step`-th frame of a subset had in the whole, in small pieces."""
+    piece = _DIGEST_STEP * step
+    for first in range(0, len(numbering), piece):
+        yield numbering.offsets(np.arange(first, min(first + piece, len(numbering)), step))
 
 
 def _read_two_frames(data: Contents, cache: NodeCache | None) -> list[Array]:

@@ -190,7 +190,7 @@ class Loader(IterableDataset[Batch]):
             cache=cache,
             cache_bytes=cache_bytes,
         )
-        self._set_up(dataset, options, batch_sampler, unpickled=False)
+        self._set_up(dataset, options, ordering, batch_sampler, unpickled=False)
         self._sampling = None if batch_sampler is None else Sampling(batch_sampler, len(dataset))
         spec = self._placement.spec
         self._schedule = Schedule(choose_measures(ordering, data, spec), data, spec)
@@ -208,13 +208,20 @@ class Loader(IterableDataset[Batch]):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._set_up(state["dataset"], state["options"], state["batch_sampler"], unpickled=True)
-        self._schedule = Schedule(state["ordering"], contents(self._dataset), self._placement.spec)
+        ordering, batch_sampler = state["ordering"], state["batch_sampler"]
+        self._set_up(state["dataset"], state["options"], ordering, batch_sampler, unpickled=True)
+        self._schedule = Schedule(ordering, contents(self._dataset), self._placement.spec)
         self._sampling = state["sampling"]
         self._cursor.move(*state["place"])
 
     def _set_up(
-        self, dataset: Dataset, options: Options, batch_sampler: Any, *, unpickled: bool
+        self,
+        dataset: Dataset,
+        options: Options,
+        ordering: Ordering,
+        batch_sampler: Any,
+        *,
+        unpickled: bool,
     ) -> None:
         """Make what a new loader and an unpickled one both need, apart from the schedule."""
         data = contents(dataset)
@@ -224,7 +231,12 @@ class Loader(IterableDataset[Batch]):
         self._placement = placement = Placement(data.columns, options, unpickled=unpickled)
         # The engine's own cache, so that trouble with it is reported once.
         cache = placement.engine.settings.cache if placement.has_started else node_cache(options)
-        self._fingerprint = Fingerprint(data, frame_bytes=placement.footprint.largest, cache=cache)
+        self._fingerprint = Fingerprint(
+            data,
+            frame_bytes=placement.footprint.largest,
+            cache=cache,
+            has_epoch_size=ordering.epoch_size is not None,
+        )
         self._cursor = EpochCursor(batch_sampler)
         self._engine_parts: _EngineParts | None = None
         self._open_iterators = 0
