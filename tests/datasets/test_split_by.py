@@ -65,6 +65,7 @@ def test_a_keys_side_is_the_same_in_every_process_and_release():
         lambda keys: keys.astype(float).astype(str).astype(object),
         lambda keys: keys.astype(float).tolist(),
         lambda keys: keys[:, None],
+        lambda keys: list(torch.tensor(keys).float()),
         list,
     ],
 )

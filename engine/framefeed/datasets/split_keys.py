@@ -54,6 +54,8 @@ def require_keys(data: Contents, name: str, is_absent: Array, method: str) -> No
 
 def given_keys(keys: Any) -> Array:
     """Return a user's list, array or tensor of keys as an array with the same values."""
+    if isinstance(keys, list | tuple) and keys and isinstance(keys[0], torch.Tensor):
+        keys = torch.stack(list(keys))
     if isinstance(keys, torch.Tensor):
         return as_array(keys.double() if keys.is_floating_point() else keys)
     require_unmasked("by", keys)

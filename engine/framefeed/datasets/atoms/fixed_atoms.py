@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from framefeed.base.dtypes import Array
 from framefeed.datasets.atoms.atom_file import AtomFile, FileKey
 from framefeed.datasets.atoms.field_columns import FieldForm, field_column
 from framefeed.datasets.atoms.readers.ase_json import decode_json
@@ -44,7 +44,7 @@ def note_constraints(
 def _with_constrained_key(table: FrameTable, name: str, first: int) -> FrameTable:
     """Return a table with that key. `first` is the number of its first frame, for messages."""
     counts = table.counts
-    found = list(_flags_from_constraints(table, name, first))
+    found = _flags_from_constraints(table, name, first)
     for values in table.values:
         if values.key in (_MOVE_MASK, FIXED) and values.per_atom:
             is_held = (values.data == 0) if values.key == _MOVE_MASK else (values.data != 0)
@@ -61,32 +61,55 @@ def _with_constrained_key(table: FrameTable, name: str, first: int) -> FrameTabl
     return table._replace(values=[*table.values, KeyValues(_CONSTRAINED, frames, flags, True)])
 
 
-def _flags_from_constraints(table: FrameTable, name: str, first: int) -> Iterator[KeyValues]:
-    """Yield the fixed atoms of the frames whose text `constraints` is ASE's JSON."""
-    alike = defaultdict(list)
+def _flags_from_constraints(table: FrameTable, name: str, first: int) -> list[KeyValues]:
+    """Return the flags of the frames whose text `constraints` is ASE's JSON, if any has that."""
     counts = table.counts.tolist()
-    for frame, text in table.texts.get("constraints", {}).items():
-        alike[text, counts[frame]].append(frame)
-    for (text, atoms), frames in alike.items():
-        if text.startswith('[{"'):
-            with parse_errors(name, f"the constraints of frame {first + frames[0]:,}"):
-                flags = _fixed_by(decode_json(text), atoms)
-            if flags is not None:
-                yield KeyValues(FIXED, np.array(frames), np.tile(flags, len(frames)), True)
+    known: dict[tuple[str, int], list[int] | None] = {}
+    by_frame = {}
+    for frame, text in sorted(table.texts.get("constraints", {}).items()):
+        key = text, counts[frame]
+        if key not in known and text.startswith('[{"'):
+            with parse_errors(name, f"the constraints of frame {first + frame:,}"):
+                known[key] = _fixed_by(decode_json(text), counts[frame])
+        if (fixed := known.get(key)) is not None:
+            by_frame[frame] = fixed
+    if not by_frame:
+        return []
+    frames = np.array(list(by_frame))
+    sizes, lengths = table.counts[frames], list(map(len, by_frame.values()))
+    atoms = np.fromiter(chain.from_iterable(by_frame.values()), np.int64)
+    flags = np.zeros(sizes.sum(), np.bool_)
+    flags[np.repeat(sizes.cumsum() - sizes, lengths) + atoms % np.repeat(sizes, lengths)] = True
+    return [KeyValues(FIXED, frames, flags, per_atom=True)]
 
 
-def _fixed_by(constraints: list[dict[str, Any]], atoms: int) -> Array | None:
-    """Return which atoms ASE's constraints fix, or None if none is of a kind that could."""
+def _fixed_by(constraints: list[dict[str, Any]], atoms: int) -> list[int] | None:
+    """Return the atoms that ASE's constraints fix, or None if none is of a kind that could."""
+    fixed: list[int] = []
     # The directions of one kind add up, but those of two kinds may be the same.
-    held: dict[str, Array] = defaultdict(lambda: np.zeros((atoms, 3), np.bool_))
+    axes_held: dict[tuple[str, int], set[int]] = defaultdict(set)
+    has_any = False
     for constraint in constraints:
         kind = str(constraint.get("name")).rpartition(".")[2]  # Old files name the module too.
-        if kind in ("FixAtoms", "FixCartesian", "FixScaled"):
-            given = constraint["kwargs"]
-            chosen = to_array(given["indices" if kind == "FixAtoms" else "a"])
-            if chosen.size:
-                held[kind][chosen] |= to_array(given.get("mask", True)).astype(np.bool_)
-    return np.any([each.all(axis=1) for each in held.values()], axis=0) if held else None
+        if kind not in ("FixAtoms", "FixCartesian", "FixScaled"):
+            continue
+        has_any, given = True, constraint["kwargs"]
+        chosen = _as_list(given["indices" if kind == "FixAtoms" else "a"])
+        if chosen and not -atoms <= min(chosen) <= max(chosen) < atoms:
+            raise ValueError(f"{kind} has the atoms {chosen!s:.80}, but there are {atoms:,}")
+        if kind == "FixAtoms":
+            fixed += chosen
+        else:
+            axes = np.flatnonzero(_as_list(given.get("mask", [True] * 3))).tolist()
+            for atom in chosen:
+                axes_held[kind, atom % atoms].update(axes)
+    fixed += [atom for (_, atom), axes in axes_held.items() if len(axes) == 3]
+    return fixed if has_any else None
+
+
+def _as_list(value: Any) -> list[Any]:
+    """Return a decoded list, array or single number as a list."""
+    return value if isinstance(value, list) else list(to_array(value).reshape(-1))
 
 
 def with_fixed_atoms(files: Sequence[AtomFile], requested: Collection[str] = ()) -> list[AtomFile]:
