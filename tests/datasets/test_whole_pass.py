@@ -42,7 +42,7 @@ def test_large_frames_come_few_at_a_time():
         return batch["x_ptr"].diff() > 1
 
     assert numbers(dataset.filter(keep)) == list(range(2000, 2024))
-    assert max(largest) < 40 << 20
+    assert max(largest) <= 48 << 20
 
 
 @pytest.mark.parametrize("kind", ["folder", "reader"])

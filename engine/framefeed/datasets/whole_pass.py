@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from framefeed.base.tasks import Task
 from framefeed.base.threads import temporary_workers
 from framefeed.datasets.contents import Contents
 from framefeed.devices.cpu.executor import CpuExecutor
-from framefeed.devices.executor import Batch, Chunk
+from framefeed.devices.executor import Batch
 from framefeed.jit.records import STACK
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
@@ -27,9 +28,16 @@ from framefeed.plan.spec import FRAME_INDEX, BatchSpec
 from framefeed.routes.remote import RemoteReader
 
 _BATCH_FRAMES = 1024  # Enough to hide the cost of a call, and few enough for a model to take.
-_MOST_CHUNK_FRAMES = 1 << 13
-_CHUNK_BYTES = 16 << 20
+_FIRST_CHUNK_FRAMES, _MOST_CHUNK_FRAMES = 64, 1 << 14
+_CHUNK_BYTES = 24 << 20
 _CHUNKS_ALIVE = 3  # The one in use, and two that are loading.
+
+
+class _Loaded(NamedTuple):
+    """A chunk's batches, and how many frames like its own would make one of `_CHUNK_BYTES`."""
+
+    batches: Iterator[Batch]
+    fitting_frames: int
 
 
 def kept_frames(data: Contents, keep: Callable[[Batch], Any]) -> Ints:
@@ -119,29 +127,31 @@ def _all_batches(spec: BatchSpec, total: int) -> Generator[Batch, None, None]:
     """
     remote = RemoteReader()
     executor = CpuExecutor(spec, "native", "auto", _CHUNKS_ALIVE + 1, remote)
+    kinds = _kinds_by_run(spec)
+
+    def load(frames: range) -> _Loaded:
+        plan = Plan(spec, _request(np.arange(frames.start, frames.stop), kinds))
+        nbytes = plan.output_bytes + plan.scratch_bytes + int(plan.extents["nbytes"].sum())
+        fitting = max(len(frames) * _CHUNK_BYTES // max(nbytes, 1), 1)
+        if len(frames) <= 2 * fitting:
+            return _Loaded(executor.load(plan, workers).batches, fitting)
+        # These frames are larger than those before, so each piece is loaded when it is needed.
+        pieces = (frames[first : first + fitting] for first in range(0, len(frames), fitting))
+        return _Loaded(chain.from_iterable(load(piece).batches for piece in pieces), fitting)
+
     # Closing the pool first ends the waits for a server, which would hold up the workers' end.
     with temporary_workers(default_threads()) as workers, closing(remote.pool):
-        loading: list[Task[Chunk]] = []
-        for plan in _plans(spec, total):
-            loading.append(Task(partial(executor.load, plan, workers), workers))
-            if len(loading) == _CHUNKS_ALIVE:
-                yield from loading.pop(0).result().batches
-        for task in loading:
-            yield from task.result().batches
-
-
-def _plans(spec: BatchSpec, total: int) -> Iterator[Plan]:
-    """Yield the plans of chunks of about `_CHUNK_BYTES`, each sized by the one before."""
-    kinds = _kinds_by_run(spec)
-    start, count = 0, _BATCH_FRAMES
-    while start < total:
-        frames = np.arange(start, min(start + count, total))
-        plan = Plan(spec, _request(frames, kinds))
-        nbytes = plan.output_bytes + plan.scratch_bytes + int(plan.extents["nbytes"].sum())
-        count = min(max(len(frames) * _CHUNK_BYTES // max(nbytes, 1), 1), _MOST_CHUNK_FRAMES)
-        if len(frames) <= 2 * count:  # Otherwise these frames are larger, and are planned again.
-            yield plan
-            start += len(frames)
+        loading: list[Task[_Loaded]] = []
+        start, count = 0, _FIRST_CHUNK_FRAMES
+        while start < total or loading:
+            while start < total and len(loading) < _CHUNKS_ALIVE:
+                frames = range(start, min(start + count, total))
+                loading.append(Task(partial(load, frames), workers))
+                start = frames.stop
+            batches, fitting = loading.pop(0).result()
+            count = min(fitting, _MOST_CHUNK_FRAMES)
+            yield from batches
+            del batches  # Its memory is free while the next chunk is waited for.
 
 
 def _kinds_by_run(spec: BatchSpec) -> list[tuple[Column, Ints]]:
