@@ -133,11 +133,12 @@ class TransformRunner:
         self._portion_batches = 1  # Going by the latest result.
         self._defer_searches: Callable[[list[Batch]], list[Callable[[], Batch]]] | None = None
         self._transforms: list[_BoundTransform] = []
+        self._on_gpu = (gpu, self._stream) if gpu and self._stream else None
         first, *later = functions
-        if gpu and self._stream and type(first) is Neighbors:
+        if type(first) is Neighbors:
             # A chunk's batches share searches. So each batch is turned into a function that gives
             # it with its neighbours, and the first transform is to call that.
-            self._defer_searches = bind_to_chunks(first, gpu, self._stream, self._portion_bytes)
+            self._defer_searches = bind_to_chunks(first, workers, self._on_gpu, self._portion_bytes)
             self._transforms.append(
                 _BoundTransform(
                     operator.call, nullcontext(), takes_generator=False, cutoff=first.cutoff
@@ -150,8 +151,7 @@ class TransformRunner:
     def _bind(self, function: Transform, workers: Workers) -> _BoundTransform:
         """Give a user's function its lock. `Neighbors` needs none, and gets threads or a stream."""
         if type(function) is Neighbors:
-            on_gpu = (self._gpu, self._stream) if self._gpu and self._stream else None
-            search = bind_to_loader(function, workers, on_gpu)
+            search = bind_to_loader(function, workers, self._on_gpu)
             return _BoundTransform(
                 search, nullcontext(), takes_generator=False, cutoff=function.cutoff
             )

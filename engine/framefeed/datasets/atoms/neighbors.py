@@ -9,6 +9,7 @@ Users' pickles name this module, so the class stays here with its fields as they
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from numbers import Real
@@ -24,7 +25,7 @@ from framefeed.base.threads import Workers, temporary_workers
 from framefeed.datasets.atoms.schema import DEEPMD, IS_VIRTUAL, find_schema
 from framefeed.devices.cpu.neighbors import CpuNeighbors
 from framefeed.devices.executor import Batch
-from framefeed.devices.neighbors import Edges, FrameError, Structures, prepare_structures
+from framefeed.devices.neighbors import Edges, FrameError, Search, Structures, prepare_structures
 from framefeed.devices.shared_searches import share_searches
 from framefeed.jit.records import FARTHEST, MOST_NEIGHBORS, Fault
 
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from framefeed.devices.cuda.device import Device, SharedStream
     from framefeed.devices.cuda.neighbors import CudaNeighbors
 
-_Search: TypeAlias = Callable[[Structures], Edges]
+_Gpu: TypeAlias = "tuple[Device, SharedStream]"
 
 _LEAST_CUTOFF, _MOST_CUTOFF = 1e-12, 1e9  # Squares of distances have to fit in a float32.
 _MOST_ATOMS = 1 << 30
@@ -129,18 +130,19 @@ def _cuda_search(neighbors: Neighbors, device: "Device", stream: "SharedStream")
     return CudaNeighbors(neighbors.cutoff, neighbors.max_neighbors, device, stream)
 
 
-def bind_to_loader(
-    neighbors: Neighbors, workers: Workers, gpu: "tuple[Device, SharedStream] | None" = None
-) -> Callable[[Batch], Batch]:
-    """Return the transform as a loader runs it, on its threads or its stream. Thread-safe."""
-    loader_search: _Search
+def _loader_search(neighbors: Neighbors, workers: Workers, gpu: "_Gpu | None") -> Search[Any]:
+    """Return the search that runs on a loader's threads, or on its stream."""
     if gpu is None:
-        loader_search = CpuNeighbors(neighbors.cutoff, neighbors.max_neighbors, workers)
-        loader_device = torch.device("cpu")
-    else:
-        device, stream = gpu
-        loader_search = _cuda_search(neighbors, device, stream)
-        loader_device = device.torch_device
+        return CpuNeighbors(neighbors.cutoff, neighbors.max_neighbors, workers)
+    return _cuda_search(neighbors, *gpu)
+
+
+def bind_to_loader(
+    neighbors: Neighbors, workers: Workers, gpu: "_Gpu | None"
+) -> Callable[[Batch], Batch]:
+    """Return the transform as a loader runs it after another. Thread-safe."""
+    loader_search = _loader_search(neighbors, workers, gpu)
+    loader_device = torch.device("cpu") if gpu is None else gpu[0].torch_device
 
     def search(structures: Structures) -> Edges:
         if structures.positions.device == loader_device:
@@ -152,19 +154,19 @@ def bind_to_loader(
 
 
 def bind_to_chunks(
-    neighbors: Neighbors, device: "Device", stream: "SharedStream", room: int
+    neighbors: Neighbors, workers: Workers, gpu: "_Gpu | None", room: int
 ) -> Callable[[list[Batch]], list[Callable[[], Batch]]]:
-    """Return the transform for a GPU's chunks as they are loaded, whose batches share searches.
+    """Return the transform for chunks as they are loaded, whose batches share searches.
 
     It turns each batch into a function that gives the batch with its pairs, or raises its error.
     `share_searches` says how to call those, and what the bytes of `room` bound.
     """
     cutoff = neighbors.cutoff
-    search = _cuda_search(neighbors, device, stream)
+    search = _loader_search(neighbors, workers, gpu)
 
     def defer_searches(batches: list[Batch]) -> list[Callable[[], Batch]]:
         try:
-            with device.using(stream):
+            with nullcontext() if gpu is None else gpu[0].using(gpu[1]):
                 structures = list(map(_batch_structures, batches))
         except (TypeError, ValueError):  # It is raised again, after the earlier batches.
             return [partial(_search_batch, search, cutoff, batch) for batch in batches]
@@ -174,7 +176,7 @@ def bind_to_chunks(
     return defer_searches
 
 
-def _search_batch(search: _Search, cutoff: float, batch: Batch) -> Batch:
+def _search_batch(search: Callable[[Structures], Edges], cutoff: float, batch: Batch) -> Batch:
     """Return a batch with its pairs, from a search that it shares with no other."""
     return _add_edges(partial(search, prepare_structures(_batch_structures(batch))), cutoff, batch)
 
