@@ -91,9 +91,7 @@ def transformed(folder, label, frames, side, dtype, margin, scale, targets=(None
     )
     against = "floor: reading the input and writing the output"
     yield Result(label, against, times["ours"], times["both"], targets[2], rival=Rival.FLOOR)
-    yield Result(
-        f'{label}, backend="dali"', "the native backend", times["dali"], times["ours"], 0.5
-    )
+    yield Result(f'{label}, backend="dali"', "the native backend", times["dali"], times["ours"])
 
 
 class _Batches(torch.utils.data.Dataset):
@@ -151,9 +149,7 @@ def plain(folder, frames=16_384):
         1 / 1.2,
         rival=Rival.FLOOR,
     )
-    yield Result(
-        f'{label}, backend="dali"', "the native backend", times["dali"], times["ours"], 0.5
-    )
+    yield Result(f'{label}, backend="dali"', "the native backend", times["dali"], times["ours"])
 
 
 def run(folder):
