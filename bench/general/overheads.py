@@ -21,7 +21,7 @@ import torch
 import framefeed as ff
 from bench.deepmd import water
 from bench.harness import Result, afresh, drained, evict, main, race, same
-from framefeed.loading.chunking import scheduled_chunks
+from framefeed.loading.chunking import ShareCutter
 from framefeed.loading.placement import get_placement
 from framefeed.order.share import Share
 
@@ -58,33 +58,76 @@ def ordering(system):
     loader = _loader(system)
 
     def order_alone():
-        engine = get_placement(loader).engine
-        schedule = loader._schedule
-        chunks = scheduled_chunks(engine, schedule, Share(schedule[0], loader._shard(), 0))
-        return sum(len(chunk.make_request().frames) for chunk in chunks)
+        engine, schedule = get_placement(loader).engine, loader._schedule
+        share = Share(schedule[0], loader._shard(), 0)
+        cutter = ShareCutter(engine, schedule, 0, share, is_head_start=False)
+        frames, steps = 0, range(0)
+        while chunk := cutter.cut(steps):
+            frames, steps = frames + len(chunk.make_request().frames), chunk.steps
+        return frames
 
     whole = drained(afresh(loader), water.FRAMES)
     times = race({"all": whole, "order": order_alone})
     yield Result("Working out the order", "the whole load", times["order"], times["all"], 20)
 
 
-def waiting(system, frames, limit=1):
-    """Over epochs that follow each other, from the third on: the first two have no head start."""
-    loader = _loader(system)
-    step = 2 * race({"alone": drained(afresh(loader), frames)})["alone"] * 1e-6
-    shares = []
-    for _ in range(2 + 7):
-        waited, began, owed = loader.stats.wait_seconds, time.perf_counter(), 0.0
-        for _ in loader:
-            # One step is shorter than a sleep can be, so the steps' time is slept in lumps.
-            owed += step * 32
+def _waits(loader, step, epochs):
+    """The percentage of the time spent waiting: timed around the loop's step, and by `stats`.
+
+    The first includes freeing the batch before. Both are medians over epochs that follow each
+    other, from the third on: the first two have no head start.
+    """
+    outside, counted = [], []
+    for _ in range(2 + epochs):
+        counted_before, waited, owed = loader.stats.wait_seconds, 0.0, 0.0
+        began = asked = time.perf_counter()
+        for _batch in loader:
+            given = time.perf_counter()
+            waited += given - asked
+            # A step that is shorter than a sleep can be is slept in lumps.
+            owed += step
             if owed > 1e-3:
-                before = time.perf_counter()
                 time.sleep(owed)
-                owed -= time.perf_counter() - before
-        shares.append(100 * (loader.stats.wait_seconds - waited) / (time.perf_counter() - began))
+                owed -= time.perf_counter() - given
+            asked = time.perf_counter()
+        ended = time.perf_counter()
+        outside.append(100 * (waited + ended - asked) / (ended - began))
+        counted.append(100 * (loader.stats.wait_seconds - counted_before) / (ended - began))
+    return statistics.median(outside[2:]), statistics.median(counted[2:])
+
+
+def waiting_in_short_epochs(folder):
+    rng = np.random.default_rng(0)
+    np.save(path := folder / "patterns.npy", rng.random((20 * 32, 128, 128), np.float32))
+    ops = ff.Pad((32,) * 4, rng.random((192, 192), np.float32)), ff.Resample(2, True)
+    datasets = {
+        "padded and resampled patterns": ff.open_frames(path).transform("frames", *ops),
+        "192 atoms": ff.open_deepmd(water.write(folder / "short", 20 * 32), fields=water.LABELS),
+    }
+    for (name, dataset), step_ms in itertools.product(datasets.items(), (2, 8)):
+        with ff.Loader(dataset, 32, shuffle=True, device="cpu") as loader:
+            outside, counted = _waits(loader, step_ms / 1000, epochs=15)
+        label = f"Waiting beside steps of {step_ms} ms, epochs of 20 batches of {name}"
+        yield Result(label, "the limit", outside, 4, 1, "% of the time")
+        yield Result("The same by stats.wait_seconds", "from outside", counted, outside, unit="%")
+        yield Result("The difference", "the limit", abs(outside - counted), 1, 1, "points")
+
+
+def waiting(system, frames):
+    """Steps of microseconds, beside which even making a batch's tensors shows."""
+    loader = _loader(system)
+    step = 2 * 32 * race({"alone": drained(afresh(loader), frames)})["alone"] * 1e-6
+    outside, counted = _waits(loader, step, epochs=7)
     label = f"Waiting beside a step twice as long as loading, epochs of {frames:,} frames"
-    yield Result(label, "the limit", statistics.median(shares[2:]), limit, 1, "% of the time")
+    yield Result(label, "stats.wait_seconds", outside, counted, unit="% of the time")
+
+
+def one_batch(folder, epochs=200):
+    np.save(path := folder / "batch.npy", np.random.default_rng(0).random((32, 576), np.float32))
+    with ff.Loader(ff.open_frames(path), 32, shuffle=True, device="cpu") as loader:
+        work = drained(lambda: itertools.chain.from_iterable([loader] * epochs), epochs)
+        milliseconds = race({"ours": work})["ours"] / 1000
+    yield Result("An epoch of one small batch", "the limit", milliseconds, 0.25, 1, "ms")
 
 
 def starting(folder, system):
@@ -159,7 +202,8 @@ def run(folder):
     system = water.write(folder / "water")
     yield from ordering(system)
     yield from waiting(system, water.FRAMES)
-    yield from waiting(water.write(folder / "short", 20 * 32), 20 * 32, 3)
+    yield from waiting_in_short_epochs(folder)
+    yield from one_batch(folder)
     yield from starting(folder, system)
     yield from growing(folder, system)
     yield from blocks(folder)

@@ -20,10 +20,10 @@ from framefeed.base.optional import require
 from framefeed.devices.executor import Batch
 from framefeed.devices.transport import external_pipeline
 from framefeed.jit.records import PACK
-from framefeed.loading.engine import Stats
 from framefeed.loading.internals import LoaderInternals
 from framefeed.loading.loader import Loader
 from framefeed.loading.options import Settings
+from framefeed.loading.stats import Stats
 from framefeed.order.shuffle import rng_key
 from framefeed.plan.spec import FRAME_INDEX
 

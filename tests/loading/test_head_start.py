@@ -154,6 +154,22 @@ def test_an_early_error_surfaces_only_if_its_own_epoch_meets_it(path, loads, las
         assert order_of(loader) == third
 
 
+def test_several_chunks_are_loaded_early_and_a_later_ones_error_is_not_kept(path, loads):
+    third = third_epoch()
+    loads.frames, loads.fault = third[2], OSError("the disk is away")
+    # A quarter of the buffer holds two batches.
+    with loader_of(ff.open_frames(path), buffer_bytes=5000) as loader:
+        after_two_epochs(loader, loads)
+        loads.wait_for(third[2])
+        loads.wait_for(third[4])
+        loads.done.clear()
+        loads.fault = None
+        assert loader.stats.frames == 80
+        assert order_of(loader) == third
+        assert loader.stats.frames == 120
+        assert third[2] + third[3] in loads.done and third[6] + third[7] in loads.done
+
+
 def test_an_array_may_change_between_epochs(path):
     labels = np.zeros(40)
     with loader_of(ff.open_frames(path).with_fields({"label": labels}), threads=1) as loader:

@@ -94,6 +94,12 @@ class Task(Generic[_Value]):
             None if workers is None else workers.submit(work)
         )
 
+    @property
+    def is_under_way(self) -> bool:
+        """Whether the pool has the work, and has not finished it."""
+        future = self._future.get()
+        return future is not None and not future.done()
+
     def result(self) -> _Value:
         """Wait for the work or do it, and hand over its result or raise its error. Call this once.
 

@@ -4,10 +4,12 @@ Calls that wait on a network have other threads, in `storage.request_pool`.
 """
 
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
@@ -86,16 +88,25 @@ class Workers:
         The pool's own future will not do: a pool that fails to start a thread raises, and gives
         none, but has still queued the work.
         """
+        queued = self.offer(partial(run_unless_cancelled, future, work, *arguments))
+        if queued is None:
+            future.cancel()
+        else:
+            queued.add_done_callback(lambda _: future.cancel())  # If a shutdown has dropped it.
+
+    def offer(self, work: Callable[[], _Result]) -> Future[_Result] | None:
+        """Queue work at the least cost to the caller. It has no claim on the helpers.
+
+        Returns None where no thread can start. The work may then run later, or never.
+        """
         assert self._pool is not None
         try:
-            queued = self._pool.submit(run_unless_cancelled, future, work, *arguments)
+            return self._pool.submit(work)
         except RuntimeError:  # No thread can start, or Python is exiting.
-            future.cancel()
+            return None
         except KeyboardInterrupt:
             _register_a_thread(self._pool)
             raise
-        else:
-            queued.add_done_callback(lambda _: future.cancel())  # If a shutdown has dropped it.
 
 
 def _register_a_thread(pool: ThreadPoolExecutor) -> None:
@@ -131,7 +142,18 @@ ALONE = Workers()
 
 def worker_pool(size: int) -> ThreadPoolExecutor:
     """Return a pool whose threads start on first use, and end when it is dropped."""
-    return ThreadPoolExecutor(size, _THREAD_NAME)
+    return ThreadPoolExecutor(size, _THREAD_NAME, initializer=_never_preempt)
+
+
+def _never_preempt() -> None:
+    """Tell Linux that this thread, when it wakes, is not to take the core of one that is running.
+
+    It would often take the core of the consumer that woke it, for milliseconds. Its share of the
+    cores stays the same.
+    """
+    with suppress(OSError):  # A sandbox may refuse.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def is_worker() -> bool:

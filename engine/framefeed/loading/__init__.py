@@ -4,10 +4,11 @@
 - `placement` holds their engine, on the GPU that `gpu_choice` picks.
 - `engine` loads each chunk on a thread: it plans it, runs an executor, and then the `transforms`.
   It sizes chunks by their `footprint`, may first make the data `resident`, and on a GPU waits for
-  the `throttle`.
+  the `throttle`. `stats` counts what it has loaded, and the consumer's waiting.
 - Only a `Loader` has epochs. Its `schedule` gives their batches, `chunking` cuts those into chunks,
-  and `next_epoch` loads one early. The `cursor` follows the loop, and `checkpoint` saves its place.
-  `advice` warns of a shuffle that is slow, and `lightning` knows that trainer's insides.
+  `prefetch` loads them ahead, and `next_epoch` does so before their epoch. The `cursor` follows the
+  loop, and `checkpoint` saves its place. `advice` warns of a shuffle that is slow, and `lightning`
+  knows that trainer's insides.
 
 Nothing here imports `framefeed.devices.cuda` until a GPU is to be used.
 """

@@ -1,68 +1,34 @@
-"""Cutting a Loader's epoch into chunks, and loading those ahead of the consumer.
+"""Cutting a Loader's epoch into chunks.
 
 This decides speed and memory, and never the order. A *step* is one of this rank's batches. Steps
 are counted from where the iterator begins, which is not the epoch's start after a resume.
 """
 
 import math
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
-
-import numpy as np
+from typing import TypeAlias
 
 from framefeed.base.dtypes import Ints
-from framefeed.devices.executor import Batch
-from framefeed.loading.engine import ChunkRequest, Engine, PendingChunk
+from framefeed.loading.engine import ChunkRequest, Engine
 from framefeed.loading.footprint import LEEWAY
 from framefeed.loading.schedule import Schedule
 from framefeed.order.request import Request
 from framefeed.order.share import Share
 from framefeed.order.shuffle import Blocks
 
+SeedKey: TypeAlias = Callable[[int], object]
+"""Gives what seeds the transforms of the batch at a step."""
+
 _CHUNK_BYTES = 48 << 20  # Large enough to hide the Python that each chunk costs.
 _MOST_BATCHES = 512
-_GROWTH = 2  # Chunks start at one batch, and grow no faster than they can be hidden.
-_RESTART_DIVISOR = 8  # After a head start, chunks grow again from this fraction of the first.
+_GROWTH = 2  # Chunks start small, and grow no faster than they can be hidden.
 _BULK_FRAMES = 1 << 14  # About the most frames whose order is worked out in one call.
 _ROUNDING = 1e-9  # A window need not be a whole number of batches, so its ends are floats.
 
 
-def scheduled_chunks(
-    engine: Engine, schedule: Schedule, share: Share, *, is_head_start: bool = False
-) -> Iterator[ChunkRequest]:
-    """Return the chunks of this rank's share of one of a schedule's epochs."""
-    batch_size, shuffle = schedule.ordering.batch_size, schedule.ordering.shuffle
-    ranks = share.shard.world_size
-    mean_frames: float
-    if isinstance(batch_size, int):
-        mean_frames = min(batch_size, share.epoch.frames)
-    else:
-        mean_frames = share.epoch.frames / max(len(share.epoch), 1)
-    window_frames = 0.0  # Those that this rank takes.
-    if isinstance(shuffle, Blocks):
-        window_frames = shuffle.size * shuffle.window / (1 if shuffle.per_rank else ranks)
-    sizer = ChunkSizer(engine, mean_frames, window_batches=window_frames / max(mean_frames, 1))
-    # Under an `epoch_size`, an epoch may begin in the middle of a window.
-    earlier_epochs = share.epoch.draws_before / max(mean_frames, 1) / ranks if window_frames else 0
-    return sizer.cut_epoch(
-        share.request,
-        steps=share.steps,
-        batches_before=earlier_epochs + int(share.start) // ranks,
-        is_head_start=is_head_start,
-    )
-
-
-def sampler_chunks(engine: Engine, batches: Iterator[Ints]) -> Iterator[ChunkRequest]:
-    """Return chunks of the batches that a `batch_sampler` gives."""
-    first = next(batches, None)
-    if first is None:
-        return iter(())
-    return ChunkSizer(engine, len(first)).group_batches(chain([first], batches))
-
-
-class ChunkSizer:
+class _ChunkSizer:
     """Fits chunks to an engine's buffer, and to the time that they take to load.
 
     Args:
@@ -74,78 +40,25 @@ class ChunkSizer:
 
     def __init__(self, engine: Engine, batch_frames: float, window_batches: float = 0) -> None:
         self._engine = engine
-        self._batch_frames = max(batch_frames, 1)
-        self._batch_bytes = self._batch_frames * engine.footprint.mean
-        window_fits = window_batches * self._batch_frames <= engine.most_window_frames
+        self.batch_frames = batch_frames
+        self.batch_bytes = self.batch_frames * engine.footprint.mean
+        window_fits = window_batches * self.batch_frames <= engine.most_window_frames
         self._window_batches = window_batches if window_batches > 1 and window_fits else 1
         room = min(engine.settings.buffer_bytes / (engine.chunks_ahead + 1), _CHUNK_BYTES)
-        fitting_batches = min(room // self._batch_bytes, _MOST_BATCHES)
+        fitting_batches = min(room // self.batch_bytes, _MOST_BATCHES)
         self._most_batches = max(fitting_batches, self._window_batches)
-        self._most_bytes = LEEWAY * max(room, self._window_batches * self._batch_bytes)
+        self._most_bytes = LEEWAY * max(room, self._window_batches * self.batch_bytes)
 
-    def cut_epoch(
-        self,
-        request_steps: Callable[[int, int], Request],
-        *,
-        steps: int,
-        batches_before: float,
-        is_head_start: bool,
-    ) -> Iterator[ChunkRequest]:
-        """Yield the chunks of an epoch whose order can be computed.
+    def next_size(self, n_batches: float) -> float:
+        """Return how many batches the chunk after one of `n_batches` should have.
 
-        Args:
-            request_steps: Gives the frames of the steps from a first one up to a stop.
-            steps: How many there are.
-            batches_before: This rank's batches before step 0, which say where the windows end.
-            is_head_start: Whether the first chunk is loaded early. It is then of full size, and
-                hides the next ones' growth.
+        The consumer waits for an epoch's first chunk, so that has only what loads in a moment.
         """
-        if steps:
-            self._engine.require_plannable(int(self._batch_frames))
-        size = self._next_size(math.inf) if is_head_start else 1
-        first = bulk_first = bulk_stop = 0
-        while first < steps:
-            stop = min(self._chunk_stop(first, size, batches_before), steps)
-            if stop > bulk_stop:
-                # The order of many chunks in bulk costs little more than that of one.
-                many = min(int(_BULK_FRAMES / self._batch_frames), 4 * first)
-                bulk_first, bulk_stop = first, min(max(stop, first + many), steps)
-                bulk = cache(partial(request_steps, bulk_first, bulk_stop))
-            make_request = partial(_slice, bulk, first - bulk_first, stop - bulk_first)
-            n_batches = stop - first
-            if self._engine.footprint.is_even:
-                nbytes = n_batches * self._batch_bytes
-                yield ChunkRequest(make_request, n_batches=n_batches, nbytes=nbytes)
-            else:
-                yield from self._split_to_fit(make_request())
-            if is_head_start and first == 0:
-                size = self._next_size(n_batches / _RESTART_DIVISOR)
-            else:
-                size = self._next_size(n_batches)
-            first = stop
+        pace = self._engine.pace
+        wanted = _GROWTH * n_batches if n_batches else pace.brief_frames / self.batch_frames
+        return max(1, min(wanted, self._most_batches, pace.most_frames / self.batch_frames))
 
-    def group_batches(self, batches: Iterable[Ints]) -> Iterator[ChunkRequest]:
-        """Yield chunks of the batches that a `batch_sampler` has chosen."""
-        group: list[Ints] = []
-        frames = 0
-        size = 1.0
-        for batch in batches:
-            group.append(batch)
-            frames += len(batch)
-            if frames >= size * self._batch_frames or len(group) >= _MOST_BATCHES:
-                yield from self._split_to_fit(Request.from_batches(group))
-                group = []
-                frames = 0
-                size = self._next_size(size)
-        if group:
-            yield from self._split_to_fit(Request.from_batches(group))
-
-    def _next_size(self, n_batches: float) -> float:
-        """Return how many batches the chunk after one of `n_batches` should have."""
-        in_time = self._engine.frames_per_chunk_hint / self._batch_frames
-        return max(1, min(_GROWTH * n_batches, self._most_batches, in_time))
-
-    def _chunk_stop(self, first: int, size: float, batches_before: float) -> int:
+    def chunk_stop(self, first: int, size: float, batches_before: float) -> int:
         """Return the stop of a chunk of about `size` batches, which is the end of a window.
 
         Both it and `first` are steps, before which this rank's windows have `batches_before`.
@@ -155,83 +68,136 @@ class ChunkSizer:
         stop = math.ceil(windows * self._window_batches - batches_before - _ROUNDING)
         return max(stop, first + 1)
 
-    def _split_to_fit(self, request: Request) -> Iterator[ChunkRequest]:
-        """Yield a chunk that was sized for mean frames, in pieces if its own are larger."""
+    def measure(self, request: Request) -> tuple[int, float]:
+        """Return how many of a request's batches fit in a chunk, and their bytes.
+
+        That is fewer than all where its frames are larger than the mean ones that it was sized for.
+        """
         self._engine.require_plannable(len(request.frames))
-        bytes_before = np.append(0, self._engine.footprint.batch_bytes(request).cumsum())
-        first = 0
-        while first < len(bytes_before) - 1:
-            limit = bytes_before[first] + self._most_bytes
-            stop = max(int(bytes_before.searchsorted(limit, side="right")) - 1, first + 1)
-            yield ChunkRequest(
-                partial(_slice, lambda: request, first, stop),
-                n_batches=stop - first,
-                nbytes=bytes_before[stop] - bytes_before[first],
-            )
-            first = stop
+        ends = self._engine.footprint.batch_bytes(request).cumsum()
+        count = max(int(ends.searchsorted(self._most_bytes, side="right")), 1)
+        return count, float(ends[count - 1])
 
 
-def _slice(make_request: Callable[[], Request], first: int, stop: int) -> Request:
-    """Return the batches from `first` up to `stop` of a larger request."""
-    frames, bounds = make_request()
-    return Request(frames[bounds[first] : bounds[stop]], bounds[first : stop + 1] - bounds[first])
+class _Bulk:
+    """Some steps whose order is worked out in one call, which costs little more than a chunk's."""
+
+    def __init__(self, share: Share, first: int, stop: int) -> None:
+        self._share, self._first, self.stop = share, first, stop
+        self._whole: Request | None = None
+
+    def request(self, first: int, stop: int) -> Request:
+        """Return the frames of some of these steps. Threads that race here get the same."""
+        if self._whole is None:
+            self._whole = self._share.request(self._first, self.stop)
+        return _slice(self._whole, first - self._first, stop - self._first)
 
 
-def _keys_from_steps(
-    seed_key: Callable[[int], object], steps: range, _: Request
-) -> Iterable[object]:
-    """Return the seed keys of a chunk's batches, which depend on their steps and not on frames."""
-    return map(seed_key, steps)
+class ShareCutter:
+    """Cuts this rank's share of one of a schedule's epochs into chunks.
 
-
-def prefetch_batches(
-    engine: Engine,
-    chunks: Iterator[ChunkRequest],
-    *,
-    seed_key: Callable[[int], object],
-    on_chunk: Callable[[], None],
-    on_idle: Callable[[float], None] | None,
-) -> Generator[tuple[Batch, bool], None, None]:
-    """Yield each batch, and whether it is the last. Chunks are loaded ahead as the buffer allows.
+    A chunk follows from the steps of the one before, so it can be cut on any thread, or again.
 
     Args:
-        engine: What loads the chunks.
-        chunks: Those of the epoch. Each is asked for late, so that it is sized by the latest times.
-        seed_key: Gives what seeds the transforms of the batch at a step.
-        on_chunk: Called as each chunk arrives.
-        on_idle: Called with the buffer's free bytes when there is nothing left to load.
+        engine: What will load the chunks.
+        schedule: What the epoch comes from.
+        number: Which epoch it is.
+        share: This rank's steps in it.
+        is_head_start: Whether it is loaded early, so that even its first chunk is of full size.
     """
-    queue: deque[PendingChunk] = deque()
-    upcoming = next(chunks, None)
-    upcoming_step = 0
-    most_ahead = engine.chunks_ahead
 
-    def load_ahead(bytes_in_use: float) -> None:
-        """Submit chunks while they fit beside the one that the consumer is taking."""
-        nonlocal upcoming, upcoming_step
-        room = engine.settings.buffer_bytes - bytes_in_use - sum(p.chunk.nbytes for p in queue)
-        # One chunk is always loaded ahead, whatever its size.
-        while upcoming and len(queue) < most_ahead and (not queue or upcoming.nbytes <= room):
-            steps = range(upcoming_step, upcoming_step + upcoming.n_batches)
-            seed_keys = partial(_keys_from_steps, seed_key, steps)
-            queue.append(engine.submit(upcoming._replace(seed_keys=seed_keys)))
-            room -= upcoming.nbytes
-            upcoming_step = steps.stop
-            upcoming = next(chunks, None)
-        if on_idle and not upcoming and len(queue) < most_ahead:
-            on_idle(room)
+    def __init__(
+        self, engine: Engine, schedule: Schedule, number: int, share: Share, *, is_head_start: bool
+    ) -> None:
+        self._engine, self._share, self._is_head_start = engine, share, is_head_start
+        seed, shuffle = schedule.ordering.seed, schedule.ordering.shuffle
+        rank, ranks = share.shard.rank, share.shard.world_size
+        self._seed_key: SeedKey = lambda step: (seed, number, share.position(step, rank))
+        batch_size, epoch = schedule.ordering.batch_size, share.epoch
+        mean_frames: float
+        if isinstance(batch_size, int):
+            mean_frames = max(min(batch_size, epoch.frames), 1)
+        else:
+            mean_frames = max(epoch.frames / max(len(epoch), 1), 1)
+        window_frames = 0.0  # Those that this rank takes.
+        self._batches_before: float = int(share.start) // ranks
+        if isinstance(shuffle, Blocks):
+            window_frames = shuffle.size * shuffle.window / (1 if shuffle.per_rank else ranks)
+            # Under an `epoch_size`, an epoch may begin in the middle of a window.
+            self._batches_before += epoch.draws_before / mean_frames / ranks
+        self._sizer = _ChunkSizer(engine, mean_frames, window_frames / mean_frames)
+        self._bulk = _Bulk(share, 0, 0)
 
-    try:
-        load_ahead(0)
-        while queue:
-            pending = queue.popleft()
-            batches = pending.result()
-            on_chunk()
-            load_ahead(pending.chunk.nbytes)
-            last_number = 0 if queue else pending.chunk.n_batches
-            for number, batch in enumerate(batches, 1):
-                yield batch, number == last_number
-            del batches  # Its memory is free while the next chunk is waited for.
-    finally:
-        for pending in queue:
-            pending.cancel()
+    def cut(self, previous: range) -> ChunkRequest | None:
+        """Return the chunk after the one with these steps, or None if that was the last."""
+        first, sizer = previous.stop, self._sizer
+        if first == self._share.steps:
+            return None
+        if first == 0:
+            self._engine.require_plannable(int(sizer.batch_frames))
+        size = sizer.next_size(math.inf if self._is_head_start and not first else len(previous))
+        stop = min(sizer.chunk_stop(first, size, self._batches_before), self._share.steps)
+        nbytes = (stop - first) * sizer.batch_bytes
+        if not self._engine.footprint.is_even:
+            count, nbytes = sizer.measure(self._request_later(first, stop)())
+            stop = first + count
+        return _chunk(self._request_later(first, stop), range(first, stop), nbytes, self._seed_key)
+
+    def _request_later(self, first: int, stop: int) -> Callable[[], Request]:
+        """Return a function that gives the frames of the steps from `first` up to `stop`."""
+        if stop > self._bulk.stop:
+            many = int(_BULK_FRAMES / self._sizer.batch_frames)
+            if not self._is_head_start:
+                many = min(many, 4 * first)
+            self._bulk = _Bulk(self._share, first, min(max(stop, first + many), self._share.steps))
+        return partial(self._bulk.request, first, stop)
+
+
+def sampler_chunks(
+    engine: Engine, batches: Iterator[Ints], seed_key: SeedKey
+) -> Iterator[ChunkRequest]:
+    """Yield chunks of the batches that a `batch_sampler` gives."""
+    first = next(batches, None)
+    if first is None:
+        return
+    sizer = _ChunkSizer(engine, len(first))
+    step = 0
+    for group in _group_batches(sizer, chain([first], batches)):
+        whole, done = Request.from_batches(group), 0
+        while done < len(group):
+            count, nbytes = sizer.measure(_slice(whole, done, len(group)))
+            steps = range(step, step + count)
+            yield _chunk(partial(_slice, whole, done, done + count), steps, nbytes, seed_key)
+            step, done = step + count, done + count
+
+
+def _group_batches(sizer: _ChunkSizer, batches: Iterator[Ints]) -> Iterator[list[Ints]]:
+    """Yield the batches in groups that have about as many frames as each chunk should."""
+    group: list[Ints] = []
+    frames = 0
+    size = 1.0
+    for batch in batches:
+        group.append(batch)
+        frames += len(batch)
+        if frames >= size * sizer.batch_frames or len(group) >= _MOST_BATCHES:
+            yield group
+            group = []
+            frames = 0
+            size = sizer.next_size(size)
+    if group:
+        yield group
+
+
+def _chunk(
+    make_request: Callable[[], Request], steps: range, nbytes: float, seed_key: SeedKey
+) -> ChunkRequest:
+    """Return a chunk whose batches' seeds depend on their steps, and not on their frames."""
+    return ChunkRequest(
+        make_request, seed_keys=lambda _: map(seed_key, steps), steps=steps, nbytes=nbytes
+    )
+
+
+def _slice(request: Request, first: int, stop: int) -> Request:
+    """Return the batches from `first` up to `stop` of a larger request."""
+    frames, bounds = request
+    return Request(frames[bounds[first] : bounds[stop]], bounds[first : stop + 1] - bounds[first])

@@ -1,20 +1,16 @@
-"""The engine: it loads chunks on a pool of threads, and counts what it has loaded.
+"""The engine: it loads chunks on a pool of threads.
 
 A *chunk* is several batches that are planned, read and converted together. `Feed` and `Loader`
-describe one with a `ChunkRequest`. `Engine.load` gives its batches at once, and `Engine.submit`
-gives a `PendingChunk`. The *consumer* is the thread that takes the batches: the training loop.
+describe one with a `ChunkRequest`. `Engine.load` gives its batches at once, and a
+`PendingChunk` later. The *consumer* is the thread that takes the batches: the training loop.
 """
 
 import math
-import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -24,16 +20,16 @@ from framefeed.base.tasks import PerProcess, Task
 from framefeed.base.threads import Workers, temporary_workers, worker_pool
 from framefeed.datasets.atoms.batch_axes import axes_of_spec, note_axes
 from framefeed.devices.cpu.executor import CpuExecutor
-from framefeed.devices.executor import DECODED_ON_GPU, Batch, Executor
+from framefeed.devices.executor import Batch, Executor
 from framefeed.loading.footprint import MOST_BYTES, PLAN_BYTES, Footprint, require_countable
 from framefeed.loading.options import Options, Settings, resolve_options
 from framefeed.loading.resident import make_resident
+from framefeed.loading.stats import Counters, Stats, WaitTimer
 from framefeed.loading.transforms import SeedKeys, Transform, TransformRunner, keys_from_indices
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
 from framefeed.plan.column import Column
 from framefeed.plan.spec import BatchSpec
-from framefeed.routes.gds import POSIX
 from framefeed.routes.remote import RemoteReader
 from framefeed.routes.sources import Source, real_sources
 
@@ -41,10 +37,8 @@ if TYPE_CHECKING:
     from framefeed.loading.throttle import Throttle
 
 _MOST_THREADS = 4096
+_BRIEF_SECONDS = 0.0005
 _SURELY_FITS_BYTES = 1 << 24  # A smaller chunk is not worth asking the system for its free memory.
-
-BatchesAndCounter: TypeAlias = tuple[Iterator[Batch], Callable[[], None]]
-"""A loaded chunk's batches, and a function that adds the chunk to the statistics."""
 
 
 class ChunkRequest(NamedTuple):
@@ -57,29 +51,10 @@ class ChunkRequest(NamedTuple):
     """A stream that may use the batches, beside the one that is current when they are taken."""
     seed_keys: SeedKeys = keys_from_indices
     """Gives what seeds each batch's generator in the batch transforms."""
-    n_batches: int = 0
-    """How many batches it has. Only a `Loader` fills in this field and those after it."""
+    steps: range = range(0)
+    """The steps that take its batches. Only a `Loader` fills in this field and the next."""
     nbytes: float = 0
     """About how much of `buffer_bytes` it takes."""
-    loaded: Iterator[Batch] | None = None
-    """Its batches, if they were loaded while the epoch before ended."""
-
-
-@dataclass(frozen=True)
-class Stats:
-    """What has been loaded so far, prefetched chunks included. `Loader.stats` says more."""
-
-    frames: int
-    bytes_by_route: dict[str, int]
-    """The bytes that each route has fetched. A route that was not used has no key."""
-    gds: str
-    """Whether reads used GPUDirect Storage."""
-    wait_seconds: float
-    """How long the consumer was kept waiting."""
-    transform_seconds: float = 0.0
-    """How long batch transforms ran, or waited their turn, on all threads together."""
-    bytes_by_decoder: dict[str, int] = field(default_factory=dict)
-    """The bytes under the route `decoded`, by where they were decoded."""
 
 
 class _PrefetchLimits(NamedTuple):
@@ -121,61 +96,33 @@ def _new_executor(spec: BatchSpec, settings: Settings, remote: RemoteReader) -> 
     return CpuExecutor(spec, backend, io, keep=_prefetch_limits(spec).chunks + 2, remote=remote)
 
 
-class _Counters:
-    """The running totals behind `Stats`, and how fast chunks load. Thread-safe."""
+class Pace:
+    """How many frames load in a given time, going by the latest chunks.
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._frames = 0
-        self._bytes_by_route: Counter[str] = Counter()
-        self._gds = POSIX
-        self._wait_seconds = 0.0
-        self._transform_seconds = 0.0
-        self._least_chunk_seconds = math.inf
-        self.frames_per_chunk_hint = math.inf
+    Threads may race to note a chunk, since either's figures will do.
 
-    def add_wait(self, seconds: float) -> None:
-        """Count time that the consumer has waited."""
-        with self._lock:
-            self._wait_seconds += seconds
+    Args:
+        chunk_seconds: The time that a chunk should load in.
 
-    def add_transform(self, seconds: float) -> None:
-        """Count time that batch transforms have taken."""
-        with self._lock:
-            self._transform_seconds += seconds
+    Attributes:
+        most_frames: The frames that a chunk may have without taking long.
+        brief_frames: The frames that load in about the time that it takes to hand them to a worker.
+    """
 
-    def add_reads(self, bytes_by_route: Mapping[str, int], gds: str) -> None:
-        """Count bytes that were read, and note what the executor knows of GPUDirect Storage."""
-        with self._lock:
-            for route, nbytes in bytes_by_route.items():
-                if nbytes:
-                    self._bytes_by_route[route] += nbytes
-            if gds != POSIX:
-                self._gds = gds
+    def __init__(self, chunk_seconds: float) -> None:
+        self.most_frames = math.inf
+        self.brief_frames = 0.0
+        self._chunk_seconds = chunk_seconds
+        self._least_seconds = math.inf
 
-    def add_chunk(self, frames: int, seconds: float, aim_seconds: float) -> None:
-        """Count a chunk's frames, and work out how many would load in `aim_seconds`."""
-        with self._lock:
-            self._frames += frames
-            self._least_chunk_seconds = min(self._least_chunk_seconds, seconds)
-            # Where even the smallest chunk is slow, smaller ones would only pay that more often.
-            allowed_seconds = max(aim_seconds, 4 * self._least_chunk_seconds)
-            self.frames_per_chunk_hint = frames * allowed_seconds / max(seconds, 1e-9)
-
-    def snapshot(self) -> Stats:
-        """Return the totals so far."""
-        with self._lock:
-            by_route = dict(self._bytes_by_route)
-            on_gpu = by_route.pop(DECODED_ON_GPU, 0)
-            by_decoder = {"gpu": on_gpu, "host": by_route.get("decoded", 0) - on_gpu}
-            return Stats(
-                frames=self._frames,
-                bytes_by_route=by_route,
-                gds=self._gds,
-                wait_seconds=self._wait_seconds,
-                transform_seconds=self._transform_seconds,
-                bytes_by_decoder={name: n for name, n in by_decoder.items() if n > 0},
-            )
+    def note_chunk(self, frames: int, seconds: float) -> None:
+        """Take the time of a chunk that has just been loaded."""
+        self._least_seconds = min(self._least_seconds, seconds)
+        frames_per_second = frames / max(seconds, 1e-9)
+        # Where even the smallest chunk is slow, smaller ones would only pay that more often.
+        self.most_frames = frames_per_second * max(self._chunk_seconds, 4 * self._least_seconds)
+        # One chunk may only have been held up by another thread.
+        self.brief_frames = max(frames_per_second * _BRIEF_SECONDS, self.brief_frames / 2)
 
 
 class _ProcessState:
@@ -188,7 +135,7 @@ class _ProcessState:
         self,
         spec: BatchSpec,
         settings: Settings,
-        counters: _Counters,
+        counters: Counters,
         transforms: Sequence[Transform],
     ) -> None:
         self.spec = spec
@@ -196,6 +143,13 @@ class _ProcessState:
         self.remote = _new_remote_reader(settings)
         self._executor = _new_executor(spec, settings, self.remote)
         self.limits = _prefetch_limits(spec)
+        self.pace = Pace(self.limits.chunk_seconds)
+        # Users' code, and whatever may wait for long, stay on the workers.
+        self.may_load_on_consumer = not (
+            transforms
+            or settings.device.type == "cuda"
+            or any(s.is_remote or s.access == "decoded" for s in real_sources(spec.sources))
+        )
         self._pool = worker_pool(max(settings.threads, self.limits.least_threads))
         self.workers = Workers(self._pool, settings.threads)
         self.throttle: Throttle | None = None
@@ -217,18 +171,35 @@ class _ProcessState:
                 workers=self.workers,
                 throttle=self.throttle,
                 count_time=counters.add_transform,
-                count_wait=counters.add_wait,
             )
         self._largest_chunk_bytes = 0
 
     def load(self, chunk: ChunkRequest, stepwise: bool = True) -> Iterator[Batch]:
-        """Load a chunk, and add it to the statistics."""
-        batches, add_to_stats = self.load_uncounted(chunk, stepwise)
+        """Load a chunk. If `stepwise`, the consumer may work on a batch before taking the next."""
+        batches, add_to_stats = self._load_uncounted(chunk, stepwise)
         add_to_stats()
         return batches
 
-    def load_uncounted(self, chunk: ChunkRequest, stepwise: bool = True) -> BatchesAndCounter:
-        """Load a chunk. If `stepwise`, the consumer may work on a batch before taking the next."""
+    def load_early(self, chunk: ChunkRequest) -> Iterator[Batch]:
+        """Load a chunk that may never be used. It enters the statistics only if it is.
+
+        Any error becomes a `CancelledError`, so that the chunk is loaded again at its own time.
+        """
+        try:
+            batches, add_to_stats = self._load_uncounted(chunk, stepwise=True)
+        except Exception as error:
+            raise CancelledError from error
+
+        def counted() -> Iterator[Batch]:
+            add_to_stats()
+            yield from batches
+
+        return counted()
+
+    def _load_uncounted(
+        self, chunk: ChunkRequest, stepwise: bool
+    ) -> tuple[Iterator[Batch], Callable[[], None]]:
+        """Return a chunk's batches, and a function that adds it to the statistics."""
         if self.throttle is not None:
             self.throttle.wait()  # Not timed, or a slow consumer would make the chunks smaller.
         began = time.perf_counter()
@@ -239,7 +210,7 @@ class _ProcessState:
         if is_largest and isinstance(self._executor, CpuExecutor):
             require_memory(plan.output_bytes, f"Loading {frames:,} frames at once")
             self._largest_chunk_bytes = plan.output_bytes
-        batches, bytes_by_route = self._executor.load(plan, self.workers, chunk.stream)
+        batches, by_route = self._executor.load(plan, self.workers, chunk.stream)
         if self._axes is not None:
             batches = map(partial(note_axes, self._axes), batches)
         if self._transforms is not None:
@@ -250,14 +221,8 @@ class _ProcessState:
             batches = self.throttle.hand_over(
                 batches, nbytes=nbytes, stream=chunk.stream, stepwise=stepwise
             )
-        seconds = time.perf_counter() - began
-        counters, gds, aim_seconds = self._counters, self._executor.gds, self.limits.chunk_seconds
-
-        def add_to_stats() -> None:
-            counters.add_reads(bytes_by_route, gds)
-            counters.add_chunk(frames, seconds, aim_seconds)
-
-        return batches, add_to_stats
+        self.pace.note_chunk(frames, time.perf_counter() - began)
+        return batches, partial(self._counters.add_reads, frames, by_route, self._executor.gds)
 
     def close(self) -> None:
         """Drop the chunks that have not begun, wait for the others, and close the executor."""
@@ -277,6 +242,7 @@ class Engine:
     Args:
         columns: The dataset's fields.
         options: As the user gave them. With `resident`, the data is loaded here.
+        waits: The owner's timer, for the statistics.
 
     Attributes:
         settings: The options, with each "auto" decided.
@@ -284,7 +250,8 @@ class Engine:
         footprint: The memory that the frames take.
     """
 
-    def __init__(self, columns: Mapping[str, Column], options: Options) -> None:
+    def __init__(self, columns: Mapping[str, Column], options: Options, waits: WaitTimer) -> None:
+        self._waits = waits
         self.settings = settings = resolve_options(options)
         check_int("threads", settings.threads, 1, _MOST_THREADS)
         require_countable(columns)
@@ -293,7 +260,7 @@ class Engine:
         self._reads_extents = not options.resident and any(
             source.access == "file" or source.is_remote for source in real_sources(spec.sources)
         )
-        self._counters = _Counters()
+        self._counters = Counters()
         if options.resident:
             spec = BatchSpec(self._make_resident(columns), options.collate)
         self._transforms = options.batch_transforms
@@ -313,7 +280,7 @@ class Engine:
             resident, bytes_by_route, gds = make_resident(
                 columns, new_executor, workers, str(settings.device)
             )
-        self._counters.add_reads(bytes_by_route, gds)
+        self._counters.add_reads(0, bytes_by_route, gds)
         return resident
 
     def _state(self) -> _ProcessState:
@@ -330,7 +297,8 @@ class Engine:
                     'process that uses it, or start that process with "spawn".'
                 )
             # The parent's threads are not here, and may have left locks taken.
-            self._counters = _Counters()
+            self._counters = Counters()
+            self._waits.seconds = 0.0
             state = _ProcessState(spec, self.settings, self._counters, self._transforms)
             self._states.set(state)
         return state
@@ -351,14 +319,11 @@ class Engine:
                 f"{what} needs up to {format_bytes(nbytes)}, but the limit is 2**62 bytes."
             )
 
-    def load(self, chunk: ChunkRequest) -> Iterator[Batch]:
-        """Load a chunk now, with every thread's help, for a consumer that takes it whole."""
-        self.require_open()
-        with self.waiting():
-            return self._load_on_this_thread(chunk, stepwise=False)
+    def load(self, chunk: ChunkRequest, *, stepwise: bool = False) -> Iterator[Batch]:
+        """Load a chunk on the consumer's thread, with the workers' help.
 
-    def _load_on_this_thread(self, chunk: ChunkRequest, *, stepwise: bool) -> Iterator[Batch]:
-        """Load a chunk on the consumer's thread. The caller counts the time as waiting."""
+        If `stepwise`, the consumer may work on a batch before taking the next.
+        """
         state = self._state()
         if state.throttle is not None:
             state.throttle.mark()
@@ -368,29 +333,22 @@ class Engine:
             self.require_open()  # If another thread's `close` was the cause, say so.
             raise
 
-    def submit(self, chunk: ChunkRequest) -> "PendingChunk":
-        """Start loading a chunk in the background, if it is not loaded and a thread can."""
-        if chunk.loaded is not None:
-            return PendingChunk(self, chunk)
+    def submit(self, chunk: ChunkRequest, *, early: bool) -> Task[Iterator[Batch]]:
+        """Start loading a chunk in the background. An `early` one may never be used."""
         state = self._state()
+        work = partial(state.load_early if early else state.load, chunk)
         # The pool gives no result in a forked child, once the main thread has ended, or after
         # `close`, which loading the chunk on the consumer's thread then reports.
-        fallback = partial(self._load_on_this_thread, chunk, stepwise=True)
-        return PendingChunk(self, chunk, Task(partial(state.load, chunk), state.workers, fallback))
+        return Task(work, state.workers, fallback=partial(self.load, chunk, stepwise=True))
 
-    def submit_uncounted(self, chunk: ChunkRequest) -> Task[BatchesAndCounter | None]:
-        """Start loading a chunk that may never be used. The result is None if the pool cannot."""
+    def offer(self, work: Callable[[], object]) -> None:
+        """Have a worker do something brief, if one can. Its result or error is dropped."""
+        self._state().workers.offer(work)
+
+    def is_brief(self, frames: float) -> bool:
+        """Return whether a consumer that waits for so many frames had better load them itself."""
         state = self._state()
-        return Task(partial(state.load_uncounted, chunk), state.workers, fallback=lambda: None)
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Count the block's time as the consumer's waiting."""
-        began = time.perf_counter()
-        try:
-            yield
-        finally:
-            self._counters.add_wait(time.perf_counter() - began)
+        return state.may_load_on_consumer and frames <= state.pace.brief_frames
 
     @property
     def most_window_frames(self) -> float:
@@ -420,14 +378,14 @@ class Engine:
         return remote.requests, remote.fetched_bytes
 
     @property
-    def frames_per_chunk_hint(self) -> float:
-        """How many frames a chunk may have without taking long, going by the latest one."""
-        return self._counters.frames_per_chunk_hint
+    def pace(self) -> Pace:
+        """How fast chunks have loaded."""
+        return self._state().pace
 
     @property
     def stats(self) -> Stats:
         """What has been loaded so far. It can still be read after `close`."""
-        return self._counters.snapshot()
+        return self._counters.snapshot(self._waits.seconds)
 
     def close(self) -> None:
         """Let go of threads, files and memory. This waits for running chunks, but no request."""
@@ -443,29 +401,36 @@ class PendingChunk:
 
     Args:
         engine: What loads it.
-        chunk: What to load.
-        task: Its loading in the background. Without one, it is loaded when it is needed.
+        chunk: What to load. Unless it is started, it is loaded when it is needed.
+
+    Attributes:
+        has_started: Whether it has been settled which thread loads it.
     """
 
-    def __init__(
-        self, engine: Engine, chunk: ChunkRequest, task: Task[Iterator[Batch]] | None = None
-    ) -> None:
+    def __init__(self, engine: Engine, chunk: ChunkRequest) -> None:
         self.chunk = chunk
+        self.has_started = False
         self._engine = engine
-        self._task = task
+        self._task: Task[Iterator[Batch]] | None = None
+
+    def start(self, *, early: bool = False) -> None:
+        """Start loading it in the background. An `early` chunk may never be used."""
+        self._task = self._engine.submit(self.chunk, early=early)
+        self.has_started = True
+
+    @property
+    def is_loading(self) -> bool:
+        """Whether `result` would wait for a worker."""
+        return self._task is not None and self._task.is_under_way
 
     def result(self) -> Iterator[Batch]:
         """Return its batches. An error in the background is raised here, with its own type."""
-        if self.chunk.loaded is not None:
-            return self.chunk.loaded
         self._engine.require_open()
         task, self._task = self._task, None
-        with self._engine.waiting():
-            if task is None:
-                return self._engine._load_on_this_thread(self.chunk, stepwise=True)
-            return task.result()
+        return self._engine.load(self.chunk, stepwise=True) if task is None else task.result()
 
     def cancel(self) -> None:
-        """Drop the chunk, unless a thread has begun on it. This does not wait."""
-        if self._task is not None:
-            self._task.cancel()
+        """Drop the chunk and its batches. This does not wait for a thread that has begun on it."""
+        task, self._task = self._task, None
+        if task is not None:
+            task.cancel()

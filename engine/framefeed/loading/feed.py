@@ -3,21 +3,21 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import chain
 from typing import Any, Self
 
 import torch
 
-from framefeed.base.errors import check_bool
 from framefeed.base.indices import batch_frames, frame_numbers
 from framefeed.base.tasks import PerProcess
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.devices.executor import Batch
-from framefeed.loading.engine import ChunkRequest, PendingChunk, Stats
+from framefeed.loading.engine import ChunkRequest, Engine, PendingChunk
 from framefeed.loading.options import Options
 from framefeed.loading.placement import Placement
-from framefeed.loading.transforms import Transform, validate_transforms
+from framefeed.loading.stats import Stats
+from framefeed.loading.transforms import Transform
 from framefeed.order.request import Request
 from framefeed.plan.spec import Collate
 
@@ -84,19 +84,7 @@ class Feed:
         cache: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        options = Options(
-            device=device,
-            backend=backend,
-            io=io,
-            collate=collate,
-            resident=check_bool("resident", resident),
-            threads=threads,
-            buffer_bytes=buffer_bytes,
-            batch_transforms=validate_transforms(batch_transforms),
-            cache=cache,
-            cache_bytes=cache_bytes,
-        )
-        self._set_up(dataset, options, unpickled=False)
+        self._set_up(dataset, Options.from_arguments(locals()), unpickled=False)
 
     def __getstate__(self) -> tuple[Dataset, Options]:
         return self._dataset, self._options
@@ -145,12 +133,13 @@ class Feed:
         Returns:
             The batches, which are complete, so no stream has to wait for them.
         """
-        request = validate_index_lists(index_lists, len(self))
-        if request is None:
-            return []
-        engine = self._placement.follow_and_settle()
-        engine.require_plannable(len(request.frames))
-        return list(engine.load(ChunkRequest(lambda: request, stream)))
+        with self._placement.waits.call():
+            request = validate_index_lists(index_lists, len(self))
+            if request is None:
+                return []
+            engine = self._placement.follow_and_settle()
+            engine.require_plannable(len(request.frames))
+            return list(engine.load(ChunkRequest(lambda: request, stream)))
 
     def prefetch_fused_batches(self, index_lists: Iterable[Any], stream: Any = None) -> None:
         """Queue these batches as one chunk, and start loading it in the background.
@@ -163,14 +152,18 @@ class Feed:
         Raises:
             RuntimeError: Two chunks are queued already.
         """
-        request = validate_index_lists(index_lists, len(self))
-        if request is None:
-            raise ValueError("prefetch_fused_batches needs at least one list of indices.")
-        engine = self._placement.follow_and_settle()
+        with self._placement.waits.call():
+            request = validate_index_lists(index_lists, len(self))
+            if request is None:
+                raise ValueError("prefetch_fused_batches needs at least one list of indices.")
+            self._enqueue(self._placement.follow_and_settle(), request, stream)
+
+    def _enqueue(self, engine: Engine, request: Request, stream: Any) -> None:
+        """Queue a chunk, and start it unless it would pass the buffer beside the one ahead."""
         engine.require_plannable(len(request.frames))
         buffer_bytes = engine.settings.buffer_bytes
         nbytes = engine.footprint.bound_bytes(request, harmless=buffer_bytes / QUEUE_DEPTH)
-        chunk = ChunkRequest(lambda: request, stream)
+        pending = PendingChunk(engine, ChunkRequest(lambda: request, stream))
         with self._lock:
             if len(self._queue) >= QUEUE_DEPTH:
                 raise RuntimeError(
@@ -179,9 +172,10 @@ class Feed:
                 )
             bytes_ahead = sum(size for _, size in self._queue)
             if bytes_ahead and bytes_ahead + nbytes > buffer_bytes:
-                self._queue.append((PendingChunk(engine, chunk), 0))
+                self._queue.append((pending, 0))
             else:
-                self._queue.append((engine.submit(chunk), nbytes))
+                pending.start()
+                self._queue.append((pending, nbytes))
 
     def get_fused_batches(self) -> Iterator[Batch]:
         """Yield the batches of the oldest chunk, which leaves the queue when iteration begins.
@@ -191,6 +185,10 @@ class Feed:
         Raises:
             RuntimeError: No chunk is queued.
         """
+        return self._placement.waits.each_next(self._oldest_batches())
+
+    def _oldest_batches(self) -> Generator[Batch, None, None]:
+        """Take the oldest chunk out of the queue, and yield its batches."""
         with self._lock:
             if not self._queue:
                 raise RuntimeError("No chunk is pending. Call prefetch_fused_batches first.")

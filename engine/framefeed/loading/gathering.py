@@ -5,7 +5,7 @@ them to a thread, and less than planning them. So they wait in the queue, and wh
 needed both are loaded with one plan. Only `compat.nvalchemi.InMemoryDataset` uses this.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from framefeed.devices.executor import Batch
 from framefeed.loading.engine import ChunkRequest, Engine, PendingChunk
-from framefeed.loading.feed import QUEUE_DEPTH, Feed, validate_index_lists
+from framefeed.loading.feed import QUEUE_DEPTH, Feed
 from framefeed.order.request import Request
 
 _MOST_BYTES = 8 << 20  # A larger chunk is worth a thread.
@@ -50,16 +50,10 @@ class _DeferredChunk(PendingChunk):
 class GatheringFeed(Feed):
     """A Feed that, on the CPU, loads small queued chunks in pairs on the thread that takes them."""
 
-    def prefetch_fused_batches(self, index_lists: Iterable[Any], stream: Any = None) -> None:
-        """Queue these batches as one chunk. Only a large one, or one for a GPU, starts to load."""
-        engine = self._placement.follow_and_settle()
-        index_lists = list(index_lists)
+    def _enqueue(self, engine: Engine, request: Request, stream: Any) -> None:
+        """Queue a chunk. Only a large one, or one for a GPU, starts to load."""
         on_cpu = engine.settings.device.type == "cpu"
-        request = validate_index_lists(index_lists, len(self)) if on_cpu else None
-        if (
-            request is not None
-            and engine.footprint.bound_bytes(request, _MOST_BYTES) <= _MOST_BYTES
-        ):
+        if on_cpu and engine.footprint.bound_bytes(request, _MOST_BYTES) <= _MOST_BYTES:
             with self._lock:
                 if len(self._queue) < QUEUE_DEPTH:
                     chunk = _DeferredChunk(engine, request)
@@ -68,4 +62,4 @@ class GatheringFeed(Feed):
                         ahead.follower = chunk
                     self._queue.append((chunk, 0))  # It takes no memory while it waits.
                     return
-        super().prefetch_fused_batches(index_lists, stream)  # This also refuses a full queue.
+        super()._enqueue(engine, request, stream)  # This also refuses a full queue.

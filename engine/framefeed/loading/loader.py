@@ -1,6 +1,5 @@
 """`Loader`: the torch iterable, which joins a schedule, a cursor and an engine."""
 
-import copy
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -10,7 +9,6 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from framefeed.base.errors import check_bool
 from framefeed.base.redaction import quoted
 from framefeed.datasets.dataset import Dataset, as_dataset, contents
 from framefeed.devices.executor import Batch
@@ -23,20 +21,21 @@ from framefeed.loading.checkpoint import (
     restore_state,
     sampler_identity,
 )
-from framefeed.loading.chunking import prefetch_batches, sampler_chunks, scheduled_chunks
+from framefeed.loading.chunking import sampler_chunks
 from framefeed.loading.cursor import EpochCursor, Walk
-from framefeed.loading.engine import ChunkRequest, Engine, Stats
+from framefeed.loading.engine import Engine
 from framefeed.loading.fingerprint import Fingerprint
 from framefeed.loading.lightning import warn_of_uneven_epoch
-from framefeed.loading.next_epoch import NextEpochPrefetch
+from framefeed.loading.next_epoch import EpochStarter
 from framefeed.loading.options import Options, node_cache
 from framefeed.loading.ordering import BatchSize, Ordering, validate_ordering
 from framefeed.loading.placement import Placement
+from framefeed.loading.prefetch import ChunkQueue
 from framefeed.loading.sampling import Sampling
 from framefeed.loading.schedule import Schedule
-from framefeed.loading.transforms import Transform, has_generator_parameter, validate_transforms
+from framefeed.loading.stats import Stats
+from framefeed.loading.transforms import Transform, has_generator_parameter
 from framefeed.order.ranks import Shard, find_rank
-from framefeed.order.share import Share
 from framefeed.order.shuffle import Blocks
 from framefeed.plan.spec import Collate
 
@@ -45,7 +44,7 @@ class _EngineParts(NamedTuple):
     """An engine, and the parts of a loader that are replaced with it on a move to another GPU."""
 
     engine: Engine
-    next_epoch: NextEpochPrefetch
+    epochs: EpochStarter
     small_requests: SmallRequestWarner
 
 
@@ -178,18 +177,7 @@ class Loader(IterableDataset[Batch]):
             find_rank(rank, world_size)  # A wrong rank is refused now.
         else:
             _check_batch_sampler(batch_sampler, ordering)
-        options = Options(
-            device=device,
-            backend=backend,
-            io=io,
-            collate=collate,
-            resident=check_bool("resident", resident),
-            threads=threads,
-            buffer_bytes=buffer_bytes,
-            batch_transforms=validate_transforms(batch_transforms),
-            cache=cache,
-            cache_bytes=cache_bytes,
-        )
+        options = Options.from_arguments(locals())
         self._set_up(dataset, options, ordering, batch_sampler, unpickled=False)
         self._sampling = None if batch_sampler is None else Sampling(batch_sampler, len(dataset))
         spec = self._placement.spec
@@ -274,7 +262,8 @@ class Loader(IterableDataset[Batch]):
                 were used of `mmap`, `pread`, `direct`, `remote`, `cache`, `memory`, `decoded` and
                 `resident`.
             bytes_by_decoder: A dict of the bytes of frames that were decoded, by `gpu` and `host`.
-            wait_seconds: How long your loop was kept waiting.
+            wait_seconds: All the time that your loop has spent in `next()`. For a `Feed`, the calls
+                that load or queue batches count too.
             transform_seconds: How long batch transforms ran, or waited their turn, on all threads
                 together.
             gds: Whether reads used GPUDirect Storage (docs/gpu.md#routes): `POSIX`,
@@ -299,6 +288,10 @@ class Loader(IterableDataset[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         """Yield this rank's batches of the epoch. Nothing happens until the first `next`."""
+        return self._placement.waits.each_next(self._epoch_batches())
+
+    def _epoch_batches(self) -> Generator[Batch, None, None]:
+        """Yield the batches of a new iterator."""
         if get_worker_info() is not None:
             raise RuntimeError(
                 "A framefeed Loader has its own threads, and in DataLoader workers it would repeat "
@@ -322,32 +315,12 @@ class Loader(IterableDataset[Batch]):
         self, parts: _EngineParts, shard: Shard, walk: Walk
     ) -> Generator[Batch, None, None]:
         """Return an iterator's batches, in the loader's own order."""
-        schedule, epoch, start = self._schedule, walk.visit.epoch, walk.visit.start
-        share = Share(schedule[epoch], shard, start)
+        schedule, epoch = self._schedule, walk.visit.epoch
+        share, queue = parts.epochs.begin(schedule, shard, epoch, walk.visit.start)
         if schedule.is_uneven(epoch):
             warn_of_uneven_epoch(is_endless=schedule.order.epoch_size is not None)
-        # A copy, since a schedule remembers the epoch that it gave last.
-        ahead = copy.copy(schedule)
-
-        def cut_next_epoch() -> Iterator[ChunkRequest]:
-            next_share = Share(ahead[epoch + 1], shard, 0)
-            return scheduled_chunks(parts.engine, ahead, next_share, is_head_start=True)
-
-        chunks, on_idle = parts.next_epoch.begin_epoch(
-            epoch=epoch,
-            position=start,
-            order=(schedule.ordering, shard),
-            chunks=scheduled_chunks(parts.engine, schedule, share),
-            cut_next_epoch=cut_next_epoch,
-        )
-        batches = prefetch_batches(
-            parts.engine,
-            chunks,
-            seed_key=lambda step: (schedule.ordering.seed, epoch, share.position(step, shard.rank)),
-            on_chunk=partial(parts.small_requests.check, self._ordering.shuffle, shard.world_size),
-            on_idle=on_idle,
-        )
-        return self._cursor.track(walk, share, batches)
+        on_chunk = partial(parts.small_requests.check, self._ordering.shuffle, shard.world_size)
+        return self._cursor.track(walk, share, queue.batches(on_chunk))
 
     def _sampled_batches(
         self, parts: _EngineParts, shard: Shard, walk: Walk, sampling: Sampling
@@ -355,13 +328,14 @@ class Loader(IterableDataset[Batch]):
         """Return an iterator's batches, in the batch sampler's order."""
         seed, epoch, start = self._ordering.seed, walk.visit.epoch, int(walk.visit.start)
         course = sampling.begin(start)
-        batches = prefetch_batches(
+        chunks = sampler_chunks(
             parts.engine,
-            sampler_chunks(parts.engine, course.lists()),
+            course.lists(),
             seed_key=lambda step: (seed, epoch, (start + step) * shard.world_size + shard.rank),
-            on_chunk=partial(parts.small_requests.check, False, shard.world_size),
-            on_idle=None,
         )
+        # A user's sampler is called only on the consumer's thread.
+        queue = ChunkQueue(parts.engine, lambda _: next(chunks, None), cuts_anywhere=False)
+        batches = queue.batches(partial(parts.small_requests.check, False, shard.world_size))
         return self._cursor.track(walk, course, course.hand_over(batches, walk.is_loop))
 
     @property
@@ -389,8 +363,8 @@ class Loader(IterableDataset[Batch]):
         """Move to the program's GPU if need be, and return the engine there with its parts."""
         engine = self._placement.follow_program(in_use=self._open_iterators > 0)
         if self._engine_parts is None or self._engine_parts.engine is not engine:
-            next_epoch = NextEpochPrefetch(engine, self._options.batch_transforms)
-            self._engine_parts = _EngineParts(engine, next_epoch, SmallRequestWarner(engine))
+            epochs = EpochStarter(engine, self._options.batch_transforms)
+            self._engine_parts = _EngineParts(engine, epochs, SmallRequestWarner(engine))
         return self._engine_parts
 
     def state_dict(self) -> dict[str, Any]:
@@ -449,7 +423,7 @@ class Loader(IterableDataset[Batch]):
         Leaving a `with` block or dropping the loader does so too. Batches already taken stay valid.
         """
         if self._engine_parts is not None:
-            self._engine_parts.next_epoch.drop()
+            self._engine_parts.epochs.drop()
         self._placement.close()
 
     def __enter__(self) -> Self:

@@ -1,21 +1,27 @@
-"""The *head start*: loading the next epoch's first chunk while this epoch ends.
+"""Beginning a Loader's epochs, and the *head start*: loading the next one's first chunks early.
 
 It is taken only where nobody could tell: no batch, saved state or error changes.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import copy
+import os
+import threading
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 
 from framefeed.base.locks import cached_property
-from framefeed.base.tasks import PerProcess, Task
+from framefeed.base.tasks import PerProcess
 from framefeed.datasets.atoms.neighbors import Neighbors
 from framefeed.datasets.atoms.pad_graphs import PadGraphs
-from framefeed.loading.engine import BatchesAndCounter, ChunkRequest, Engine
+from framefeed.loading.chunking import ShareCutter
+from framefeed.loading.engine import Engine
+from framefeed.loading.prefetch import ChunkQueue
+from framefeed.loading.schedule import Schedule
 from framefeed.loading.transforms import Transform
+from framefeed.order.ranks import Shard
+from framefeed.order.share import Share
 from framefeed.routes.local import LocalFiles
 from framefeed.routes.sources import real_sources
 from framefeed.storage.file import File
@@ -23,25 +29,13 @@ from framefeed.storage.file import File
 _MOST_FILES = 256  # Confirming more takes longer than starting an epoch afresh.
 
 
-@dataclass
-class _ExpectedEpoch:
-    """The epoch that should come next, and how far its head start has got."""
-
-    key: tuple[int, float, object]
-    """All that decides its batches: its number, the position that it starts at, and the order."""
-    first_chunk: ChunkRequest | None = None
-    later_chunks: Iterable[ChunkRequest] = ()
-    task: Task[BatchesAndCounter | None] | None = None
-    """The loading of the first chunk, once that has begun."""
-
-
-class NextEpochPrefetch:
-    """Holds at most one chunk, which is used only if loading it now would give the same.
+class EpochStarter:
+    """Begins each epoch, with the chunks that were loaded early if loading now would give the same.
 
     Epochs get a head start once one has followed another, so a single pass does no more work.
 
     Args:
-        engine: What loads the chunk.
+        engine: What loads the chunks.
         transforms: The loader's batch transforms.
     """
 
@@ -49,7 +43,9 @@ class NextEpochPrefetch:
         self._engine = engine
         # A user's function may count its calls, or depend on what the loop does between epochs.
         self._is_pure = all(type(transform) in (Neighbors, PadGraphs) for transform in transforms)
-        self._expected: PerProcess[_ExpectedEpoch] = PerProcess()
+        self._expected: object = None
+        """All that decides the batches of the epoch that should come next."""
+        self._head_start: PerProcess[_HeadStart] = PerProcess()
 
     @cached_property
     def _files(self) -> LocalFiles | None:
@@ -64,73 +60,86 @@ class NextEpochPrefetch:
             files += source.backing_files()
         return LocalFiles(files) if len(files) <= _MOST_FILES else None
 
-    def begin_epoch(
-        self,
-        *,
-        epoch: int,
-        position: float,
-        order: object,
-        chunks: Iterator[ChunkRequest],
-        cut_next_epoch: Callable[[], Iterator[ChunkRequest]],
-    ) -> tuple[Iterator[ChunkRequest], Callable[[float], None]]:
-        """Take over this epoch's head start if it has one, and prepare for the next epoch's.
-
-        Args:
-            epoch: The number of the epoch that begins.
-            position: The batches of it that are done.
-            order: All else that decides its batches. It is only compared.
-            chunks: Its chunks, in case it has no head start.
-            cut_next_epoch: Gives the chunks of the epoch after it.
-
-        Returns:
-            This epoch's chunks, and a function that starts on the next epoch's. Call that with the
-            buffer's free bytes whenever this epoch has nothing left to load.
-        """
-        this_epoch = self._expected.get()
-        if this_epoch is not None and this_epoch.key != (epoch, position, order):
-            this_epoch = None
-        next_epoch = _ExpectedEpoch(key=(epoch + 1, 0, order))
-        self._expected.set(next_epoch)
-        may_start = this_epoch is not None and self._is_pure
-
-        def on_idle(room: float) -> None:
-            if may_start and self._expected.get() is next_epoch and next_epoch.task is None:
-                with suppress(Exception):  # That epoch raises it, if it ever comes.
-                    self._start(next_epoch, cut_next_epoch, room)
-
-        if this_epoch is not None:
-            chunks = self._take_over(this_epoch) or chunks
-        return chunks, on_idle
-
-    def _start(
-        self, expected: _ExpectedEpoch, cut: Callable[[], Iterator[ChunkRequest]], room: float
-    ) -> None:
-        """Start loading an epoch's first chunk, if the data allows and it fits in `room` bytes."""
-        if self._files is None:
-            return
-        if expected.first_chunk is None:
-            expected.later_chunks = chunks = cut()
-            expected.first_chunk = next(chunks)
-        if expected.first_chunk.nbytes <= room:
-            expected.task = self._engine.submit_uncounted(expected.first_chunk)
-
-    def _take_over(self, expected: _ExpectedEpoch) -> Iterator[ChunkRequest] | None:
-        """Return an epoch's chunks with the first one loaded, or None if it had no head start.
-
-        It is None after any error too: the epoch then starts afresh, and meets it at its own time.
-        """
-        if expected.first_chunk is None or expected.task is None or self._files is None:
-            return None
-        with self._engine.waiting(), suppress(Exception):
-            loaded = expected.task.result()
-            if loaded is None:
-                return None
-            batches, add_to_stats = loaded
-            self._files.check_unchanged(np.arange(len(self._files.sizes)))
-            add_to_stats()
-            return chain([expected.first_chunk._replace(loaded=batches)], expected.later_chunks)
-        return None
+    def begin(
+        self, schedule: Schedule, shard: Shard, number: int, position: float
+    ) -> tuple[Share, ChunkQueue]:
+        """Return this rank's share of an epoch from a position on, and the queue of its chunks."""
+        engine = self._engine
+        is_expected = self._expected == (number, position, schedule.ordering, shard)
+        self._expected = (number + 1, 0, schedule.ordering, shard)
+        head_start = self._head_start.get()
+        self._head_start.set(None)
+        begun = None if head_start is None else head_start.end(is_wanted=is_expected)
+        epoch = schedule[number]  # In any case, since a schedule remembers the one it gave last.
+        if begun is None:
+            share = Share(epoch, shard, position)
+            cutter = ShareCutter(engine, schedule, number, share, is_head_start=False)
+            queue = ChunkQueue(engine, cutter.cut, cuts_anywhere=True)
+        else:
+            share, queue = begun
+        # One batch that loads in a moment would take longer to hand to a worker and back.
+        is_brief = share.steps == 1 and engine.is_brief(share.epoch.frames / shard.world_size)
+        if is_expected and self._is_pure and not is_brief:
+            with suppress(Exception):  # An epoch that reads those files raises it.
+                if self._files is not None:
+                    # A copy, for the same reason.
+                    upcoming = _HeadStart(
+                        engine, self._files, copy.copy(schedule), shard, number + 1
+                    )
+                    self._head_start.set(upcoming)
+                    queue.on_idle = upcoming.load
+        return share, queue
 
     def drop(self) -> None:
-        """Let go of any chunk that was loaded early."""
-        self._expected.set(None)
+        """Let go of any chunks that were loaded early."""
+        if (head_start := self._head_start.get()) is not None:
+            head_start.end(is_wanted=False)
+
+
+class _HeadStart:
+    """The first chunks of an epoch that has not begun. Thread-safe.
+
+    Args:
+        engine: What loads them.
+        files: Those whose versions vouch for them.
+        schedule: What the epoch comes from.
+        shard: Which rank this is.
+        number: Which epoch it is.
+    """
+
+    def __init__(
+        self, engine: Engine, files: LocalFiles, schedule: Schedule, shard: Shard, number: int
+    ) -> None:
+        self._engine, self._files = engine, files
+        self._schedule, self._shard, self._number = schedule, shard, number
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        self._begun: tuple[Share, ChunkQueue] | None = None
+        self._has_ended = False
+
+    def load(self, room: float, slots: int) -> None:
+        """Start as many chunks as fit in `room` bytes, up to `slots` in all."""
+        if os.getpid() != self._pid:  # A forked child may find the lock taken.
+            return
+        with self._lock, suppress(Exception):  # That epoch raises it, if it ever comes.
+            if self._has_ended:
+                return
+            if self._begun is None:
+                engine, schedule, number = self._engine, self._schedule, self._number
+                share = Share(schedule[number], self._shard, 0)
+                cutter = ShareCutter(engine, schedule, number, share, is_head_start=True)
+                self._begun = share, ChunkQueue(engine, cutter.cut, cuts_anywhere=True)
+            self._begun[1].start_chunks(room, slots, early=True)
+
+    def end(self, is_wanted: bool) -> tuple[Share, ChunkQueue] | None:
+        """Load no more, and return the epoch's share and queue if it is wanted and still right."""
+        with self._lock:
+            begun, self._begun, self._has_ended = self._begun, None, True
+        if begun is None:
+            return None
+        if is_wanted:
+            with suppress(Exception):  # The epoch then starts afresh, and meets it at its own time.
+                self._files.check_unchanged(np.arange(len(self._files.sizes)))
+                return begun
+        begun[1].cancel()
+        return None

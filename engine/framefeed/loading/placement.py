@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from framefeed.loading.engine import Engine, Stats
+from framefeed.loading.engine import Engine
 from framefeed.loading.footprint import Footprint, require_countable
 from framefeed.loading.gpu_choice import (
     chosen_gpu,
@@ -23,6 +23,7 @@ from framefeed.loading.gpu_choice import (
     visible_gpu_count,
 )
 from framefeed.loading.options import Options, choose_device, leaves_gpu_open, validate_options
+from framefeed.loading.stats import Stats, WaitTimer
 from framefeed.plan.column import Column
 from framefeed.plan.spec import BatchSpec
 from framefeed.routes.gds import POSIX
@@ -41,9 +42,11 @@ class Placement:
 
     Attributes:
         spec, footprint: As an engine has them. They are known before one has started.
+        waits: The consumer's time, whichever engine it was spent on.
     """
 
     def __init__(self, columns: Mapping[str, Column], options: Options, *, unpickled: bool) -> None:
+        self.waits = WaitTimer()
         self._columns = columns
         self._options = options
         self._may_move = leaves_gpu_open(options)
@@ -136,7 +139,7 @@ class Placement:
 
     def _start(self) -> Engine:
         """Make an engine on the device that the options mean now."""
-        self._engine = engine = Engine(self._columns, self._options)
+        self._engine = engine = Engine(self._columns, self._options, self.waits)
         self._may_move = self._may_move and engine.settings.device.type == "cuda"
         self._settle_if_set()
         return engine
@@ -177,13 +180,12 @@ def _choice_is_to_come(unpickled: bool) -> bool:
 
 
 def _add_stats(earlier: Stats, latest: Stats) -> Stats:
-    """Return the latest statistics, with the earlier counts added."""
+    """Return the latest statistics, with the earlier counts added. The waits are in both."""
     return replace(
         latest,
         frames=earlier.frames + latest.frames,
         bytes_by_route=dict(Counter(earlier.bytes_by_route) + Counter(latest.bytes_by_route)),
         bytes_by_decoder=dict(Counter(earlier.bytes_by_decoder) + Counter(latest.bytes_by_decoder)),
-        wait_seconds=earlier.wait_seconds + latest.wait_seconds,
         transform_seconds=earlier.transform_seconds + latest.transform_seconds,
     )
 

@@ -105,7 +105,6 @@ class TransformRunner:
         workers: They run the portions after a chunk's first.
         throttle: On a GPU, it counts the results and holds back those portions.
         count_time: It is told the seconds that a portion took.
-        count_wait: It is told the seconds that a portion was late.
     """
 
     def __init__(
@@ -118,7 +117,6 @@ class TransformRunner:
         workers: Workers,
         throttle: "Throttle | None",
         count_time: Callable[[float], None],
-        count_wait: Callable[[float], None],
     ) -> None:
         self._axes = axes
         self._gpu = gpu
@@ -126,7 +124,7 @@ class TransformRunner:
         self._device = gpu.torch_device if gpu else torch.device("cpu")
         self._workers = PerProcess(workers)  # A forked child may inherit a chunk under way.
         self._throttle = throttle
-        self._count_time, self._count_wait = count_time, count_wait
+        self._count_time = count_time
         self._portion_bytes = _PORTION_BYTES
         if gpu:
             self._portion_bytes = min(_PORTION_BYTES, buffer_bytes // _PORTIONS_IN_BUFFER)
@@ -273,12 +271,10 @@ class TransformRunner:
                     raise outcome.errors.pop()
                 if not ahead:
                     return
-                began = time.perf_counter()
                 try:
                     outcome = ahead.popleft().result()
                 except CancelledError:
                     raise RuntimeError("This object has been closed.") from None
-                self._count_wait(time.perf_counter() - began)
         finally:
             for task in ahead:
                 task.cancel()

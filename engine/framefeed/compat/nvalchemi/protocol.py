@@ -21,8 +21,8 @@ from framefeed.compat.nvalchemi.internals import require_cutoff_attribute
 from framefeed.datasets.atoms.schema import DEEPMD, IS_VIRTUAL
 from framefeed.datasets.columns import from_columns
 from framefeed.devices.executor import Batch
-from framefeed.loading.engine import Stats
 from framefeed.loading.placement import get_placement
+from framefeed.loading.stats import Stats
 from framefeed.plan.column import Column, internal_axis
 
 _SHIFTS = "neighbor_list_shifts"
