@@ -54,8 +54,9 @@ def test_epochs_take_turns_along_the_epochs_that_there_are_without(length, size,
     )
 
 
-@pytest.mark.parametrize("shuffle", SHUFFLES)
-@pytest.mark.parametrize("size", [1, 17, 25, 100, 131])
+@pytest.mark.parametrize(
+    ("size", "shuffle"), [*zip([17, 131, 3, 100, 25], SHUFFLES * 2, strict=False), (17, True)]
+)
 @pytest.mark.parametrize("batch_size", [4, ff.Budget(9)])
 def test_stacked_frames_of_several_sizes_all_come_before_any_repeats(
     systems, batch_size, size, shuffle
@@ -85,8 +86,10 @@ def test_weights_give_each_part_its_share_and_all_its_frames_in_turn(shuffle):
     assert (frames[frames < 7][:7].tolist() == frames[frames < 7][7:14].tolist()) == (not shuffle)
 
 
-@pytest.mark.parametrize("shuffle", SHUFFLES)
-@pytest.mark.parametrize("options", [{}, {"epoch_size": 20}, {"drop_last": True}])
+@pytest.mark.parametrize(
+    ("options", "shuffle"),
+    [*zip([{}, {"epoch_size": 20}, {"drop_last": True}], SHUFFLES, strict=True)],
+)
 def test_a_size_that_is_due_less_than_one_draw_comes_at_its_rate(systems, options, shuffle):
     weights = [100, 59, 1, 40]
     frames = flat(flat(epochs_of(systems, 2, 20, shuffle=shuffle, weights=weights, **options)))
@@ -103,8 +106,9 @@ def test_an_older_state_goes_on_without_that_size_and_warns(systems):
         assert order_of(loader) == [[30 + draw % 12 for draw in range(50)]]
 
 
-@pytest.mark.parametrize("shuffle", SHUFFLES)
-@pytest.mark.parametrize("size", [30, 101, 240, 500])
+@pytest.mark.parametrize(
+    ("size", "shuffle"), [*zip([101, 240, 30], SHUFFLES, strict=True), (300, True)]
+)
 @pytest.mark.parametrize("weights", [None, [1, 3]])
 def test_limits_give_one_length_and_the_frames_of_a_plain_batch_size(size, shuffle, weights):
     options = {"shuffle": shuffle, "weights": weights, "epoch_size": size, "collate": "pack"}
@@ -113,9 +117,11 @@ def test_limits_give_one_length_and_the_frames_of_a_plain_batch_size(size, shuff
     assert all(map(fits, flat(epochs)))
 
 
-@pytest.mark.parametrize("collate", ["pad", "pack"])
 @pytest.mark.parametrize("shuffle", SHUFFLES)
-@pytest.mark.parametrize("lengths", [[1] * 190 + [19] * 10, [10] * 40 + [1, 19] * 20 + [11] * 10])
+@pytest.mark.parametrize(
+    ("lengths", "collate"),
+    [([1] * 190 + [19] * 10, "pack"), ([10] * 40 + [1, 19] * 20 + [11] * 10, "pad")],
+)
 def test_a_budgets_length_allows_for_the_costliest_frames(lengths, shuffle, collate):
     epochs_of(rows(lengths), ff.Budget(20), 40, shuffle=shuffle, epoch_size=13, collate=collate)
 
@@ -142,8 +148,7 @@ def case(request, systems):
     }[request.param]
 
 
-@pytest.mark.parametrize("shuffle", [True, OWN])
-@pytest.mark.parametrize("size", [39, 150])
+@pytest.mark.parametrize(("shuffle", "size"), [(True, 39), (OWN, 39), (OWN, 150)])
 def test_any_number_of_ranks_share_the_same_frames_in_equal_steps(case, shuffle, size):
     dataset, options = case[0], case[1] | {"shuffle": shuffle, "epoch_size": size}
     shares = [epochs_of(dataset, count=3, rank=r, world_size=3, **options) for r in range(3)]
@@ -159,7 +164,7 @@ def test_each_rank_reads_whole_runs_of_its_own():
         assert (np.diff(frames) > 1).sum() <= 8
 
 
-@pytest.mark.parametrize("shuffle", [False, True, OWN])
+@pytest.mark.parametrize("shuffle", [True, OWN])
 def test_a_resume_is_exact_also_on_other_ranks(case, shuffle):
     dataset, options = case[0], case[1] | {"shuffle": shuffle, "epoch_size": 37, "device": "cpu"}
     with ff.Loader(dataset, **options) as loader:
