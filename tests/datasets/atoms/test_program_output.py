@@ -110,9 +110,10 @@ def test_compressed_output_gives_the_same_frames(tmp_path, name):
         path = tmp_path / f"any@1{suffix}"
         path.write_bytes(module.compress(TEXTS[name].replace("\n", "\r\n").encode()))
         assert_steps(packed(path), BOHR if name == "relax.pwo" else 1)
-        (tmp_path / (name + suffix)).write_bytes(path.read_bytes()[:-20])
-        with pytest.raises(ff.DataError, match=f"{name}{suffix} is cut short"):
-            ff.open(tmp_path / (name + suffix))
+        path.write_bytes(path.read_bytes()[:-5])
+        with pytest.raises(ff.DataError, match=f"1{suffix} is cut short"):
+            ff.open(tmp_path)
+        path.unlink()
 
 
 @pytest.mark.slow
@@ -170,6 +171,7 @@ def test_a_search_refuses_other_content_under_a_usual_name(tmp_path, name, conte
 
 def test_a_dump_is_sorted_by_id_keeps_its_units_and_has_no_energy(tmp_path):
     columns = {"element": "O H H", "vx": "1 2 3", "vy": "0 0 0", "vz": "0 0 0", "c_pe": "4 5 6"}
+    columns["typelabel"] = "OW HW HW"
     path = written(tmp_path / "real.dump", dump(units="real", **columns))
     batch = packed(path)
     assert_steps(batch, forces=1)

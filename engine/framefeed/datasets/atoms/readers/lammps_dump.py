@@ -42,6 +42,8 @@ _UNITS = {
 }
 """The units of length and energy in each of LAMMPS's styles."""
 _BOUNDARIES = re.compile(r"( +(pp|[fsm]{2})){3}\s*$")
+_UNREAD = "typelabel", "c_q["
+"""ASE cannot parse the one, and beside the other it puts atoms with scaled positions at 0."""
 _MASS_LEEWAY = 0.007, 1e-4  # Tables differ by this much, and this share. CH2 is 0.02 from N.
 _REMEDY = 'Give the element of each type, from 1 on, as in lammps_elements=["O", "H"].'
 
@@ -87,8 +89,7 @@ def _frames(
     for where, header, columns in _snapshots(text, name):
         _check_header(header, style, f"{name} in {where}")
         columns["element"] = _symbols(columns, elements, name)
-        # Beside quaternions, ASE puts atoms with scaled positions at the origin.
-        columns = {key: words for key, words in columns.items() if not key.startswith("c_q[")}
+        columns = {key: words for key, words in columns.items() if not key.startswith(_UNREAD)}
         rows = map(" ".join, zip(*columns.values(), strict=True))
         step = "\n".join(["".join(header) + f"ITEM: ATOMS {' '.join(columns)}", *rows, ""])
         atoms = read_step(step, "lammps-dump-text", name, where)

@@ -34,10 +34,13 @@ class _Text(io.StringIO):
 
 
 def text_head(path: str) -> bytes:
-    """Return the start of a file's text, or nothing if that cannot be decompressed."""
+    """Return the start of a file's text, as far as that can be decompressed."""
+    head = b""
     with File.stat(path).open() as file, suppress(DataError), damage_reported(path, *_DAMAGE):
-        return decompressed(cast(io.BufferedReader, file)).read(_HEAD_BYTES)
-    return b""
+        text = decompressed(cast(io.BufferedReader, file))
+        while piece := text.read1(_HEAD_BYTES - len(head)):
+            head += piece
+    return head
 
 
 @contextmanager
