@@ -34,11 +34,12 @@ def main(arguments: list[str]) -> None:
             kept to.
 
     Example:
-        >>> from contextlib import suppress
+        >>> import contextlib, io
         >>> from framefeed.compat.mace_train import main
-        >>> with suppress(SystemExit):
+        >>> with contextlib.redirect_stdout(io.StringIO()) as said, contextlib.suppress(SystemExit):
         ...     main(["--help"])
-        usage: ...
+        >>> "--edges_per_batch" in said.getvalue()
+        True
     """
     if importlib.util.find_spec("mace") is None:
         raise ModuleNotFoundError(
