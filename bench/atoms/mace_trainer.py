@@ -9,7 +9,10 @@ Compiled code is cached, as after any earlier run.
 """
 
 import json
+import logging
 import os
+import resource
+import runpy
 import subprocess
 import sys
 import time
@@ -58,11 +61,18 @@ def write(path, frames):
 
 def run_to_first_step(module):
     """Runs where MACE is installed: a command, which is ended after its first step."""
-    import importlib
-    import resource
-    import runpy
 
-    trainer = importlib.import_module("mace.tools.train")
+    def on_log(record):
+        if str(record.msg).startswith("Started training"):  # The command has done its own imports.
+            end_at_first_step(sys.modules["mace.tools.train"])
+        return True
+
+    logging.getLogger().addFilter(on_log)
+    runpy.run_module(module, run_name="__main__")
+
+
+def end_at_first_step(trainer):
+    """Have MACE's training module save its times and results after one step, and exit."""
     take_step, evaluate, results, times = trainer.take_step, trainer.evaluate, [], []
 
     def validate(**options):
@@ -81,7 +91,6 @@ def run_to_first_step(module):
         os._exit(0)
 
     trainer.take_step, trainer.evaluate = first_step, validate
-    runpy.run_module(module, run_name="__main__")
 
 
 def start(command, path, *options):

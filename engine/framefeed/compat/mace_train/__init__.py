@@ -5,8 +5,11 @@ if `ase_text` agrees. `sets` divides the frames, `statistics` sets the model up,
 the batches. This module and `internals` can be imported without MACE.
 """
 
+import gc
 import importlib.util
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from framefeed.compat.mace_train.internals import (
     TESTED_VERSION,
@@ -46,8 +49,9 @@ def main(arguments: list[str]) -> None:
             f"This needs MACE, which is not installed: pip install mace-torch=={TESTED_VERSION}.",
             name="mace",
         )
-    import mace
-    from mace.cli import run_train
+    with _kept_from_collector():
+        import mace
+        from mace.cli import run_train
 
     # MACE takes its arguments only from here.
     with replaced({(sys, "argv"): ["framefeed mace", *arguments]}):
@@ -58,6 +62,22 @@ def main(arguments: list[str]) -> None:
             from framefeed.compat.mace_train.hooks import run_command
 
             run_command()
+
+
+@contextmanager
+def _kept_from_collector() -> Iterator[None]:
+    """Spare Python's garbage collector all objects so far, and those that are made meanwhile.
+
+    MACE's imports make very many that last, and searching them again and again slows the start.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 def _why_not_hooked(version: str) -> str | None:
