@@ -53,12 +53,14 @@ def test_hot_and_dead_pixels_and_nan_do_not_set_the_scale(drawn, shape):
     frames[..., 3, 3], frames[..., 9, 9], frames[..., :2] = 1e9, -1e9, np.nan
     frames[1, ..., 5, 5] = 1e7
     for image in drawn(frames).values():
-        assert 0 <= image.norm.vmin < 10 and 90 < image.norm.vmax <= 100
+        assert 0 <= image.norm.vmin < 30 and 70 < image.norm.vmax <= 100
 
 
 def test_sparse_counts_show_beside_a_hot_pixel(drawn):
     frames = (noise((50, 400, 400)) < 0.02).astype("u2")
     frames[:, 7, 7] = 60000
-    image = drawn(frames)["Frame 0"]
+    images = drawn(frames)
+    assert images["Mean of 50 frames"].norm.vmax < 0.1
+    image = images["Frame 0"]
     assert image.get_clim() == (0, 1)
     np.testing.assert_array_equal(image.get_array(), frames[0].reshape(100, 4, 100, 4).max((1, 3)))

@@ -7,6 +7,7 @@ import numpy as np
 
 from framefeed.base.dtypes import Array
 
+_LEAST_OUTLIERS = 6  # Each frame that is drawn may have been hit at a place of its own.
 _OUTLIERS_ARE_ONE_IN = 500
 _SPARSE_FRACTION = 0.01
 _MOST_SPARSE_SIDE = 128  # With more pixels than this, one alone is too small to see.
@@ -62,8 +63,7 @@ def _top_without_outliers(planes: Array, middle: float) -> float:
         return middle
     if len(bright) == 1:  # It shows against a flat background, on any scale.
         return min(float(bright[0]), middle + max(abs(middle), 1))
-    # Each plane may have been hit at a place of its own.
-    outliers = min(len(planes) + len(bright) // _OUTLIERS_ARE_ONE_IN, len(bright) // 2)
+    outliers = min(_LEAST_OUTLIERS + len(bright) // _OUTLIERS_ARE_ONE_IN, len(bright) // 2)
     return float(bright[-1 - outliers])
 
 

@@ -57,16 +57,18 @@ def image_panels(dataset: Dataset, shape: Shape) -> tuple[list[Panel], str]:
     # Dectris detectors mark bad pixels with the type's maximum, and there may be many.
     if field.dtype in (torch.uint16, torch.uint32):
         planes[:, planes[-1] > torch.iinfo(field.dtype).max - 0.5] = np.nan
-    scale = colour_scale(planes)
+    # The mean of sparse counts is far below one count, so it has a scale of its own.
+    scales = [colour_scale(planes[:-1])] * len(shown) + [colour_scale(planes[-1:])]
     panels: list[Panel] = [
-        partial(draw_image, plane, name, scale) for plane, name in zip(planes, images, strict=True)
+        partial(draw_image, plane, name, scale)
+        for plane, name, scale in zip(planes, images, scales, strict=True)
     ]
     if is_scan:
         disc = _bright_disc(planes[-1])
         panels[-1] = partial(_draw_with_outline, disc, panels[-1])
         panels.append(_bright_field_panel(dataset, scan, disc))
     title = f"{len(dataset):,} frames of {field.shape}"
-    if scale.linear_up_to is not None:
+    if scales[0].linear_up_to is not None:
         title += ", logarithmic colours"
     return panels, title
 
