@@ -100,6 +100,15 @@ def test_unsigned_bytes_and_the_default_fill_of_floats(tmp_path):
     assert_same(frames_of(f"{path}#/floats"), np.array([1, np.nan], "f4"))
 
 
+def test_a_name_that_is_not_utf_8_opens_as_the_error_lists_it(tmp_path):
+    variables = {"tex": (AXES, STORED, {}), "u": (AXES[:1], np.zeros(5), {})}
+    path = classic(tmp_path / "x.nc", variables)
+    path.write_bytes(path.read_bytes().replace(b"tex", "téx".encode("latin-1")))
+    with pytest.raises(ff.DataError, match="as in") as caught:
+        ff.open(path)
+    assert_same(frames_of(str(caught.value).split('"')[1]), STORED)
+
+
 def test_text_and_single_numbers_are_named(tmp_path):
     path = classic(tmp_path / "x.nc", WEATHER)
     for member, message in ("station", "holds strings"), ("crs", "holds a single number"):
@@ -182,7 +191,7 @@ def test_what_the_netcdf_library_writes_is_read_as_xarray_reads_it(tmp_path, ver
 
 @pytest.mark.extras
 @pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("names", [["a"], ["a", "é"]])
+@pytest.mark.parametrize("names", [["a"], ["a", "b"]])
 @pytest.mark.parametrize("records", [0, 5])
 def test_what_scipy_writes_is_read(tmp_path, version, names, records):
     from scipy.io import netcdf_file

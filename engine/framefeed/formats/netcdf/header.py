@@ -161,12 +161,8 @@ class _Parser:
         return self._text(nbytes)
 
     def _text(self, nbytes: int) -> str:
-        """Read text. It should be UTF-8, but SciPy writes Latin-1, and C programs a final NUL."""
-        content = self._bytes(nbytes).rstrip(b"\0")
-        try:
-            return content.decode()
-        except UnicodeDecodeError:
-            return content.decode("latin-1")
+        """Read text, without the final NUL that C programs may write."""
+        return self._bytes(nbytes).rstrip(b"\0").decode(errors="replace")
 
     def _type(self) -> np.dtype[Any]:
         """Read the code of a type."""
