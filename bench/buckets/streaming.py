@@ -10,33 +10,26 @@ better than the usual 64. Everything runs in a network namespace that has nothin
 
 import itertools
 import multiprocessing
-import os
 import shutil
-import sys
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
 
 import framefeed as ff
+from bench.buckets.isolation import isolate
 from bench.harness import CORES, Result, Rival, drained, main, race, same
-from support.servers import BUCKET, KEY, SECRET, cloud_variables
+from support.servers import BUCKET, KEY, SECRET
 from support.servers.faulty import Server
 
 FRAMES, SHAPE, BATCH, DELAY, ROUNDS = 8192, (96, 96), 32, 0.03, 3
 FRAME_BYTES, HEADER_BYTES = 96 * 96 * 4, 128
 BLOCKS, RANKS = ff.Blocks(64, 8), 4
 LABEL = "36 KB frames from a bucket"
-ISOLATION = {
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "LITDATA_DISABLE_VERSION_CHECK": "1",
-    "NO_PROXY": "127.0.0.1",
-}
 
 
 def _values():
@@ -202,16 +195,6 @@ def run(folder):
         yield from cached(server, dataset, values, folder / "cache")
 
 
-def _isolate():
-    """Start again with only loopback, and none of the user's keys, unless that has been done."""
-    has_routes = len(Path("/proc/net/route").read_text().splitlines()) > 1
-    if has_routes or not ISOLATION.items() <= os.environ.items():
-        unwanted = *cloud_variables(), *(n for n in os.environ if n.startswith("LIGHTNING_"))
-        environment = {n: v for n, v in os.environ.items() if n not in unwanted} | ISOLATION
-        inside = 'ip link set lo up && exec "$@"', "-", sys.executable, "-m", __spec__.name
-        os.execvpe("unshare", ["unshare", "-rn", "sh", "-c", *inside, *sys.argv[1:]], environment)
-
-
 if __name__ == "__main__":
-    _isolate()
+    isolate(__spec__.name)
     main(run)

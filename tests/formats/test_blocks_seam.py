@@ -42,7 +42,7 @@ class Given:
         return [self.array]
 
 
-def opened(values, block, names=(), order=None, **options):
+def opened(values, block, names=(), order=None, opener=ff.open_frames, **options):
     """A dataset of these values, with a file for each block in a store of its own."""
     store = ToyStore({"toy://array": b"GIVEN"})
     padded = np.pad(values, [(0, -side % n) for side, n in zip(values.shape, block, strict=True)])
@@ -61,7 +61,7 @@ def opened(values, block, names=(), order=None, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(STORES, "toy", store)
         patch.setitem(FORMATS, "given", Given(blocks))
-        return ff.open_frames("toy://array", **options)
+        return opener("toy://array", **options)
 
 
 @given(data=st.data())

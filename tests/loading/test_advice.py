@@ -1,5 +1,6 @@
 """A shuffle that would decode blocks many times over warns, and the advice that it gives works."""
 
+import itertools
 import re
 import warnings
 
@@ -116,3 +117,65 @@ def test_with_the_advice_an_epoch_reads_the_file_less_than_twice(tmp_path):
     with ff.Loader(dataset, 32, shuffle=advice, device="cpu", io="pread") as loader:
         assert sum(len(batch["frames"]) for batch in loader) == 8192
         assert loader.stats.bytes_by_route["pread"] < 2 * path.stat().st_size
+
+
+def volume(path, sides, block, compression="lzf"):
+    """Its blocks are all the same."""
+    with h5py.File(path, "w") as file:
+        made = file.create_dataset("x", sides, "u2", chunks=block, compression=compression)
+        made[tuple(map(slice, block))] = 1
+        file.flush()
+        stored = made.id.read_direct_chunk((0,) * len(sides))[1]
+        if compression:
+            for corner in itertools.product(*map(range, [0] * len(sides), sides, block)):
+                made.id.write_direct_chunk(corner, stored)
+    return path
+
+
+CUBES, STEPS = ((512, 1024, 1024), (64, 64, 64)), ((8192, 256, 256), (32, 256, 256))
+
+
+@pytest.mark.parametrize(
+    ("stored", "shape", "step"),
+    [
+        (CUBES, (64, 64, 64), 1),
+        (CUBES, (16, 16, 16), 1),
+        (CUBES, (16, 16, 16), 16),
+        (STEPS, (3,), 1),
+    ],
+)
+def test_patches_get_one_warning_and_its_advice_silences_it(tmp_path, stored, shape, step):
+    path = volume(tmp_path / "a.h5", *stored)
+    dataset = ff.open_patches({"x": path, "y": path}, shape, step=step)
+    (message,) = warnings_of(dataset, shuffle=True)
+    assert f"a.h5#/x is stored in blocks of shape {stored[1]}" in message
+    assert not warnings_of(dataset, shuffle=advice_in(message))
+    assert warnings_of(dataset, shuffle=ff.Blocks(1, 32))
+    assert warnings_of(dataset, shuffle=ff.Blocks(advice_in(message).size, 4096))
+    assert not warnings_of(dataset, shuffle=False)
+
+
+def test_no_warning_where_patches_decode_little_again(tmp_path):
+    path = volume(tmp_path / "a.h5", *CUBES)
+    cubes = ff.open_patches(path, (64, 64, 64))
+    assert not warnings_of(cubes, shuffle=ff.Blocks(8, 32))
+    assert not warnings_of(cubes.subset(range(len(cubes) // 8)), shuffle=True)
+    for options in {"step": 64}, {"select": np.s_[:128]}, {"at": [[0, 0, 0], [99, 99, 99]]}:
+        assert not warnings_of(ff.open_patches(path, (64, 64, 64), **options), shuffle=True)
+    plain = volume(tmp_path / "b.h5", *CUBES, compression=None)
+    assert not warnings_of(ff.open_patches(plain, (64, 64, 64)), shuffle=True)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.* is stored in blocks")
+@pytest.mark.parametrize(("stored", "shape"), [(CUBES, (64, 64, 64)), (STEPS, (3,))])
+def test_with_the_advice_patches_read_under_a_quarter(tmp_path, stored, shape):
+    path = volume(tmp_path / "a.h5", *stored)
+    advice = advice_in(*warnings_of(ff.open_patches(path, shape), shuffle=True))
+    read = []
+    for shuffle in True, advice:
+        options = {"shuffle": shuffle, "epoch_size": 512, "device": "cpu", "io": "pread"}
+        with ff.Loader(ff.open_patches(path, shape), 16, **options) as loader:
+            assert sum(len(batch["frames"]) for batch in loader) == 512
+            read.append(loader.stats.bytes_by_route["pread"])
+    assert read[1] < read[0] / 4

@@ -1,21 +1,26 @@
 """Warnings that an order suits the storage badly, each with a setting that does better.
 
 A shuffle is cured by `ff.Blocks`, which reads *runs* of neighbouring frames, and mixes a *window*
-of several runs at a time. A *block* is something else: a piece of an array that is compressed
-alone. A *layer* is the blocks that a pass in stored order has begun, and not finished, at one time.
+of several runs at a time. For patches, a run comes from one *region*. A *block* is something else:
+a piece of an array that is compressed alone. A *layer* is the blocks that a pass in stored order
+has begun, and not finished, at one time.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
+from framefeed.base.dtypes import Shape
 from framefeed.base.warn import warn
 from framefeed.formats.block_cache import CACHE_BYTES, MAX_CACHED_BLOCK_BYTES
-from framefeed.formats.decoders import BlockSharing, array_decoders
+from framefeed.formats.blocks.box_sharing import AxisScale, axis_scales, region_sides
+from framefeed.formats.decoders import BlockSharing, BoxDecoder, array_decoders
 from framefeed.loading.engine import Engine
 from framefeed.loading.ordering import BatchSize
+from framefeed.loading.patch_regions import decoded_block
 from framefeed.order.shuffle import Blocks
 from framefeed.plan.column import Column
 from framefeed.routes.sources import real_sources
@@ -23,6 +28,8 @@ from framefeed.routes.sources import real_sources
 _MOST_DECODINGS = 4  # Of each block in an epoch.
 _MOST_ORDERED_DECODINGS = 2  # In stored order, a block may lie in two batches.
 _SAMPLED_FRAMES = 1024
+_LEAST_MISS_RATE = 1 / 8  # Patches are not warned of while the cache has nearly all their blocks.
+_ADVISED_GAIN = 8  # The advised runs decode at most this fraction of what a full shuffle does.
 
 _ENOUGH_REQUESTS = 256  # To judge their size by.
 _SMALL_REQUEST_BYTES = 128 << 10
@@ -50,13 +57,50 @@ class _BlockedArray(NamedTuple):
         return self.span * self.frame_bytes
 
 
+class _PatchedArray(NamedTuple):
+    """The patches of an array whose blocks are decoded whole. Bytes are as decoded."""
+
+    name: str
+    block: Shape
+    itemsize: int
+    scales: list[AxisScale]
+    patches: float
+    """Those that the dataset has."""
+    patch_bytes: int
+
+    @property
+    def block_bytes(self) -> int:
+        """The size of one block."""
+        return math.prod(self.block) * self.itemsize
+
+    @property
+    def nbytes(self) -> float:
+        """The size of all the blocks that its patches touch."""
+        return self._bytes_touched(scale.corners for scale in self.scales)
+
+    def run_bytes(self, size: int) -> float:
+        """Return the size of the blocks that a run of so many patches touches."""
+        density = self.patches / math.prod(scale.corners for scale in self.scales)
+        sides = region_sides(self.scales, size / density)
+        region = self._bytes_touched(map(AxisScale.corners_in, self.scales, sides))
+        return min(region, size * self._bytes_touched(1 for _ in self.scales))
+
+    def _bytes_touched(self, corners: Iterable[int]) -> float:
+        """Return the size of the blocks under so many neighbouring corners along each axis."""
+        return math.prod(map(AxisScale.blocks_touched, self.scales, corners)) * self.block_bytes
+
+
 def warn_of_repeated_decoding(
     columns: Mapping[str, Column], shuffle: bool | Blocks, batch_size: BatchSize
 ) -> None:
     """Give one warning if this order would decode some field's blocks many times in an epoch."""
     blocked = {column: arrays for column in columns.values() if (arrays := _blocked_arrays(column))}
     if shuffle:
-        _warn_of_shuffle(blocked, shuffle)
+        complaints = chain(
+            _complaints_of_frames(blocked, shuffle), _complaints_of_patches(columns, shuffle)
+        )
+        if complaint := next(complaints, None):
+            warn(complaint)
     elif blocked:
         _warn_of_stored_order(blocked, batch_size)
 
@@ -83,8 +127,10 @@ def _warn_of_stored_order(
         )
 
 
-def _warn_of_shuffle(blocked: Mapping[Column, list[_BlockedArray]], shuffle: bool | Blocks) -> None:
-    """Warn of the first field whose blocks this shuffle would decode many times."""
+def _complaints_of_frames(
+    blocked: Mapping[Column, list[_BlockedArray]], shuffle: bool | Blocks
+) -> Iterator[str]:
+    """Yield a warning for each field of whole frames whose blocks would be decoded many times."""
     for column, arrays in blocked.items():
         largest = max(arrays, key=lambda array: array.nbytes)
         field_bytes = sum(array.nbytes for array in arrays)
@@ -92,12 +138,88 @@ def _warn_of_shuffle(blocked: Mapping[Column, list[_BlockedArray]], shuffle: boo
             field_bytes = min(field_bytes, len(column) * largest.frame_bytes)
         decodings = _decodings_per_block(largest, field_bytes, shuffle)
         if decodings > _MOST_DECODINGS:
-            warn(
+            yield (
                 f"{largest.name} is stored in blocks of {largest.block_frames:,} frames, so this "
                 f"shuffle decodes each about {decodings:,.0f} times in an epoch. "
                 f"{_remedy_for_decoding(largest)}"
             )
-            return
+
+
+def _complaints_of_patches(columns: Mapping[str, Column], shuffle: bool | Blocks) -> Iterator[str]:
+    """Yield a warning for each field of patches whose blocks would be decoded many times.
+
+    Patches that overlap need a block again and again under any shuffle, so a shuffle is judged
+    against the advised one. That is the same for all fields, and so suits each.
+    """
+    fields = [field for column in columns.values() if (field := _patched_field(column))]
+    if not fields:
+        return
+    size = max(_advised_run_size(array) for array, _ in fields)
+    runs_in_cache = int(CACHE_BYTES // sum(array.run_bytes(size) for array, _ in fields))
+    if not runs_in_cache:
+        remedy = "With blocks so large, use resident=True if it fits, or store smaller blocks."
+    else:
+        window = min(max(runs_in_cache // 2, 1), _MOST_WINDOW)
+        remedy = f"Pass shuffle=ff.Blocks({size}, {window}), or resident=True if it fits."
+    for array, field_bytes in fields:
+        miss_rate = _miss_rate(field_bytes)
+        decoded = array.run_bytes(1) * miss_rate  # For each patch.
+        if isinstance(shuffle, Blocks):
+            run_bytes = array.run_bytes(shuffle.size)
+            window_bytes = min(shuffle.window * run_bytes, field_bytes)
+            decoded = max(
+                run_bytes / shuffle.size * miss_rate, array.run_bytes(1) * _miss_rate(window_bytes)
+            )
+        advised = max(array.run_bytes(size) / size * miss_rate, array.nbytes / array.patches)
+        if miss_rate > _LEAST_MISS_RATE and decoded > _MOST_DECODINGS * advised:
+            yield (
+                f"{array.name} is stored in blocks of shape {array.block}, so this shuffle decodes "
+                f"each many times: about {decoded / 1000:,.0f} kB for a patch of "
+                f"{array.patch_bytes / 1000:,.1f} kB. {remedy}"
+            )
+
+
+def _patched_field(column: Column) -> tuple[_PatchedArray, float] | None:
+    """Return a column's largest array of patches in blocks, if any, and the bytes of all those."""
+    blocks = {
+        source: block
+        for source in column.sources
+        if isinstance(source, BoxDecoder) and (block := decoded_block(source.array))
+    }
+    if not blocks or not len(column):
+        return None
+    source = max(blocks, key=lambda source: source.array.size)
+    boxes, itemsize = source.boxes, source.array.dtype.itemsize
+    taken = min(len(column) / sum(len(each.boxes.corners) for each in blocks), 1)
+    is_slice = column.index is None  # A slice leaves the other blocks alone, and an index does not.
+    array = _PatchedArray(
+        name=source.name,
+        block=blocks[source],
+        itemsize=itemsize,
+        scales=axis_scales(boxes, blocks[source]),
+        patches=len(boxes.corners) * (1 if is_slice else taken),
+        patch_bytes=math.prod(boxes.shape) * itemsize,
+    )
+    files = sum(each.array.size for each in blocks) / source.array.size
+    return array, array.nbytes * files * (taken if is_slice else 1)
+
+
+def _advised_run_size(array: _PatchedArray) -> int:
+    """Return the shortest run that decodes no more than it delivers, and far less than it would.
+
+    Where that is out of reach, it is the shortest with which each block is decoded about twice.
+    """
+    aim = min(array.patch_bytes, array.run_bytes(1) / _ADVISED_GAIN)
+    aim = max(aim, 2 * array.nbytes / array.patches)
+    size = 1
+    while array.run_bytes(size) / size > aim:
+        size *= 2
+    return size
+
+
+def _miss_rate(mixed_bytes: float) -> float:
+    """Return how often a block is not in the cache, if so many bytes are drawn from at random."""
+    return 1 - CACHE_BYTES / max(mixed_bytes, CACHE_BYTES)
 
 
 def _blocked_arrays(column: Column) -> list[_BlockedArray]:
@@ -134,18 +256,14 @@ def _blocked_array(name: str, sharing: BlockSharing, rows: float) -> _BlockedArr
 
 def _decodings_per_block(array: _BlockedArray, field_bytes: int, shuffle: bool | Blocks) -> float:
     """Estimate how often an epoch decodes each block, from nothing of the cache but its size."""
-
-    def miss_rate(mixed_bytes: int) -> float:
-        return 1 - CACHE_BYTES / max(mixed_bytes, CACHE_BYTES)
-
     if not isinstance(shuffle, Blocks):
-        return array.block_frames * miss_rate(field_bytes)
+        return array.block_frames * _miss_rate(field_bytes)
     # A block is needed by each run that has frames in it, and within a window by each such frame.
     runs_per_block = min(1 + array.span / shuffle.size, array.block_frames)
     window_bytes = shuffle.window * (shuffle.size + array.span) * array.frame_bytes
     return max(
-        runs_per_block * miss_rate(field_bytes),
-        array.block_frames * miss_rate(min(window_bytes, field_bytes)),
+        runs_per_block * _miss_rate(field_bytes),
+        array.block_frames * _miss_rate(min(window_bytes, field_bytes)),
     )
 
 
@@ -191,13 +309,18 @@ class SmallRequestWarner:
     def _advised_runs(self) -> tuple[int, int]:
         """Return a run's frames, enough for a good request in one file, and a window's runs."""
         frames_per_file = []  # Of each field that is in a bucket.
+        patch_bytes = []
         for column in self._engine.spec.columns.values():
-            files = sum(source.is_remote for source in real_sources(column.sources))
-            if files:
-                frames_per_file.append(len(column) / files)
+            remote = [source for source in real_sources(column.sources) if source.is_remote]
+            if remote:
+                frames_per_file.append(len(column) / len(remote))
+            if any(isinstance(source, BoxDecoder) for source in remote):
+                patch_bytes.append(int(column.runs["nbytes"].max()))
         stats = self._engine.stats
         stored_bytes = sum(stats.bytes_by_route.get(route, 0) for route in ("remote", "cache"))
         frame_bytes = max(stored_bytes, 1) / max(stats.frames, 1) / len(frames_per_file)
+        if patch_bytes:  # What is fetched for a patch falls as runs grow, and the advice must not.
+            frame_bytes = max(patch_bytes)
         window_frames = self._engine.most_window_frames / 2  # So that two load at a time.
         longest = min(_GOOD_REQUEST_BYTES / frame_bytes, *frames_per_file, window_frames / 2)
         size = 1 << int(math.log2(max(longest, 1)))

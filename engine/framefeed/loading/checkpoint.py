@@ -38,7 +38,9 @@ def order_identity(schedule: Schedule) -> dict[str, Any]:
         "algorithm": schedule.algorithm,
         "frames": len(schedule.data),
         "batch_size": _batch_size_identity(schedule),
-        "shuffle": shuffle if isinstance(shuffle, bool) else _blocks_identity(shuffle),
+        "shuffle": shuffle
+        if isinstance(shuffle, bool)
+        else _blocks_identity(shuffle, schedule.regions_digest),
         "seed": ordering.seed,
         "drop_last": ordering.drop_last,
         "weights": weights,
@@ -68,13 +70,28 @@ def _batch_size_identity(schedule: Schedule) -> object:
     return ", ".join(sorted(described))
 
 
-def _blocks_identity(blocks: Blocks) -> dict[str, Any]:
+def _blocks_identity(blocks: Blocks, regions: str | None) -> dict[str, Any]:
     """Return a `Blocks`' part of the identity.
 
-    `per_rank` is named only where it is set, as states from before it existed do not have it.
+    `per_rank` is named only where it is set, as states from before it existed do not have it, and
+    the digest of the regions only for patches.
     """
     per_rank = {"per_rank": True} if blocks.per_rank else {}
-    return {"size": blocks.size, "window": blocks.window, **per_rank}
+    by_region = {"regions": regions} if regions else {}
+    return {"size": blocks.size, "window": blocks.window, **per_rank, **by_region}
+
+
+def _explain_regions(saved: object, ours: object) -> str:
+    """Return a sentence for an error if two `Blocks` differ only in their regions, or else ""."""
+    if not (isinstance(saved, Mapping) and isinstance(ours, Mapping)) or saved == ours:
+        return ""
+    if {**saved, "regions": None} != {**ours, "regions": None}:
+        return ""
+    return (
+        " The regions of ff.Blocks follow from the patches and from the blocks that they are "
+        "stored in. On a copy with other blocks, call loader.set_epoch in place of loading the "
+        "state."
+    )
 
 
 def make_state(
@@ -129,6 +146,7 @@ def restore_state(
     if differences:
         raise ValueError(
             f"The state was saved with other data or settings: {'; '.join(differences)}."
+            f"{_explain_regions(state.get('shuffle'), identity.get('shuffle'))}"
         )
     fingerprint.require_same_frames(state.get("dataset"))
     epoch = check_int("The state's epoch", state.get("epoch"), 0)

@@ -15,6 +15,7 @@ from framefeed.jit.records import STACK
 from framefeed.loading.budgets import candidate_fields, is_scalar, make_limit, shape_runs
 from framefeed.loading.fingerprint import digest_arrays
 from framefeed.loading.ordering import Measure, Ordering
+from framefeed.loading.patch_regions import find_regions
 from framefeed.order import ALGORITHM, BOUNDED_ALGORITHM, ENDLESS_ALGORITHM, STEADY_ALGORITHM
 from framefeed.order.budget import Budget
 from framefeed.order.epoch import Order, Pools, RankedEpoch
@@ -53,18 +54,21 @@ class Schedule:
         self._length_varies = _length_varies(ordering, epoch_size, groups, self._sizes)
         steady = self._length_varies and ordering.algorithm != ALGORITHM
         may_bound = ordering.algorithm in (BOUNDED_ALGORITHM, ENDLESS_ALGORITHM)
-        batch_size = ordering.batch_size
+        batch_size, shuffle = ordering.batch_size, ordering.shuffle
         self.order = Order(
             pools=pools,
             batch_size=(
                 batch_size if isinstance(batch_size, int) else tuple(limit for limit, _ in measured)
             ),
-            shuffle=ordering.shuffle,
+            shuffle=shuffle,
             seed=ordering.seed,
             drop_last=ordering.drop_last,
             epoch_size=epoch_size,
             steady=steady,
-            bounded=steady and bool(measured) and not ordering.shuffle and may_bound,
+            bounded=steady and bool(measured) and not shuffle and may_bound,
+            regions=find_regions(data, pools, shuffle.size)
+            if isinstance(shuffle, Blocks)
+            else None,
         )
         self._epochs = Epochs(self.order)
         self.per_rank = isinstance(ordering.shuffle, Blocks) and ordering.shuffle.per_rank
@@ -91,6 +95,12 @@ class Schedule:
     def sizes_digests(self) -> list[str | None]:
         """A digest of the frames' sizes under each limit, or None while its field is not known."""
         return [None if self.ordering.ambiguity else digest_arrays(*runs) for runs in self._sizes]
+
+    @cached_property
+    def regions_digest(self) -> str | None:
+        """A digest of the regions that `Blocks` takes patches from, or None if there are none."""
+        regions = self.order.regions
+        return None if regions is None else digest_arrays(*regions.tables())
 
     def _ranks_now(self, number: int) -> int:
         """Return the number of ranks to lay an epoch out for. Without `per_rank` it is 1."""

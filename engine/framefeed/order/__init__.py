@@ -3,6 +3,7 @@
 Start at epoch.py, which says which frames each batch of an epoch has. It permutes with shuffle.py,
 mixes parts with mixing.py, and fills budgets with budget.py. endless.py has the epochs of an
 `epoch_size`, steady.py gives epochs one length, and share.py deals the batches to ranks.
+For patches, regions.py says which of them `Blocks` keeps together.
 
 Saved loader states name their algorithm. Any change to the frames that come after a position, or to
 their order, needs a new name, and the old behaviour has to stay available under the old one.

@@ -22,6 +22,7 @@ from framefeed.base.locks import cached_property
 from framefeed.order.budget import BatchFiller, Limit
 from framefeed.order.mixing import apportion, count_before, locate_in_turn, locate_interleaved
 from framefeed.order.ranks import renumber_by_stretch
+from framefeed.order.regions import Regions
 from framefeed.order.request import Request
 from framefeed.order.run_labels import RunLabels, combine_labels
 from framefeed.order.shuffle import Blocks, permute, permute_blocks, rng_key, subkeys
@@ -120,6 +121,8 @@ class Order:
     """Whether the epochs have to be brought to one length."""
     bounded: bool
     """Whether that length allows for the costliest stretches of parts that are drawn in order."""
+    regions: Regions | None = None
+    """Where the frames are patches, what `Blocks` takes its runs from."""
 
     @property
     def limits(self) -> tuple[Limit, ...]:
@@ -327,9 +330,10 @@ class Epoch:
         """Return the frame at each position of a pass through a pool. A pass has one of `keys`."""
         order, pools = self._order, self._pools
         if isinstance(order.shuffle, Blocks):
-            positions = permute_blocks(
-                positions, pools.sizes[pool], subkeys(keys, pool), order.shuffle, limits
-            )
+            arguments = pools.sizes[pool], subkeys(keys, pool), order.shuffle, limits
+            if order.regions is not None:
+                return order.regions.permute(positions, pools.ends[pool], *arguments)
+            positions = permute_blocks(positions, *arguments)
         elif order.shuffle:
             positions = permute(positions, pools.sizes[pool], subkeys(keys, pool))
         if len(pools.run_frames) == 1:

@@ -21,8 +21,10 @@ class Blocks:
     """A `shuffle` that keeps neighbouring frames together, so that reads are longer.
 
     It shuffles runs of `size` neighbouring frames, and then mixes the frames of `window` runs at a
-    time. Reads then merge into extents of `size` frames. It has no tie to compressed blocks. See
-    docs/tuning.md#shuffle-in-runs.
+    time. Reads then merge into extents of `size` frames. See docs/tuning.md#shuffle-in-runs.
+
+    On patches, a run is a random sample of one region of neighbouring blocks, so that its patches
+    share their reads and their decoding. Every patch still comes once.
 
     Args:
         size: The frames in a run.
@@ -121,6 +123,32 @@ def permute_blocks(
 
     `limits` has the start and the stop of each position's stretch, which no window reaches out of.
     """
+    run, offset, run_size = _shuffle_runs(positions, lengths, keys, blocks, limits)
+    # Rotate all frames, which changes those that the short run holds.
+    rotation = (subkeys(keys, 2) % lengths.astype(np.uint64)).astype(np.int64)
+    values: Ints = (run * run_size + offset + rotation) % lengths
+    return values
+
+
+def permute_aligned_blocks(
+    positions: Ints, lengths: Ints, keys: Array, blocks: Blocks, limits: Ints | None = None
+) -> Ints:
+    """Do as `permute_blocks`, but with no rotation, so that runs can start where regions do.
+
+    The short run is taken from between two whole ones, at a place that depends on the key.
+    """
+    run, offset, run_size = _shuffle_runs(positions, lengths, keys, blocks, limits)
+    whole_runs, rest = np.divmod(lengths, run_size)
+    place = (subkeys(keys, 2) % (whole_runs + 1).astype(np.uint64)).astype(np.int64)
+    starts = np.where(run < whole_runs, run * run_size + rest * (run >= place), place * run_size)
+    values: Ints = starts + offset
+    return values
+
+
+def _shuffle_runs(
+    positions: Ints, lengths: Ints, keys: Array, blocks: Blocks, limits: Ints | None
+) -> tuple[Ints, Ints, int]:
+    """Return the run that each position draws from, its offset there, and the size of a run."""
     run_size = min(blocks.size, _MOST_FRAMES)
     window_size = min(blocks.size * blocks.window, _MOST_FRAMES)
     start, stop = (0, lengths) if limits is None else limits
@@ -136,8 +164,4 @@ def permute_blocks(
     whole_runs = lengths // run_size
     is_whole = run < whole_runs
     moved = permute(np.where(is_whole, run, 0), np.maximum(whole_runs, 1), subkeys(keys, 1))
-
-    # Rotate all frames, which changes those that the short run holds.
-    rotation = (subkeys(keys, 2) % lengths.astype(np.uint64)).astype(np.int64)
-    values: Ints = (np.where(is_whole, moved, run) * run_size + offset + rotation) % lengths
-    return values
+    return np.where(is_whole, moved, run), offset, run_size

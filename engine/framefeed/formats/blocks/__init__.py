@@ -13,5 +13,6 @@ Whole frames and boxes each have four files on top of that:
     reader.py    box_reader.py   Which blocks a chunk needs.
     loops.py     box_loops.py    The compiled loops.
 
-`box_sharing.py` estimates how many blocks neighbouring boxes have in common.
+`box_sharing.py` estimates how many blocks neighbouring boxes have in common, and `reuse.py`
+whether keeping them pays.
 """

@@ -201,8 +201,9 @@ def _decode_one(
         target = tile.target + _set_cursors(axes, origins, tile, cursors)
         piece, outer = _find_piece(axes, cursors, settings.itemsize, written)
         if written and i == block.first:
+            # A block for the cache is decoded in scratch memory, from which tiles come sooner.
             is_direct = piece == settings.block_bytes and not block.kept
-            destination = target if is_direct else block.kept
+            destination = target if is_direct else 0
             values, codec = undo_codecs(steps, settings, block, destination, scratch)
             if not values:
                 return False, codec

@@ -16,8 +16,9 @@ from framefeed.formats.blocks import box_loops
 from framefeed.formats.blocks.box_layout import BoxLayout
 from framefeed.formats.blocks.box_loops import BOX_AXIS, CURSOR, TILE
 from framefeed.formats.blocks.box_sharing import boxes_per_block
+from framefeed.formats.blocks.reuse import FAST_CODECS, ReuseWatch
 from framefeed.formats.blocks.waves import ReaderMember, WaveReader
-from framefeed.formats.boxes import Boxes
+from framefeed.formats.boxes import Boxes, CornerTable
 from framefeed.jit.records import BLOCK, FRAME, Records
 from framefeed.routes.block_protocols import LendBuffer
 from framefeed.routes.remote import RemoteReader
@@ -51,18 +52,15 @@ class BoxReader(WaveReader):
         io: str,
         remote: RemoteReader,
     ) -> None:
-        # Files with the same corners have them worked out together.
-        keys = [(own.corners, *(axis.follows_corner for axis in own.axes)) for own in boxes]
-        distinct = dict(zip(keys, boxes, strict=True))
-        numbers = {key: number for number, key in enumerate(distinct)}
-        self._distinct_boxes = list(distinct.values())
-        self._boxes_ids = np.array([numbers[key] for key in keys])
-        """For each member, the position in `_distinct_boxes` of boxes with its corners."""
-
-        most = max(boxes_per_block(own, members[0].array.block) for own in self._distinct_boxes)
+        block = members[0].array.block
+        alike = {own.corners: own for own in boxes}  # One stands for all with the same corners.
+        most = max(boxes_per_block(own, block) for own in alike.values())
         super().__init__(members, io, remote, is_narrow=layout.is_narrow, block_frames=most)
-        self._layout = layout
+        is_cheap = not self._is_remote and all(own.name in FAST_CODECS for own in layout.codecs)
+        self._reuse = ReuseWatch(layout.block_bytes) if self._may_cache and is_cheap else None
         self._axes = _axis_records(layout)
+        self._corners = CornerTable([own.corners for own in boxes])
+        self._follows = np.array([[axis.follows_corner for axis in own.axes] for own in boxes])
         self._first_origins = np.array([_origin_at_zero(own) for own in boxes], np.int64)
         self._units = np.array(
             [axis.picks.step if isinstance(axis.picks, range) else 0 for axis in layout.axes]
@@ -80,6 +78,10 @@ class BoxReader(WaveReader):
         chunk = self._place_boxes(members, frames)
         tiles = self._list_tiles(chunk, members, frames, targets)
         lines, read_bytes = self._find_lines(tiles)
+        uses_cache = self._may_cache
+        if self._reuse is not None:
+            firsts = tiles.take(lines[:-1])
+            uses_cache = self._reuse.cache_pays(firsts["member"], firsts["block"])
 
         def decode(steps: Records, blocks: Records, scratch: Array) -> tuple[int, int]:
             cursors = np.empty(len(chunk.axes), CURSOR)
@@ -88,7 +90,13 @@ class BoxReader(WaveReader):
             )
 
         return self._read_blocks(
-            tiles, lines, decode, workers, total=len(lines) - 1, read_bytes=read_bytes
+            tiles,
+            lines,
+            decode,
+            workers,
+            total=len(lines) - 1,
+            read_bytes=read_bytes,
+            uses_cache=uses_cache,
         )
 
     def stored_waves(
@@ -103,18 +111,12 @@ class BoxReader(WaveReader):
     ) -> None:
         """Decline, since a GPU cuts only whole frames out of blocks."""
 
-    def _corners(self, members: Ints, frames: Ints) -> Ints:
-        """Return a row for each box, with its corner along every axis."""
-        corners = np.empty((len(frames), len(self._axes)), np.int64)
-        ids = self._boxes_ids[members]
-        order = np.argsort(ids, kind="stable")
-        for alike in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1):
-            corners[alike] = self._distinct_boxes[ids[alike[0]]].corners_of(frames[alike])
-        return corners
-
     def _place_boxes(self, members: Ints, frames: Ints) -> _ChunkAxes:
         """Return the boxes' origins, and their axes with tables for those that are uneven."""
-        corners = self._corners(members, frames)
+        leading = self._corners.at(members, frames)
+        corners = np.zeros((len(frames), len(self._axes)), np.int64)
+        corners[:, : leading.shape[1]] = leading
+        corners *= self._follows[members]
         origins = self._first_origins[members] + corners * self._units
         axes = self._axes.copy()
         tables: list[Ints] = []

@@ -15,6 +15,7 @@ from framefeed.base.dtypes import Array, Ints
 from framefeed.formats.blocks.array import WHOLE_FILE
 from framefeed.formats.blocks.codec_loops import FLETCHER32, undo, verify_checksum
 from framefeed.jit.compiling import compiled, compiled_brief, compiled_inner, inlined
+from framefeed.jit.copying import fence, stream_bytes
 from framefeed.jit.intrinsics import call, copy_bytes, view
 from framefeed.jit.records import AXIS, Records, int64_record
 
@@ -42,6 +43,8 @@ SETTINGS = int64_record(
     "direct",  # Whether a whole block is a stretch of one frame.
 )
 """What is the same for all of a reader's blocks."""
+
+_LEAST_STREAMED_BYTES = 1 << 16  # Larger blocks would push those in use out of the CPU's cache.
 
 DECODED = -1
 """The `skipped` of a block that is decoded already. All its bits are set, so every codec is."""
@@ -238,7 +241,11 @@ def undo_codecs(
         return 0, -1
     block.nbytes = min(nbytes, settings.block_bytes)
     if block.kept and block.kept != source:
-        copy_bytes(block.kept, source, block.nbytes)
+        if block.nbytes >= _LEAST_STREAMED_BYTES:
+            stream_bytes(block.kept, source, block.nbytes, source, 0)
+            fence()
+        else:
+            copy_bytes(block.kept, source, block.nbytes)
     return source, -1
 
 

@@ -19,6 +19,7 @@ from framefeed.jit.records import AXIS, BLOCK, FRAME, Records
 from framefeed.routes.block_protocols import LendBuffer, StoredWave
 from framefeed.routes.remote import RemoteReader
 
+_CACHED_WAVE_BYTES = 8 << 20  # Other threads see a wave's blocks in the cache only once it ends.
 _LEAST_UNDECODED_FRAME_BYTES = 256  # The records of a smaller frame rival its own bytes.
 
 
@@ -42,6 +43,8 @@ class TileReader(WaveReader):
         self._axes = np.array(list(layout.axes), AXIS)
         self._shared_frames = np.array([_shared_frames(member) for member in members])
         self._read_bytes = layout.tile_bytes if layout.is_narrow else layout.block_bytes
+        if self._may_cache and not self._is_remote:
+            self._wave_bytes = _CACHED_WAVE_BYTES
         self._settings["tiles"] = layout.tiles
         self._settings["tile_bytes"] = layout.tile_bytes
         self._settings["direct"] = layout.is_flat and layout.block_frames == 1
@@ -55,7 +58,13 @@ class TileReader(WaveReader):
 
         total = (len(lines) - 1) * self._layout.tiles
         return self._read_blocks(
-            wanted, lines, decode, workers, total=total, read_bytes=self._read_bytes
+            wanted,
+            lines,
+            decode,
+            workers,
+            total=total,
+            read_bytes=self._read_bytes,
+            uses_cache=self._may_cache,
         )
 
     def stored_waves(

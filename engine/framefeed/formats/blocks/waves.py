@@ -41,9 +41,8 @@ from framefeed.storage import paths
 from framefeed.storage.file import File
 
 MOST_WAVE_BLOCKS = 1 << 14
-_BYTES = np.dtype(np.uint8)
 _WAVE_BYTES = 32 << 20
-_CACHED_WAVE_BYTES = 8 << 20  # Other threads see a wave's blocks in the cache only once it ends.
+_BYTES = np.dtype(np.uint8)
 _MOST_HELD_FILES = 20_000  # With more, each wave looks at only those that it needs.
 # The time for a decoded byte, and for a block of any size, each in bytes copied.
 _DECODING_COST = 8
@@ -133,11 +132,9 @@ class WaveReader(ABC):
 
         fits_cache = model.block_bytes <= block_cache.MAX_CACHED_BLOCK_BYTES
         is_costly = bool(model.codecs) or (self._is_remote and not is_narrow)
-        self._uses_cache = is_costly and block_frames > 1 and fits_cache
+        self._may_cache = is_costly and block_frames > 1 and fits_cache
         self._random = random.Random()
         self._wave_bytes = _WAVE_BYTES
-        if self._uses_cache and not self._is_remote:
-            self._wave_bytes = _CACHED_WAVE_BYTES
         self._stored_pool = BufferPool(_MOST_BUFFERS)
         self._scratch_pool = BufferPool(_MOST_BUFFERS)
 
@@ -162,6 +159,7 @@ class WaveReader(ABC):
         *,
         total: int,
         read_bytes: int,
+        uses_cache: bool,
     ) -> dict[str, int]:
         """Fetch and decode all of a chunk's blocks. Return the bytes read, by route.
 
@@ -172,6 +170,7 @@ class WaveReader(ABC):
             workers: The threads that read and decode.
             total: The number of blocks.
             read_bytes: The most that is read of one of them, as decoded.
+            uses_cache: Whether blocks are looked for in the block cache, and left there.
         """
         # From a bucket, one thread asks for a whole wave, and all of them decode it. No helper
         # then waits on the network, which Ctrl-C could not interrupt.
@@ -181,38 +180,43 @@ class WaveReader(ABC):
 
         def read_share(first: int, stop: int) -> Counter[str]:
             starts = list(range(first, stop, wave_blocks))
-            if self._uses_cache:
+            if uses_cache:
                 # Chunks that load at once often want the same blocks. In different orders, each
                 # finds most of those that the others have reached in the cache.
                 self._random.shuffle(starts)
             routes = Counter[str]()
             for start in starts:
                 blocks = self._look_up(frames, lines, start, min(wave_blocks, stop - start))
-                with self._turn_at(frames, blocks, wave_blocks):
-                    routes.update(self._read_wave(frames, blocks, decode, block_cost, decoders))
+                takes_turns = uses_cache and wave_blocks == 1
+                with self._turn_at(frames, blocks) if takes_turns else nullcontext():
+                    routes.update(
+                        self._read_wave(frames, blocks, decode, block_cost, uses_cache, decoders)
+                    )
             return routes
 
         return sum(readers.split_range(read_share, total, total * block_cost), Counter())
 
-    def _turn_at(
-        self, frames: Records, blocks: Records, wave_blocks: int
-    ) -> AbstractContextManager[object]:
+    def _turn_at(self, frames: Records, blocks: Records) -> AbstractContextManager[object]:
         """Return the lock of a block that is a wave by itself, and is decoded for the cache.
 
         Chunks that load at once would each decode it. With the lock, all but one find it cached.
         """
-        if not self._uses_cache or wave_blocks > 1:
-            return nullcontext()
         member = self._members[frames["member"][blocks["first"][0]]]
         return lock_for(member, f"block {blocks['number'][0]}")
 
     def _read_wave(
-        self, frames: Records, blocks: Records, decode: Decode, block_cost: int, workers: Workers
+        self,
+        frames: Records,
+        blocks: Records,
+        decode: Decode,
+        block_cost: int,
+        uses_cache: bool,
+        workers: Workers,
     ) -> dict[str, int]:
         """Fetch blocks, and decode them into their frames. Return the bytes read, by route."""
         host, extents = self._extents(frames, blocks)
         # `cached` and `fetched` own the memory that the records point at while they are decoded.
-        cached = self._use_cache(frames, blocks) if self._uses_cache else _CachedBlocks([], [])
+        cached = self._use_cache(frames, blocks) if uses_cache else _CachedBlocks([], [])
         is_decoded = blocks["skipped"] == loops.DECODED
         extents["nbytes"][is_decoded] = 0  # An empty extent still has its file confirmed.
         take = partial(self._stored_pool.take, dtype=_BYTES)
