@@ -6,19 +6,17 @@ from bench.harness import TIE, Rival, figure
 
 HEADLINES = {
     "extxyz, 25 atoms, batch 32: open, parse and one epoch": "Extended XYZ, first epoch",
-    ".extxyz, 40,000 frames: opened again, one epoch": "Extended XYZ, opened again",
     "Neighbours, 192-atom water": "Loading with neighbour lists, 192 atoms",
-    "MACE's input, 20-atom crystals": "From the file to MACE's input",
-    "192 atoms, batch 32": "DeePMD frames of 192 atoms",
-    "dp --pt train, 7 to 10 atoms, batch 32": "Whole `dp --pt train` steps, small network",
-    "Resident graphs, 4 edges per atom, batch 64": "Graphs held in memory",
+    "framefeed mace, 50,000 frames, an empty parse cache: to the first step": (
+        "MACE's trainer, from its start to its first step"
+    ),
+    "NequIP's batches, with neighbours": "NequIP's batches, with neighbour lists",
+    "dp --pt train, 7 to 10 atoms, batch 32": "DeePMD's trainer, whole steps of a small network",
     "Shuffled 192² uint16 HDF5, bitshuffle+LZ4": "HDF5 scan, bitshuffle and LZ4",
-    "Shuffled 192² uint16 HDF5, gzip": "HDF5 scan, gzip",
     "Sharded Zarr 3, Zstandard, 192² uint16": "Zarr scan, Zstandard",
-    "128² padded to 192², resampled 2x": "Patterns, padded and resampled",
     "Plain 64 KB frames, warm": "Plain patterns, cached file",
-    "Plain 64 KB frames, cold": "Plain patterns, cold file",
-    "Feature folder, batch 32": "Feature folder",
+    "Windows of 5 steps": "Windows in time, uncompressed HDF5",
+    "64³ of Zarr with 64³ Blosc blocks, fully shuffled": "Cubes of compressed Zarr, fully shuffled",
     "36 KB frames from a bucket, Blocks(64, 8), first epoch": "First epoch from a bucket",
 }
 """A workload of the benchmarks, and what the README calls it."""
