@@ -8,9 +8,8 @@ the batches. This module and `internals` can be imported without MACE.
 import gc
 import importlib.util
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
+from framefeed.base.collector import paused_collector
 from framefeed.compat.mace_train.internals import (
     TESTED_VERSION,
     missing_hooks,
@@ -49,9 +48,11 @@ def main(arguments: list[str]) -> None:
             f"This needs MACE, which is not installed: pip install mace-torch=={TESTED_VERSION}.",
             name="mace",
         )
-    with _kept_from_collector():
+    with paused_collector():
         import mace
         from mace.cli import run_train
+
+        gc.freeze()  # These imports make very many objects that last, and need no searching.
 
     # MACE takes its arguments only from here.
     with replaced({(sys, "argv"): ["framefeed mace", *arguments]}):
@@ -62,22 +63,6 @@ def main(arguments: list[str]) -> None:
             from framefeed.compat.mace_train.hooks import run_command
 
             run_command()
-
-
-@contextmanager
-def _kept_from_collector() -> Iterator[None]:
-    """Spare Python's garbage collector all objects so far, and those that are made meanwhile.
-
-    MACE's imports make very many that last, and searching them again and again slows the start.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        if was_enabled:
-            gc.enable()
 
 
 def _why_not_hooked(version: str) -> str | None:
