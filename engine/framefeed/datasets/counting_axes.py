@@ -11,6 +11,7 @@ from operator import mul
 from typing import NamedTuple
 
 from framefeed.base.dtypes import Shape
+from framefeed.base.errors import DataError
 
 
 class CountingAxes(NamedTuple):
@@ -47,6 +48,15 @@ class CountingAxes(NamedTuple):
             if not (first <= second or second <= first):
                 return own, others
         return None
+
+    def require_same(self, name: str, shape: Shape, owner: str) -> None:
+        """Refuse an array with an entry for each frame of `owner`, unless its axes agree."""
+        conflict = CountingAxes.of([shape]).conflict(self)
+        if conflict is not None:
+            raise DataError(
+                f"{name} has the axes {conflict[0]}, but {owner} counts its frames along "
+                f"{conflict[1]}. {reordering_advice(*conflict)}"
+            )
 
     def _as_one_array(self) -> Shape:
         """Return the axes that the arrays would have if they were stacked, or else joined."""

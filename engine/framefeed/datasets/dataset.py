@@ -10,19 +10,18 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from framefeed.base.dtypes import INTEGERS, Array, Ints, Shape, dtype_name, torch_dtype
+from framefeed.base.dtypes import INTEGERS, Array, Ints, dtype_name, torch_dtype
 from framefeed.base.errors import DataError, did_you_mean, printable
 from framefeed.base.indices import as_array, frame_numbers, selected_frames
 from framefeed.base.locks import cached_property
 from framefeed.base.redaction import quoted
 from framefeed.datasets.contents import Contents, Numbering
-from framefeed.datasets.counting_axes import CountingAxes, reordering_advice
 from framefeed.datasets.fields import open_fields
 from framefeed.datasets.file_order import FileOrder
 from framefeed.datasets.host_read import FrameReader
 from framefeed.datasets.pairing import attached_column, common_axes
 from framefeed.datasets.patches.overlap import require_no_overlap
-from framefeed.datasets.split_keys import field_keys, given_keys, require_keys
+from framefeed.datasets.split_keys import frame_keys
 from framefeed.datasets.splitting import split_by_key, split_by_part, split_frames
 from framefeed.datasets.texts import strings_at
 from framefeed.datasets.whole_pass import kept_frames, read_field
@@ -214,17 +213,11 @@ class Dataset:
             return selected_frames(indices, len(self))
         array = as_array(indices)
         frames = selected_frames(array, len(self))
-        self._require_own_axes("The mask", array.shape)  # Only a mask has got here with several.
+        # Only a mask has got here with several axes.
+        self._contents.counting_axes.require_same(
+            "The mask", array.shape, self._contents.description
+        )
         return frames
-
-    def _require_own_axes(self, name: str, shape: Shape) -> None:
-        """Refuse an array with an entry for each frame, if its axes disagree with the scan's."""
-        conflict = CountingAxes.of([shape]).conflict(self._contents.counting_axes)
-        if conflict is not None:
-            raise DataError(
-                f"{name} has the axes {conflict[0]}, but {self._contents.description} counts its "
-                f"frames along {conflict[1]}. {reordering_advice(*conflict)}"
-            )
 
     def transform(self, field: str, *ops: Op) -> "Dataset":
         """Return a dataset in which ops change each frame of one field, while it is loaded.
@@ -369,29 +362,8 @@ class Dataset:
         if by is None:
             sides = split_frames(len(self), sizes, seed)
         else:
-            sides = split_by_key(self._split_keys(by), sizes, seed)
+            sides = split_by_key(frame_keys(self._contents, by, self.metadata), sizes, seed)
         return [Dataset(self._contents.subset(frames)) for frames in sides]
-
-    def _split_keys(self, by: Any) -> Array:
-        """Return the key of each frame, given `split`'s argument."""
-        data = self._contents
-        if not isinstance(by, str):
-            keys = given_keys(by)
-            if not keys.ndim or keys.size != len(self):
-                raise ValueError(
-                    f'by must be "part", a name, or an array with a key for each of the '
-                    f"{len(self):,} frames, but it has the shape {keys.shape}: {quoted(by):.80}."
-                )
-            self._require_own_axes("by", keys.shape)
-            return keys.ravel()
-        if by in data.columns and by not in data.text_keys:
-            return field_keys(data, by)
-        if not any(text.key == by for text in data.texts):
-            advice = did_you_mean(by, ["part", *data.text_keys, *data.columns])
-            raise ValueError(f"The dataset has no field or text value {quoted(by)}. {advice}")
-        keys = self.metadata(by)
-        require_keys(data, by, keys == "", "metadata")
-        return keys
 
     def with_fields(
         self, sources: Mapping[str, Any], *, storage_options: Mapping[str, Any] | None = None

@@ -8,6 +8,7 @@ that spells it, since the type that a file's key gets depends on the other frame
 import hashlib
 import math
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 
 from framefeed.base.dtypes import Array
-from framefeed.base.errors import DataError, require_unmasked
+from framefeed.base.errors import DataError, did_you_mean, require_unmasked
 from framefeed.base.indices import as_array
 from framefeed.base.redaction import quoted
 from framefeed.datasets.atoms.absent import absence_markers
@@ -25,7 +26,28 @@ from framefeed.datasets.whole_pass import read_column
 _LEAST_INTEGER = -(2**63)
 
 
-def field_keys(data: Contents, field: str) -> Array:
+def frame_keys(data: Contents, by: Any, metadata: Callable[[str], Array]) -> Array:
+    """Return the key of each frame, given `split`'s argument. `metadata` is the dataset's."""
+    if not isinstance(by, str):
+        keys = _given_keys(by)
+        if not keys.ndim or keys.size != len(data):
+            raise ValueError(
+                f'by must be "part", a name, or an array with a key for each of the '
+                f"{len(data):,} frames, but it has the shape {keys.shape}: {quoted(by):.80}."
+            )
+        data.counting_axes.require_same("by", keys.shape, data.description)
+        return keys.ravel()
+    if by in data.columns and by not in data.text_keys:
+        return _field_keys(data, by)
+    if not any(text.key == by for text in data.texts):
+        advice = did_you_mean(by, ["part", *data.text_keys, *data.columns])
+        raise ValueError(f"The dataset has no field or text value {quoted(by)}. {advice}")
+    keys = metadata(by)
+    _require_keys(data, by, keys == "", "metadata")
+    return keys
+
+
+def _field_keys(data: Contents, field: str) -> Array:
     """Read the one value that each frame has in a field. Refuse frames that lack it."""
     column = data.columns[field]
     if any(axis != 1 for axis in column.shape):
@@ -35,12 +57,12 @@ def field_keys(data: Contents, field: str) -> Array:
         )
     is_absent = ~column.present()
     for marker in absence_markers(data.columns, field):
-        is_absent |= given_keys(read_column(marker.column, field)).ravel() == marker.absent
-    require_keys(data, field, is_absent, "read")
-    return given_keys(read_column(column, field)).ravel()
+        is_absent |= _given_keys(read_column(marker.column, field)).ravel() == marker.absent
+    _require_keys(data, field, is_absent, "read")
+    return _given_keys(read_column(column, field)).ravel()
 
 
-def require_keys(data: Contents, name: str, is_absent: Array, method: str) -> None:
+def _require_keys(data: Contents, name: str, is_absent: Array, method: str) -> None:
     """Refuse frames that lack a key, which could be one group or as many as there are frames."""
     if is_absent.any():
         frame = np.flatnonzero(is_absent)[0]
@@ -52,7 +74,7 @@ def require_keys(data: Contents, name: str, is_absent: Array, method: str) -> No
         )
 
 
-def given_keys(keys: Any) -> Array:
+def _given_keys(keys: Any) -> Array:
     """Return a user's list, array or tensor of keys as an array with the same values."""
     if isinstance(keys, list | tuple) and keys and isinstance(keys[0], torch.Tensor):
         keys = torch.stack(list(keys))
