@@ -165,10 +165,10 @@ class PooledMoments:
         """Add frames to the sums. With `present`, a mask over frames and rows, only those count."""
         if not frames.size or (present is not None and not present.any()):
             return
-        if present is not None:
+        if present is not None:  # Its axes are the first ones, and NumPy lines up the last.
             present = np.broadcast_to(present.T, frames.T.shape).T
         if self._skip_nan and frames.dtype.kind in "fc":
-            is_number = frames == frames
+            is_number = frames == frames  # Only NaN differs from itself.
             if not is_number.all():
                 present = is_number if present is None else present & is_number
         if self._current is None or self._current.shape != frames.shape[1:]:
@@ -212,7 +212,7 @@ def _add_present(
     for frame in range(len(values)):
         for i in range(len(centres)):
             if present[frame, i]:
-                value = values[frame, i] * 1.0
+                value = np.float64(values[frame, i])
                 if counts[i] == 0 and np.isfinite(value):
                     centres[i] = value
                 deviation = value - centres[i]

@@ -12,6 +12,13 @@ _OUTLIERS_ARE_ONE_IN = 500
 _SPARSE_FRACTION = 0.01
 _MOST_SPARSE_SIDE = 128  # With more pixels than this, one alone is too small to see.
 _MOST_ASPECT = 6  # A longer image is stretched to fill its panel.
+_ARROWS = {
+    (False, False): "neither",
+    (False, True): "max",
+    (True, False): "min",
+    (True, True): "both",
+}
+"""Matplotlib's `extend`, by whether there are values below a scale and above it."""
 
 
 class ColourScale(NamedTuple):
@@ -93,7 +100,7 @@ def draw_image(
         aspect="auto" if max(values.shape) > _MOST_ASPECT * min(values.shape) else "equal",
     )
     is_below, is_above = (values < norm.vmin).any(), (values > norm.vmax).any()
-    arrows = [["neither", "max"], ["min", "both"]][int(is_below)][int(is_above)]
+    arrows = _ARROWS[bool(is_below), bool(is_above)]
     axes.figure.colorbar(shown, ax=axes, shrink=0.85, format="%g", extend=arrows)
     axes.set_title(title, fontsize=10)
     axes.locator_params(integer=True)

@@ -54,7 +54,8 @@ def choose_member(
         for name in difflib.get_close_matches(member, shapes, n=3, cutoff=0.6)
         if not (name in coordinates or _COORDINATE_NAME.search(name))
     ]
-    nearest, *_ = *difflib.get_close_matches(member, shapes, n=1, cutoff=0.85), *close, likeliest
+    slips = difflib.get_close_matches(member, shapes, n=1, cutoff=0.85)
+    nearest = (slips or close or [likeliest])[0]
     wanted = f"that matches {member!r}" if has_wildcard(member) else repr(member)
     advice = selector_advice(path, sort_numerically(shapes), nearest)
     raise DataError(f"{path} has no array {wanted}. {advice}")

@@ -30,7 +30,9 @@ _MOST_LISTED_WEIGHTS = 16  # A state holds only the digest of more.
 def order_identity(schedule: Schedule) -> dict[str, Any]:
     """Return what has to be the same for a position to mean the same batch, in JSON's types."""
     ordering, order = schedule.ordering, schedule.order
-    shuffle = ordering.shuffle
+    shuffle: object = ordering.shuffle
+    if isinstance(ordering.shuffle, Blocks):
+        shuffle = _blocks_identity(ordering.shuffle, schedule.regions_digest)
     weights: object = ordering.weights
     if ordering.weights is not None and len(ordering.weights) > _MOST_LISTED_WEIGHTS:
         weights = digest_arrays(np.array(ordering.weights))
@@ -38,9 +40,7 @@ def order_identity(schedule: Schedule) -> dict[str, Any]:
         "algorithm": schedule.algorithm,
         "frames": len(schedule.data),
         "batch_size": _batch_size_identity(schedule),
-        "shuffle": shuffle
-        if isinstance(shuffle, bool)
-        else _blocks_identity(shuffle, schedule.regions_digest),
+        "shuffle": shuffle,
         "seed": ordering.seed,
         "drop_last": ordering.drop_last,
         "weights": weights,

@@ -55,6 +55,7 @@ class Schedule:
         steady = self._length_varies and ordering.algorithm != ALGORITHM
         may_bound = ordering.algorithm in (BOUNDED_ALGORITHM, ENDLESS_ALGORITHM)
         batch_size, shuffle = ordering.batch_size, ordering.shuffle
+        regions = find_regions(data, pools, shuffle.size) if isinstance(shuffle, Blocks) else None
         self.order = Order(
             pools=pools,
             batch_size=(
@@ -66,9 +67,7 @@ class Schedule:
             epoch_size=epoch_size,
             steady=steady,
             bounded=steady and bool(measured) and not shuffle and may_bound,
-            regions=find_regions(data, pools, shuffle.size)
-            if isinstance(shuffle, Blocks)
-            else None,
+            regions=regions,
         )
         self._epochs = Epochs(self.order)
         self.per_rank = isinstance(ordering.shuffle, Blocks) and ordering.shuffle.per_rank

@@ -74,7 +74,7 @@ from framefeed.datasets.atoms.readers import (
 from framefeed.datasets.atoms.readers.ase_atoms import Atoms, atoms_tables, content_digest, is_atoms
 from framefeed.datasets.atoms.readers.hdf5_groups import ANI, MACE, SPICE, open_mace_file
 from framefeed.datasets.atoms.readers.program_output import COMPRESSION, text_head
-from framefeed.datasets.atoms.table import TableReader
+from framefeed.datasets.atoms.table import FrameTable, TableReader
 from framefeed.datasets.damage import ends_in, may_hold_atoms, require_target, require_unrelated
 from framefeed.datasets.deepmd.systems import is_system_folder
 from framefeed.formats.numeric_order import TextOrder, sort_numerically
@@ -406,4 +406,8 @@ def _open_frames(frames: Sequence[Atoms], cache: CacheFolder) -> AtomFile:
     """Open a user's `Atoms`. Only their values tell their entry, so those are always gathered."""
     tables = list(atoms_tables(frames, f"The list of {IN_MEMORY}"))
     origin = Origin(IN_MEMORY, IN_MEMORY, (), content_digest(tables))
-    return open_cached(origin, partial(note_constraints, lambda *_: (t for t in tables)), cache)
+
+    def reader(path: str, name: str, threads: int) -> Iterator[FrameTable]:
+        yield from tables
+
+    return open_cached(origin, partial(note_constraints, reader), cache)

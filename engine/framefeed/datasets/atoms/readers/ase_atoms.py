@@ -43,14 +43,16 @@ def is_atoms(thing: object) -> bool:
 
 def atoms_tables(frames: Iterable[Atoms], name: str) -> Iterator[FrameTable]:
     """Yield the tables of some frames. Their progress means nothing."""
-    atoms: Atoms = None
+    # `read_tables` asks for records by number, but a program's output can be read only in turn.
+    waiting: dict[int, Atoms] = {}
 
     def numbers() -> Iterator[int]:
-        nonlocal atoms
-        for number, atoms in enumerate(frames):  # noqa: B007 (`read` takes it from here.)
+        for number, atoms in enumerate(frames):
+            waiting[number] = atoms
             yield number
 
-    def read(_: int) -> tuple[_Record, int]:
+    def read(number: int) -> tuple[_Record, int]:
+        atoms = waiting.pop(number)
         return _record(atoms), _ATOM_BYTES * len(atoms)
 
     return read_tables(name, "frame", numbers(), 0, read, _build_table)

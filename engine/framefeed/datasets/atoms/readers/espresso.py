@@ -68,11 +68,13 @@ def tables(path: str, name: str, threads: int) -> Iterator[FrameTable]:
     """Yield the tables of a run's output, or of several that were joined."""
     restarts: list[int] = []
     for table in output_tables(partial(_frames, name, restarts), path, name):
-        warning = restarts and (
-            f"{name} restarts in line {restarts[0]} from a structure that it does not print, so "
-            "the first step of each such run is left out."
-        )
-        yield table._replace(warning=warning or None)
+        warning = None
+        if restarts:
+            warning = (
+                f"{name} restarts in line {restarts[0]} from a structure that it does not print, "
+                "so the first step of each such run is left out."
+            )
+        yield table._replace(warning=warning)
 
 
 def _frames(name: str, restarts: list[int], text: TextIOWrapper) -> Iterator[Atoms]:
@@ -159,7 +161,7 @@ def _results(step: _Step, atom_count: int) -> list[list[str]]:
     moments = step.block("Magnetic moment per site", atom_count)
     blocks = [
         [energy[0].replace(_HYBRID_ENERGY, _ENERGY)],
-        forces and [forces[0], "\n", *forces[1:]],
+        [forces[0], "\n", *forces[1:]] if forces else [],
         step.block("total   stress", 3),
         # ASE takes a line's last number, which may be that of a constraint.
         [re.sub(r"constr.*", "", line) for line in moments],
