@@ -19,7 +19,7 @@ from framefeed import DataError
 from framefeed.base.dtypes import Array
 from framefeed.compat.mace_train.internals import NotCovered, replaced, warn_of_own_loader
 from framefeed.compat.mace_train.loader import GraphLoader, Graphs, find_graphs, loader_by_edges
-from framefeed.compat.mace_train.sets import Frames, read_hdf5, read_sets
+from framefeed.compat.mace_train.sets import FrameSet, read_hdf5, read_sets
 from framefeed.compat.mace_train.statistics import (
     count_pairs,
     fit_reference_energies,
@@ -100,7 +100,7 @@ def _load_dataset(
     z_table: Any,
     heads: list[str],
     head_config: Any,
-    collection: Frames | None = None,
+    collection: FrameSet | None = None,
 ) -> Graphs:
     """Return the graphs of a set that has been read, or else of an HDF5 file or folder."""
     if collection is None:
@@ -110,7 +110,7 @@ def _load_dataset(
 
 def _from_config(stock: Any, config: Any, *arguments: Any, **options: Any) -> Any:
     """Return the graphs of a whole set, or the one graph of a configuration of MACE's."""
-    make = Graphs.of if isinstance(config, Frames) else stock
+    make = Graphs.of if isinstance(config, FrameSet) else stock
     return make(config, *arguments, **options)
 
 
@@ -120,11 +120,11 @@ def _data_loader(stock: Any, dataset: Any, **options: Any) -> Any:
     return GraphLoader(Graphs.joined(members), **options) if members else stock(dataset, **options)
 
 
-def _average_energies(frames: Frames, z_table: Any) -> dict[int, float]:
+def _average_energies(frames: FrameSet, z_table: Any) -> dict[int, float]:
     return fit_reference_energies(frames.dataset, z_table.zs)
 
 
-def _estimate_energies(stock: Any, collections_train: Frames, **options: Any) -> Any:
+def _estimate_energies(stock: Any, collections_train: FrameSet, **options: Any) -> Any:
     """Leave the estimate to MACE, which runs the foundation model on one frame after another."""
     return stock(collections_train=collections_train.configurations(), **options)
 

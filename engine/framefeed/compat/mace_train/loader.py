@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, DistributedSampler
 from framefeed import DataError
 from framefeed.base.dtypes import Ints
 from framefeed.compat.mace import MaceBatch, ToMace
-from framefeed.compat.mace_train.sets import Frames
+from framefeed.compat.mace_train.sets import FrameSet
 from framefeed.compat.mace_train.statistics import count_pairs
 from framefeed.datasets.atoms.elements import SYMBOLS
 from framefeed.datasets.atoms.neighbors import Neighbors
@@ -39,7 +39,7 @@ class Graphs:
     elements: list[int]
 
     @classmethod
-    def of(cls, frames: Frames, z_table: Any, cutoff: float, heads: list[str]) -> "Graphs":
+    def of(cls, frames: FrameSet, z_table: Any, cutoff: float, heads: list[str]) -> "Graphs":
         """Return the graphs of a set. The arguments are those of `AtomicData.from_config`."""
         elements, data = list(map(int, z_table.zs)), contents(frames.dataset)
         if unknown := [SYMBOLS[z] for z in frames.atomic_numbers if z not in elements]:

@@ -27,7 +27,7 @@ _HDF5_SUFFIXES = (".h5", ".hdf5")
 
 
 @dataclass(frozen=True, eq=False)
-class Frames:
+class FrameSet:
     """One set of one head, which MACE takes for a list of its `Configuration` objects.
 
     MACE loops over such a list to find the elements, and to make each frame's graph. Here a loop
@@ -44,11 +44,11 @@ class Frames:
         yield self
 
     # With these two, MACE repeats a head that is small beside the one that it replays.
-    def __add__(self, other: "Frames") -> "Frames":
-        return Frames(concat([self.dataset, other.dataset]), self.head)
+    def __add__(self, other: "FrameSet") -> "FrameSet":
+        return FrameSet(concat([self.dataset, other.dataset]), self.head)
 
-    def __mul__(self, times: int) -> "Frames":
-        return Frames(self.dataset.subset(np.tile(np.arange(len(self)), times)), self.head)
+    def __mul__(self, times: int) -> "FrameSet":
+        return FrameSet(self.dataset.subset(np.tile(np.arange(len(self)), times)), self.head)
 
     @cached_property
     def atomic_numbers(self) -> list[int]:
@@ -109,11 +109,11 @@ def read_sets(
         )
         train, valid = (train.subset(np.array(side, np.int64)) for side in sides)
     tests = _test_sets(read(test_path), head_name)
-    sets = SubsetCollection(Frames(train, head_name), Frames(valid, head_name), tests)
+    sets = SubsetCollection(FrameSet(train, head_name), FrameSet(valid, head_name), tests)
     return sets, {element: sum(each) / len(each) for element, each in energies.items()} or None
 
 
-def read_hdf5(path: str, head: str, heads: list[str]) -> Frames:
+def read_hdf5(path: str, head: str, heads: list[str]) -> FrameSet:
     """Return the frames of a file or folder that `mace_prepare_data` has written."""
     location = Path(path)
     paths = glob(f"{path}/*") if location.is_dir() else [path]  # In the order that MACE finds them.
@@ -125,7 +125,7 @@ def read_hdf5(path: str, head: str, heads: list[str]) -> Frames:
     members = [dataset for dataset in map(open_hdf5, paths) if dataset is not None]
     if not members:
         raise NotCovered(f"{path} has no frames")
-    frames = Frames(concat(members), head)
+    frames = FrameSet(concat(members), head)
     logging.info(f"framefeed reads {path}: {len(frames):,} frames")
     return frames
 
@@ -171,13 +171,13 @@ def _energies(isolated: Dataset, energy_key: str) -> dict[int, float]:
     return energies
 
 
-def _test_sets(files: list[XyzFile], head: str) -> list[tuple[str, Frames]]:
+def _test_sets(files: list[XyzFile], head: str) -> list[tuple[str, FrameSet]]:
     """Return the name and frames of a set for each `config_type`, in order of first appearance."""
     if not files:
         return []
     dataset = concat(file.dataset for file in files)
     types = np.concatenate([file.config_types for file in files])
     return [
-        (f"{name}_{head}", Frames(dataset.subset(types == name), head))
+        (f"{name}_{head}", FrameSet(dataset.subset(types == name), head))
         for name in dict.fromkeys(types)
     ]

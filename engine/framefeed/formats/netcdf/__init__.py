@@ -29,7 +29,7 @@ _LARGEST_STATED_BYTES = 2**31 - 1  # Writers differ in what they state for a lar
 _SAMPLED_BYTES = 4096
 
 
-class _Contents(NamedTuple):
+class _Container(NamedTuple):
     """A file whose header has been found to fit it."""
 
     file: File
@@ -59,26 +59,26 @@ def recognises(path: str, head: bytes) -> bool:
 
 def arrays(path: str, member: str | None) -> list[StoredArray]:
     """Describe the variable that is named, or else the only one that is not a coordinate."""
-    contents = _read_contents(path)
-    variables = contents.header.variables
+    container = _read_container(path)
+    variables = container.header.variables
     key = (member or "").strip("/")
     if key not in variables:
-        key = choose_member(path, key, contents.shapes(), _coordinates(contents.header))
+        key = choose_member(path, key, container.shapes(), _coordinates(container.header))
     variable, name = variables[key], f"{path}#{key}"
-    shape = contents.shape(variable)
+    shape = container.shape(variable)
     require_shape(name, shape)
     gap = 0
     if variable.has_records:
-        _require_intact_records(name, contents, variable)
-        _warn_of_uncounted_records(path, contents)
-        if contents.records > 1:
-            gap = contents.record_bytes - variable.slab_bytes
+        _require_intact_records(name, container, variable)
+        _warn_of_uncounted_records(path, container)
+        if container.records > 1:
+            gap = container.record_bytes - variable.slab_bytes
     return [
         StoredArray(
             name,
             shape,
             variable.dtype,
-            contents.file,
+            container.file,
             offset=variable.offset,
             gap=gap,
             packing=_packing(name, variable),
@@ -88,12 +88,12 @@ def arrays(path: str, member: str | None) -> list[StoredArray]:
 
 def members(path: str) -> dict[str, Shape]:
     """Return the shape of each array of numbers, by its name."""
-    return _read_contents(path).shapes()
+    return _read_container(path).shapes()
 
 
 def matching_members(path: str, pattern: str) -> list[MemberMatch]:
     """Return the variables that a pattern matches."""
-    header = _read_contents(path).header
+    header = _read_container(path).header
     return without_coordinates(match_keys(path, pattern, header.variables), _coordinates(header))
 
 
@@ -120,7 +120,7 @@ def _packing(name: str, variable: Variable) -> Packing | None:
     return read_packing(name, attributes, variable.dtype)
 
 
-def _read_contents(path: str) -> _Contents:
+def _read_container(path: str) -> _Container:
     """Read a file's header, count its records, and check that it has all its values."""
     file = File.stat(path)
     header = read_header(path, file, _ATTRIBUTE_NAMES)
@@ -132,10 +132,10 @@ def _read_contents(path: str) -> _Contents:
     records = header.records
     if records is None:
         records = _count_records(max(file.size - start, 0), record_bytes)
-    contents = _Contents(file, header, records, record_bytes, start + records * record_bytes)
-    _require_sound_layout(path, contents)
-    _require_all_values(path, contents)
-    return contents
+    container = _Container(file, header, records, record_bytes, start + records * record_bytes)
+    _require_sound_layout(path, container)
+    _require_all_values(path, container)
+    return container
 
 
 def _count_records(nbytes: int, record_bytes: int) -> int:
@@ -147,20 +147,20 @@ def _count_records(nbytes: int, record_bytes: int) -> int:
     return whole + 1 if rest and not is_padding else whole
 
 
-def _variables_with_values(contents: _Contents) -> dict[str, Variable]:
+def _variables_with_values(container: _Container) -> dict[str, Variable]:
     """Return the variables in the order of their offsets, less those that have no records yet."""
-    ordered = sorted(contents.header.variables.items(), key=lambda item: item[1].offset)
-    return {name: each for name, each in ordered if contents.records or not each.has_records}
+    ordered = sorted(container.header.variables.items(), key=lambda item: item[1].offset)
+    return {name: each for name, each in ordered if container.records or not each.has_records}
 
 
-def _require_sound_layout(path: str, contents: _Contents) -> None:
+def _require_sound_layout(path: str, container: _Container) -> None:
     """Refuse sizes that disagree with the shapes, and variables that overlap.
 
     A header has no checksum, so only this shows a damaged length or offset.
     """
-    before, end = "the header", contents.header.size
-    first_record_end = contents.records_end - (contents.records - 1) * contents.record_bytes
-    for name, variable in _variables_with_values(contents).items():
+    before, end = "the header", container.header.size
+    first_record_end = container.records_end - (container.records - 1) * container.record_bytes
+    for name, variable in _variables_with_values(container).items():
         nbytes = variable.slab_bytes
         if variable.stated_bytes not in (nbytes, padded(nbytes)):
             if min(nbytes, variable.stated_bytes) < _LARGEST_STATED_BYTES:
@@ -176,16 +176,16 @@ def _require_sound_layout(path: str, contents: _Contents) -> None:
             raise damage_error(path, f"the values of {name!r} lie outside their record")
 
 
-def _require_intact_records(name: str, contents: _Contents, variable: Variable) -> None:
+def _require_intact_records(name: str, container: _Container, variable: Variable) -> None:
     """Refuse a record variable if a fixed one lies over any of its later slabs.
 
     SciPy puts single numbers after the first record, and so over the start of the second.
     """
-    for other, fixed in contents.header.variables.items():
-        if not fixed.has_records and variable.offset < fixed.offset < contents.records_end:
-            start = (fixed.offset - variable.offset) % contents.record_bytes
+    for other, fixed in container.header.variables.items():
+        if not fixed.has_records and variable.offset < fixed.offset < container.records_end:
+            start = (fixed.offset - variable.offset) % container.record_bytes
             end = start + padded(fixed.slab_bytes)
-            if start < variable.slab_bytes or end > contents.record_bytes:
+            if start < variable.slab_bytes or end > container.record_bytes:
                 raise DataError(
                     f"{name} is damaged: the variable {other!r} was written over some of its "
                     "values, as SciPy does with a single number beside an unlimited dimension. "
@@ -193,31 +193,31 @@ def _require_intact_records(name: str, contents: _Contents, variable: Variable) 
                 )
 
 
-def _require_all_values(path: str, contents: _Contents) -> None:
+def _require_all_values(path: str, container: _Container) -> None:
     """Refuse a file that ends before the last value of any variable."""
-    for name, variable in _variables_with_values(contents).items():
+    for name, variable in _variables_with_values(container).items():
         end = variable.offset + variable.slab_bytes
         if variable.has_records:
-            end += (contents.records - 1) * contents.record_bytes
-        if end > contents.file.size:
+            end += (container.records - 1) * container.record_bytes
+        if end > container.file.size:
             raise DataError(
                 f"{path} is truncated: its NetCDF variable {name!r} of shape "
-                f"{contents.shape(variable)!s:.200} needs {end:,} bytes, but the file has "
-                f"{contents.file.size:,}. Copy or write it again."
+                f"{container.shape(variable)!s:.200} needs {end:,} bytes, but the file has "
+                f"{container.file.size:,}. Copy or write it again."
             )
 
 
-def _warn_of_uncounted_records(path: str, contents: _Contents) -> None:
+def _warn_of_uncounted_records(path: str, container: _Container) -> None:
     """Warn if records follow those that the header counts. Zeros there are padding."""
     end = max(
-        contents.records_end,
-        *(each.offset + each.slab_bytes for each in _variables_with_values(contents).values()),
+        container.records_end,
+        *(each.offset + each.slab_bytes for each in _variables_with_values(container).values()),
         0,
     )
-    spare = (contents.file.size - padded(end)) // contents.record_bytes
-    if spare > 0 and any(contents.file.read(padded(end), _SAMPLED_BYTES)):
+    spare = (container.file.size - padded(end)) // container.record_bytes
+    if spare > 0 and any(container.file.read(padded(end), _SAMPLED_BYTES)):
         warn(
             f"{path} has the bytes of {spare:,} more records than the "
-            f"{contents.records:,} that its header counts, as if its writer had not finished. They "
-            "are left out."
+            f"{container.records:,} that its header counts, as if its writer had not finished. "
+            "They are left out."
         )
