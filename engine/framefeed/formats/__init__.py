@@ -7,4 +7,7 @@ To add a format, start with `registry.py` and `arrays.py`.
 - Each format has a file or a folder. `images.py` and `zips.py` have what several of them share.
 - `blocks/` reads arrays that are stored in compressed blocks, whatever their format.
 - `decoders.py` reads the other arrays whose frames are not plain byte ranges.
+- `boxes.py` says where patches lie in an array, and `box_sources.py` picks what reads them:
+  `spans/` for plain bytes, `blocks/`, or `sliced_boxes.py`.
+- `gapped.py` describes an array with gaps as one in blocks, for frames that reach across a gap.
 """

@@ -4,7 +4,7 @@ tifffile parses the file, and is not asked for pixels. In its words, a file has 
 groups into *series* by the *description* on the first, and a *keyframe* is the page whose tags
 stand for others like it.
 
-- `pages.py` checks that the pages are all there.
+- `pages.py` checks that the pages are all there. `tifffile_internals.py` finds them sooner.
 - `stacks.py` finds the stacks, and holds the description to the pages.
 - `pixels.py` says where a stack's pixels are.
 """
