@@ -33,6 +33,7 @@ MODULES = {
     "scans.compressed": "Compressed HDF5",
     "scans.detectors": "Zarr and detector files",
     "scans.binning": "Binning and masking",
+    "patches.plain": "Windows, cubes and crops of plain files",
     "patches.zarr_cubes": "Patches of a compressed volume",
     "general.folders": "Feature folders",
     "atoms.graphs": "Atomic graphs",

@@ -52,7 +52,7 @@ def _kernel_cases(folder, nbytes):
     yield "sum over atoms", mixed, "dos", "sums", None
     random = ff.synthetic(max(1, nbytes // FRAME_BYTES), {"x": (SIDE, SIDE)})
     yield "random fill", random, "x", "random", None
-    volume = _patterns(max(2, 2 * nbytes // FRAME_BYTES), "u2")
+    volume = _patterns(max(2, 2 * nbytes // FRAME_BYTES), "i2")
     yield (
         "gather boxes",
         ff.open_patches(volume, (2, 48, 48), step=(8, 20, 20)),
