@@ -1,4 +1,7 @@
-"""Any mix of subsets, joins, ops, pickling, peeks, breaks, resumes and closes, against NumPy."""
+"""Any mix of patches, subsets, joins, ops, pickles, peeks, breaks, resumes and closes.
+
+All is held against NumPy.
+"""
 
 import pickle
 import tempfile
@@ -13,6 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, initialize, rule
 
 import framefeed as ff
+from tests.datasets.patches.cutting import STORAGES, cut, grid
 
 SHAPE, MOST_FRAMES = (4, 4), 60
 STORED = np.arange(7 * 16).reshape(7, *SHAPE) % 50
@@ -43,7 +47,8 @@ def _send(thing):
 COPIERS = st.sampled_from(
     [_send, *(lambda x, p=p: pickle.loads(pickle.dumps(x, p)) for p in range(6))]
 )
-LIMITS = st.lists(st.integers(1, 4) | st.builds(ff.Budget, st.integers(4, 20)), min_size=1)
+BUDGETS = st.builds(ff.Budget, st.integers(4, 20), st.just("frames"))
+LIMITS = st.lists(st.integers(1, 4) | BUDGETS, min_size=1)
 
 
 class Data(NamedTuple):
@@ -139,7 +144,23 @@ class Program(RuleBasedStateMachine):
         if on_disk:
             np.save(path := Path(self._folder.name, "first.npy"), sources[0])
             sources[0] = path
-        return self._kept(ff.open_frames(sources), STORED)
+        # With the fields that patches have, so that the two can be joined.
+        labels = {"patch_start": np.zeros((len(STORED), 2), int), "patch_part": np.arange(7)}
+        return self._kept(ff.open_frames({"frames": sources, **labels}), STORED)
+
+    @rule(
+        target=data,
+        storage=st.sampled_from(list(STORAGES)),
+        columns=st.sampled_from([slice(4), slice(None), [6, 0, 1, 3, 3]]),
+        rows=st.sampled_from([4, [0, 1, 3, 7]]),
+        step=st.integers(2, 5),
+    )
+    def open_patches(self, storage, columns, rows, step):
+        image = STORED.reshape(16, 7).astype(">u2")
+        source = STORAGES[storage](Path(tempfile.mkdtemp(dir=self._folder.name)), image)
+        dataset = ff.open_patches(source, (rows, 4), step=step, select=np.s_[:, columns])
+        left = image[:, columns].astype(int)
+        return self._kept(dataset, cut(left, (rows, 4), grid(left.shape, (rows, 4), step)))
 
     @rule(target=data, given=data, draw=st.data())
     def subset(self, given, draw):

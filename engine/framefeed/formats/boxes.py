@@ -233,3 +233,12 @@ class Boxes:
             if axis.follows_corner:
                 corners[:, number] = leading[:, number]
         return corners
+
+
+def frames_as_boxes(shape: Shape, counting_axes: int) -> Boxes:
+    """Return the frames of an array as boxes. Its first axes count them, in C order."""
+    counts = shape[:counting_axes] or (1,)
+    corners = CornerGrid(tuple(count - 1 for count in counts), steps=(1,) * len(counts))
+    counting = (BoxAxis(range(side), range(1), True) for side in shape[:counting_axes])
+    whole = (BoxAxis(range(side), range(side), False) for side in shape[counting_axes:])
+    return Boxes(corners, (*counting, *whole))

@@ -48,7 +48,8 @@ class SlicedBoxSource(BoxDecoder):
                     shape = [len(group)] + [1] * len(entries)
                     shape[1 + axis] = -1
                     places.append(np.searchsorted(read, own[group]).reshape(shape))
-                out[group] = values[tuple(places)]
+                is_the_box = values.size == out[0].size and all(map(_counts_up, places))
+                out[group] = values if is_the_box else values[tuple(places)]
         return out, np.arange(len(frames)) * out[0].nbytes
 
     def _entries(self, frames: Ints) -> list[Ints]:
@@ -61,7 +62,7 @@ class SlicedBoxSource(BoxDecoder):
         entries = []
         for number in range(max(np.flatnonzero(is_cut), default=0) + 1):
             picks, offsets, _ = axes[number]
-            places = corners[:, number, None] + np.array(offsets)
+            places = corners[:, number, None] + _as_array(offsets)
             if isinstance(picks, range):
                 entries.append(picks.start + places * picks.step)
             else:
@@ -77,22 +78,19 @@ class SlicedBoxSource(BoxDecoder):
         block = self._block(len(entries))
         entry_bytes = math.prod(self.array.shape[len(entries) :]) * self.array.dtype.itemsize
         box_entries = math.prod(own.shape[1] for own in entries)
-        blocks_alone = np.prod(
-            [
-                1 + np.count_nonzero(np.diff(own // side), axis=1)
-                for own, side in zip(entries, block, strict=True)
-            ],
-            axis=0,
-        )
+        places = [own // side for own, side in zip(entries, block, strict=True)]
+        blocks_alone = np.prod([1 + np.count_nonzero(np.diff(own), axis=1) for own in places], 0)
+        # Boxes that start and end in the same blocks count as one.
+        ends = np.column_stack([own[:, [0, -1]] for own in places])
+        kinds = np.unique(ends, axis=0, return_inverse=True)[1].ravel()
         waiting = [np.arange(len(entries[0]))]
         while waiting:
             group = waiting.pop()
             wanted = [_distinct(own[group]) for own in entries]
-            blocks = math.prod(
-                len(_distinct(own // side)) for own, side in zip(wanted, block, strict=True)
-            )
+            blocks = math.prod(len(_distinct(own[group])) for own in places)
+            alone = blocks_alone[group[np.unique(kinds[group], return_index=True)[1]]].sum()
             spare_bytes = (math.prod(map(len, wanted)) - len(group) * box_entries) * entry_bytes
-            if blocks <= blocks_alone[group].sum() and spare_bytes <= _MOST_SPARE_BYTES:
+            if len(group) == 1 or (blocks <= alone and spare_bytes <= _MOST_SPARE_BYTES):
                 yield group, wanted
                 continue
             spreads = [len(read) / own.shape[1] for read, own in zip(wanted, entries, strict=True)]
@@ -145,6 +143,18 @@ class SlicedBoxSource(BoxDecoder):
                 "value of its own. Leave that part out with select; framefeed check lists what is "
                 "missing."
             ) from error
+
+
+def _as_array(entries: range | tuple[int, ...]) -> Ints:
+    """Return entries as an array. NumPy would go through a range one by one."""
+    if isinstance(entries, range):
+        return np.arange(entries.start, entries.stop, entries.step)
+    return np.array(entries)
+
+
+def _counts_up(places: Ints) -> bool:
+    """Return whether places are 0, 1, 2 and so on."""
+    return np.array_equal(places.ravel(), np.arange(places.size))
 
 
 def _distinct(numbers: Ints) -> Ints:

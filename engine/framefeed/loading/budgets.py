@@ -10,6 +10,7 @@ from framefeed.base.dtypes import COMPLEX, UNKNOWN_TO_NUMPY, Ints
 from framefeed.base.errors import DataError, printable
 from framefeed.datasets.contents import ATOM, Contents, is_atomistic
 from framefeed.datasets.host_read import ValueReader
+from framefeed.datasets.patches.starts import PATCH_START
 from framefeed.jit.records import PACK
 from framefeed.loading.ordering import Measure, Ordering
 from framefeed.order.budget import Budget, Limit
@@ -100,6 +101,8 @@ def candidate_fields(budget: Budget, data: Contents) -> Sequence[str | None]:
     if budget.field is not None:
         return [budget.field]
     columns = {name: column for name, column in data.columns.items() if column.shape}
+    if data.patches:  # Their corners are no measure of their size.
+        columns.pop(PATCH_START, None)
     per_atom = [name for name, column in columns.items() if column.axis == ATOM]
     varying = [name for name, column in columns.items() if column.shape[0] is None]
     return per_atom[:1] or varying or list(columns) or [None]

@@ -156,7 +156,7 @@ def _require_room(nbytes: float, free_bytes: int, device: str) -> None:
         raise MemoryError(
             f"resident=True needs {format_bytes(nbytes)} on {device}, but only "
             f"{format_bytes(free_bytes)} is free. Stream the data with resident=False, or take a "
-            "subset."
+            "subset; of patches, which hold their whole arrays, narrow those with select."
         )
 
 

@@ -20,13 +20,18 @@ from framefeed.formats.spans.layout import DISTANT, NEARBY, span_layout
 from framefeed.formats.spans.source import SpanSource
 from framefeed.ops.stages import Bins, Image, Recipe
 from framefeed.plan.column import Column
-from framefeed.routes.sources import Source
+from framefeed.routes.sources import BlockDecoder, Source
 from framefeed.storage.file import File
 
 # What a read costs, as so many bytes more.
 _READ_BYTES = 4 << 10
 _REQUEST_BYTES = 128 << 10
-_LEAST_SAVED_READS = 2  # Narrowing has to save the cost of so many, and half of the whole.
+_LEAST_SAVED_READS = 2  # Narrowing has to save the cost of so many.
+# The most that a window may cost, as a share of what would be read without it.
+_MOST_OF_EXTENT = 1 / 2
+_MOST_GATHERED = 1 / 4
+_MOST_OF_BLOCKS = 1 / 2  # Whole frames are decoded with less copying.
+_MOST_OF_GPU_BLOCKS = 1 / 8  # A GPU decodes these too, but only for whole frames.
 
 
 class _Window(NamedTuple):
@@ -147,7 +152,7 @@ def _window_of_bytes(frames: _Cropped, access: str) -> _Window | None:
     """Return what to read of frames that are one extent each, or None for all of it.
 
     The window's whole rows in a single plane are still one extent, which any route can fetch and a
-    kernel can read in place. So the window alone, which has to be gathered, must halve that again.
+    kernel can read in place. So the window alone, which has to be gathered, must save more.
     """
     if access not in ("file", "remote", "memory"):
         return None
@@ -156,16 +161,16 @@ def _window_of_bytes(frames: _Cropped, access: str) -> _Window | None:
     read_bytes = _REQUEST_BYTES if access == "remote" else _READ_BYTES
     best, cost = None, planes * height * width * itemsize
     band = frames.window._replace(columns=range(width))
-    candidates = [band] if planes == 1 else []
+    candidates = [(band, _MOST_OF_EXTENT)] if planes == 1 else []
     if access != "memory":
-        candidates.append(frames.window)
-    for window in candidates:
+        candidates.append((frames.window, _MOST_GATHERED))
+    for window, most in candidates:
         axes = (BoxAxis(range(n), own, False) for n, own in _axes(frames, window))
         strides = height * width * itemsize, width * itemsize, itemsize
         bridging = DISTANT if access == "remote" else NEARBY
         layout = span_layout(tuple(axes), strides, itemsize, bridging)
         own_cost = layout.span_count * (layout.span_bytes + read_bytes) - read_bytes
-        if 2 * own_cost <= cost and cost - own_cost >= _LEAST_SAVED_READS * read_bytes:
+        if own_cost <= most * cost and cost - own_cost >= _LEAST_SAVED_READS * read_bytes:
             best, cost = window, own_cost
     return best
 
@@ -205,9 +210,11 @@ def _narrow_decoder(source: ArrayDecoder, frames: _Cropped) -> tuple[_Window | N
     last_two = (axis._replace(offsets=axis.offsets[own.start : own.stop]) for axis, own in planes)
     narrow = replace(boxes, axes=(*boxes.axes[:-2], *last_two))
     blocks = compiled_blocks(source.array)
-    # Whole frames of blocks are decoded in place, and by a GPU too.
-    if blocks and 2 * _blocks_touched(narrow, blocks.block) > _blocks_touched(boxes, blocks.block):
-        return None, None
+    if blocks is not None:
+        share = _blocks_touched(narrow, blocks.block) / _blocks_touched(boxes, blocks.block)
+        on_gpu = cast(BlockDecoder, source).layout.bitshuffled_bytes
+        if share > (_MOST_OF_GPU_BLOCKS if on_gpu else _MOST_OF_BLOCKS):
+            return None, None
     return window, box_source(source.array, narrow)
 
 

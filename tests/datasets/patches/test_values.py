@@ -11,7 +11,7 @@ import torch
 
 import framefeed as ff
 from tests.datasets.patches.cutting import STORAGES, assert_patches, cut, grid, narrowed, numbered
-from tests.generated import given, settings, st
+from tests.generated import given, st
 from tests.support import assert_same, load, saved
 
 VOLUME = numbered((9, 7, 11), "uint16")
@@ -29,11 +29,19 @@ def draw_entry(draw, side):
     return draw(st.integers(1, side) | offsets | st.none())
 
 
-@pytest.mark.parametrize("storage", STORAGES)
-@settings(max_examples=20)
-@given(data=st.data())
+@given(storage=st.sampled_from(list(STORAGES)), data=st.data())
 def test_any_box_of_any_selection_is_as_numpy_cuts_it(storage, data):
-    draw = data.draw
+    check_a_cutting(storage, data.draw)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("storage", STORAGES)
+@given(data=st.data())
+def test_that_holds_in_every_storage(storage, data):
+    check_a_cutting(storage, data.draw)
+
+
+def check_a_cutting(storage, draw):
     sides = draw(st.lists(st.integers(1, 7), min_size=1, max_size=4))
     if draw(st.booleans()):  # So that rows lie too far apart to share a read.
         sides[draw(st.integers(len(sides) > 1, len(sides) - 1))] *= 150 if len(sides) > 1 else 9

@@ -78,9 +78,9 @@ def check_at(at: Any, rank: int, files: int) -> list[Ints]:
     A list is one of files if its entries are themselves lists of corners. With one leading axis a
     corner may be a bare number, so `[[0], [5]]` is two corners, and `[[0, 1], [5]]` two files.
     """
-    if not (isinstance(at, list | tuple) and at and any(_lists_corners(each, rank) for each in at)):
-        if not (_is_list(at) and np.ndim(at) == 3):
-            return [_check_corners("at", at, rank)] * files
+    entries = at if isinstance(at, list | tuple) else ()
+    if getattr(at, "ndim", None) != 3 and not any(_lists_corners(each, rank) for each in entries):
+        return [_check_corners("at", at, rank)] * files
     if len(at) != files:
         raise ValueError(f"at has corners for {len(at):,} files, but there are {files:,}.")
     return [_check_corners(f"at[{number}]", each, rank) for number, each in enumerate(at)]

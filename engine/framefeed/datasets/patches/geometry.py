@@ -185,8 +185,20 @@ def _model_field(
                 f"the length {lengths[model]:,}, but {name!r} ({part[name].array.name}) has "
                 f"{lengths[name]:,}. An axis that is cut has one length in all fields, or 1. Make "
                 "them agree with select, or keep the axis whole with None in shape."
+                f"{lacking_axis_advice(part[model].array, part[name].array)}"
             )
     return model
+
+
+def lacking_axis_advice(*arrays: StoredArray) -> str:
+    """Return a sentence for an error about two arrays, if one has fewer axes than the other."""
+    fewest, most = sorted(arrays, key=lambda array: len(array.shape))
+    if len(fewest.shape) == len(most.shape):
+        return ""
+    return (
+        f" If {fewest.name} lacks an axis, as a static map lacks time, pass its values with an "
+        "axis of length 1 there, as in values[None]."
+    )
 
 
 def _ragged_field(part: Mapping[str, FieldArray], shape: BoxShape) -> tuple[str, Ints] | None:

@@ -19,7 +19,13 @@ from framefeed.datasets.patches.arguments import (
     check_step,
 )
 from framefeed.datasets.patches.files import FilePatches
-from framefeed.datasets.patches.geometry import Cutting, FieldArray, PartBoxes, fit_boxes
+from framefeed.datasets.patches.geometry import (
+    Cutting,
+    FieldArray,
+    PartBoxes,
+    fit_boxes,
+    lacking_axis_advice,
+)
 from framefeed.datasets.patches.starts import PATCH_PART, PATCH_START, start_column
 from framefeed.datasets.ragged import open_ragged, require_rising
 from framefeed.datasets.runs import box_run, flag_column, value_recipe, warn_if_slow
@@ -154,6 +160,7 @@ def _pair_files(
                 f"Field {model!r} has {count:,} files, from {fields[model][0].array.name} on, but "
                 f"{name!r} has {len(arrays):,}, from {first.name} on. Each part needs a file of "
                 "every field. To use one file in all parts, list it once for each."
+                f"{lacking_axis_advice(fields[model][0].array, first)}"
             )
     return model, [
         {name: arrays[number % len(arrays)] for name, arrays in fields.items()}

@@ -1,6 +1,14 @@
-"""Whether a dataset's patches overlap, so that a split by frames would leak."""
+"""Whether a dataset's patches overlap, so that a split by frames would leak.
 
-from itertools import product
+Boxes are compared where they are stored. So two patches also overlap if one's target is the other's
+input, as with two shifted selections of one array, or if they were opened apart and then joined.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Hashable
+from itertools import pairwise, product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,71 +17,128 @@ from framefeed.base.errors import DataError
 from framefeed.base.memory import require_memory
 from framefeed.datasets.contents import Contents, Numbering
 from framefeed.datasets.patches.files import FilePatches
-from framefeed.formats.boxes import SequenceCorners
+from framefeed.datasets.ragged import concatenated_ranges
+from framefeed.formats.arrays import StoredArray, Strided
+from framefeed.formats.boxes import Boxes, SequenceCorners
+from framefeed.routes.sources import Memory
+from framefeed.storage import paths
 
 _FIRST_SAMPLE = 1 << 10  # Where billions of patches overlap, so do the first few.
 _GROWTH = 16
-_PATCH_BYTES = 128  # About what the search takes for each.
+_PATCH_BYTES = 256  # About what the search takes for each.
+_MOST_PAIRS = 1 << 16  # That are compared at one time.
+
+
+class _Bounds(NamedTuple):
+    """Some boxes of one array, with a row for each."""
+
+    lows: Ints
+    """The least stored entry along each axis."""
+    highs: Ints
+    """The greatest."""
+    frames: Ints
+    """The frame of the dataset that each belongs to."""
 
 
 def require_no_overlap(data: Contents) -> None:
-    """Refuse a dataset in which any two patches of one file overlap."""
+    """Refuse a dataset in which two patches take values from the same place."""
     if not data.patches:
         return
     numbering = (data.numbering or Numbering.identity(len(data))).column
-    ends = [(file.first, file.first + len(file.corners)) for file in data.patches]
+    ends = np.array([(file.first, file.first + len(file.corners)) for file in data.patches])
     count = 0
     while count < len(data):
         count = min(max(count * _GROWTH, _FIRST_SAMPLE), len(data))
         require_memory(count * _PATCH_BYTES, f"Comparing {count:,} patches")
-        numbers = np.sort(numbering.offsets(np.arange(count)))
-        for file, (start, stop) in zip(data.patches, numbers.searchsorted(ends), strict=True):
-            if stop - start > 1:
-                corners = file.corners.at(numbers[start:stop] - file.first)
-                pair = _overlapping_pair(corners, _reaches(file))
-                if pair is not None:
-                    raise _overlap_error(file, *pair)
+        numbers = numbering.offsets(np.arange(count))
+        order = np.argsort(numbers)
+        by_array: dict[Hashable, list[_Bounds]] = defaultdict(list)
+        arrays = {}
+        for file, (start, stop) in zip(
+            data.patches, numbers[order].searchsorted(ends), strict=True
+        ):
+            if start < stop:
+                frames = order[start:stop]
+                for array, boxes in _moving_fields(file):
+                    arrays[_identity(array)] = array, boxes
+                    bounds = _bounds(boxes, numbers[frames] - file.first)
+                    by_array[_identity(array)].append(_Bounds(*bounds, frames))
+        for key, pieces in by_array.items():
+            joined = _Bounds(*map(np.concatenate, zip(*pieces, strict=True)))
+            pair = _overlapping_pair(joined)
+            if pair is not None:
+                raise _overlap_error(*arrays[key], joined, *pair)
 
 
-def _reaches(file: FilePatches) -> Ints:
-    """Return how far a box reaches from its corner, along each leading axis."""
-    by_field = [
-        [axis.offsets[-1] - axis.offsets[0] + 1 if axis.follows_corner else 1 for axis in axes]
-        for axes in (boxes.axes[: file.corners.rank] for _, boxes in file.fields)
-    ]
-    reaches: Ints = np.max(by_field, axis=0)
-    return reaches
+def _moving_fields(file: FilePatches) -> list[tuple[StoredArray, Boxes]]:
+    """Return the fields with no axis of length 1 that serves every patch, as a static map has."""
+    cut = [sum(axis.follows_corner for axis in boxes.axes) for _, boxes in file.fields]
+    return [field for field, axes in zip(file.fields, cut, strict=True) if axes == max(cut)]
 
 
-def _overlapping_pair(corners: Ints, reaches: Ints) -> tuple[Ints, Ints] | None:
-    """Return the corners of two boxes that overlap, if any do.
+def _identity(array: StoredArray) -> Hashable:
+    """Return what is the same for two descriptions of one array."""
+    storage = array.storage
+    if isinstance(storage, Strided):
+        source, offset, strides = storage.plain_bytes()
+        holder = source.address if isinstance(source, Memory) else source
+        return holder, offset, strides, array.shape
+    if isinstance(storage, Memory):
+        return storage.address, array.shape
+    has_path = os.path.isabs(array.name) or paths.is_remote(array.name)
+    return (array.name, array.offset, array.shape) if has_path else id(storage)
 
-    Space is cut into cells of a box's size. Boxes that start in one cell overlap. So once none do,
-    each has to be compared only with the one box in each cell around its own.
+
+def _bounds(boxes: Boxes, numbers: Ints) -> tuple[Ints, Ints]:
+    """Return the least and the greatest stored entry of these boxes along each axis."""
+    lows = boxes.corners_of(numbers)
+    highs = lows.copy()
+    for axis, (picks, offsets, _) in enumerate(boxes.axes):
+        if isinstance(picks, range):
+            ends = np.array([offsets[0], offsets[-1]] if offsets else [0])
+            entries = picks.start + (lows[:, axis, None] + ends) * picks.step
+            lows[:, axis], highs[:, axis] = entries.min(axis=1), entries.max(axis=1)
+        else:
+            corners, places = np.unique(lows[:, axis], return_inverse=True)
+            entries = np.array(picks)[corners[:, None] + offsets]
+            lows[:, axis], highs[:, axis] = entries.min(axis=1)[places], entries.max(axis=1)[places]
+    return lows, highs
+
+
+def _overlapping_pair(boxes: _Bounds) -> tuple[int, int] | None:
+    """Return two boxes that overlap and belong to different frames, if there are any.
+
+    Space is cut into cells of the largest box's size, so a box can meet only those that start in
+    its own cell or in one next to it.
     """
-    cells = corners // reaches
+    lows, highs, frames = boxes
+    cells = lows // ((highs - lows).max(axis=0) + 1)
     cells -= cells.min(axis=0)
     sides = cells.max(axis=0) + 1
     strides = np.append(np.cumprod(sides[:0:-1])[::-1], 1)
     order = np.argsort(cells @ strides, kind="stable")
-    corners, keys = corners[order], (cells @ strides)[order]
-    for shift in product(*([0, 1, -1] if side > 1 else [0] for side in sides)):
-        distance = int(np.dot(shift, strides))
-        if distance < 0:  # That pair is found from its other side.
-            continue
-        # A shift past an edge finds some other box, which is then compared in vain.
-        others = keys.searchsorted(keys + distance, side="right") - 1
-        meets = (np.abs(corners[others] - corners) < reaches).all(axis=1)
-        meets &= others != np.arange(len(keys))
-        if meets.any():
-            return corners[meets.argmax()], corners[others[meets.argmax()]]
+    keys = (cells @ strides)[order]
+    # A shift past an edge leads to some other cell, whose boxes are then compared in vain.
+    shifts = product(*([0, 1, -1] if side > 1 else [0] for side in sides))
+    for distance in sorted({abs(int(np.dot(shift, strides))) for shift in shifts}):
+        firsts = keys.searchsorted(keys + distance)
+        counts = keys.searchsorted(keys + distance, side="right") - firsts
+        cuts = np.flatnonzero(np.diff(counts.cumsum() // _MOST_PAIRS)) + 1
+        for start, stop in pairwise([0, *cuts.tolist(), len(keys)]):
+            ones = order[start:stop].repeat(counts[start:stop])
+            others = order[concatenated_ranges(firsts[start:stop], counts[start:stop])]
+            meets = ((lows[ones] <= highs[others]) & (lows[others] <= highs[ones])).all(axis=1)
+            meets &= frames[ones] != frames[others]
+            if meets.any():
+                return int(ones[meets.argmax()]), int(others[meets.argmax()])
     return None
 
 
-def _overlap_error(file: FilePatches, first: Ints, second: Ints) -> DataError:
+def _overlap_error(
+    array: StoredArray, boxes: Boxes, bounds: _Bounds, first: int, second: int
+) -> DataError:
     """Return the refusal of a split, which shows how to divide the array itself."""
-    axis = int(np.argmax(first != second))
-    array, boxes = max(file.fields, key=lambda field: field[1].axes[axis].follows_corner)
+    axis = int(np.argmax(bounds.lows[first] != bounds.lows[second]))
     cut, before = array.shape[axis] * 4 // 5, ":, " * axis
     remedy = (
         f"Open each side from its own stretch of the array, as with select=np.s_[{before}:{cut}] "
@@ -84,8 +149,8 @@ def _overlap_error(file: FilePatches, first: Ints, second: Ints) -> DataError:
             "Since select does not divide sequences, give each side its own with subset, by where "
             "patch_start lies among the offsets"
         )
+    one, other = sorted(bounds.frames[[first, second]].tolist())
     return DataError(
-        f"The patches at {tuple(first.tolist())} and {tuple(second.tolist())} of {array.name} "
-        f"overlap, so this split would put the same values on both sides. {remedy}; or keep files "
-        'whole with by="part".'
+        f"Patches {one:,} and {other:,} overlap in {array.name}, so this split could put the same "
+        f'values on both sides. {remedy}; or keep files whole with by="part".'
     )

@@ -30,6 +30,7 @@ from framefeed.jit.convert import convert
 from framefeed.jit.copying import (
     AHEAD_BYTES,
     FRAMES_AHEAD,
+    LINE_BYTES,
     copy_piece,
     fence,
     prefetch,
@@ -139,6 +140,9 @@ def rows_kernel(variant: Variant) -> Kernel:
             streams = piece > 0 and worth_streaming(nbytes, nbytes * job_count)
             if not streams:
                 prefetch(ahead, ahead_bytes)
+            elif (job.target + nbytes) % LINE_BYTES:
+                # Its last line is shared with the next frame, and so is stored the ordinary way.
+                prefetch(job.target + nbytes, 1)
             first = 0
             while first < count:
                 length = min(piece, count - first) if streams else count

@@ -14,6 +14,7 @@ from framefeed.formats.blocks.array import BlockArray
 from framefeed.formats.blocks.layout import TileLayout, split_axes
 from framefeed.formats.blocks.reader import TileReader
 from framefeed.formats.blocks.waves import ReaderMember
+from framefeed.formats.boxes import Boxes, frames_as_boxes
 from framefeed.formats.decoders import ArrayDecoder, BlockSharing
 from framefeed.jit.records import AXIS
 from framefeed.routes.remote import RemoteReader
@@ -74,6 +75,7 @@ class BlockSource(BlockArrayDecoder):
         self.frame_bytes = layout.frame_bytes
         self._counts = tuple(axis.side for axis in counting)
         self._together = tuple(min(axis.block, axis.side) for axis in counting)
+        self._frames_last = frames_last
         self._factory = _TileReaderFactory(layout)
         storage = array.encoded or blocks
         require_written = partial(storage.require_written, array.name, self._counts, frames_last)
@@ -84,6 +86,10 @@ class BlockSource(BlockArrayDecoder):
     def layout(self) -> _TileReaderFactory:
         """What makes a reader for this source and for those that are like it."""
         return self._factory
+
+    def as_boxes(self) -> Boxes | None:
+        """Return its frames as boxes, unless they are counted along the last axes."""
+        return None if self._frames_last else frames_as_boxes(self.array.shape, len(self._counts))
 
     def block_sharing(self) -> BlockSharing | None:
         """Return how frames share blocks, unless each can be read without the rest of its block."""
