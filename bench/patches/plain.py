@@ -46,6 +46,7 @@ from bench.harness import (
 )
 
 CUBE, CHANNELS, TOKENS = 64, [0, 3, 5, 7], 1025
+WORKER_BATCHES = 128  # Handing each over takes workers so long that more would only cost time.
 
 
 class Batches:
@@ -65,7 +66,8 @@ class Batches:
 def peer_contenders(opened, corners):
     """The three ways to run a peer's loop."""
     count, own = sum(map(len, corners)), Batches(opened, corners)
-    workers = DataLoader(Batches(opened, corners), None, num_workers=CORES, persistent_workers=True)
+    some = corners[:WORKER_BATCHES]
+    workers = DataLoader(Batches(opened, some), None, num_workers=CORES, persistent_workers=True)
 
     def share(core):
         deque(map(own.__getitem__, range(core, len(own), CORES)), maxlen=1)
@@ -74,7 +76,7 @@ def peer_contenders(opened, corners):
     return {
         "alone": drained(lambda: map(own.__getitem__, range(len(own))), count),
         "threads": on_every_core(share),
-        "workers": drained(workers.__iter__, count),
+        "workers": drained(workers.__iter__, sum(map(len, some))),
     }
 
 

@@ -6,7 +6,6 @@ input, as with two shifted selections of one array, or if they were opened apart
 
 import os
 from collections import defaultdict
-from collections.abc import Hashable
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -52,7 +51,7 @@ def require_no_overlap(data: Contents) -> None:
         require_memory(count * _PATCH_BYTES, f"Comparing {count:,} patches")
         numbers = numbering.offsets(np.arange(count))
         order = np.argsort(numbers)
-        by_array: dict[Hashable, list[_Bounds]] = defaultdict(list)
+        by_array: dict[object, list[_Bounds]] = defaultdict(list)
         arrays = {}
         for file, (start, stop) in zip(
             data.patches, numbers[order].searchsorted(ends), strict=True
@@ -76,7 +75,7 @@ def _moving_fields(file: FilePatches) -> list[tuple[StoredArray, Boxes]]:
     return [field for field, axes in zip(file.fields, cut, strict=True) if axes == max(cut)]
 
 
-def _identity(array: StoredArray) -> Hashable:
+def _identity(array: StoredArray) -> object:
     """Return what is the same for two descriptions of one array."""
     storage = array.storage
     if isinstance(storage, Strided):
