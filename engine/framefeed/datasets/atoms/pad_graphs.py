@@ -1,5 +1,6 @@
 """`PadGraphs`, the batch transform that gives every batch of graphs the same shapes.
 
+This module checks a batch and chooses each tensor's form, and padded_tensors.py makes the values.
 Only shapes are looked at, and nothing is uploaded, so on a GPU it never waits for the device.
 
 Users' pickles name this module, so the class stays here with its fields as they are.
@@ -7,12 +8,13 @@ Users' pickles name this module, so the class stays here with its fields as they
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeAlias
+from functools import lru_cache
+from typing import TypeAlias
 
-import numpy as np
 import torch
 
 from framefeed.base.descriptions import opaque
+from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError, check_int
 from framefeed.base.redaction import quoted
 from framefeed.datasets.atoms.batch_axes import (
@@ -28,6 +30,7 @@ from framefeed.datasets.atoms.batch_axes import (
     note_axes,
 )
 from framefeed.datasets.atoms.neighbors import listed_cutoff, restore_cutoff
+from framefeed.datasets.atoms.padded_tensors import Form, Padder, Spare
 from framefeed.datasets.atoms.schema import ATOMS, DEEPMD, AtomSchema, find_schema
 from framefeed.datasets.contents import ATOM
 from framefeed.devices.executor import Batch
@@ -35,14 +38,14 @@ from framefeed.plan.spec import FRAME_INDEX
 
 _UNPADDED = "unpadded"
 _AXIS_BY_ARGUMENT = {"per_atom": ATOM, "per_edge": EDGE, "per_frame": FRAME, "unpadded": _UNPADDED}
-_MASKS = {ATOM: ATOM_MASK, EDGE: EDGE_MASK, FRAME: FRAME_MASK}
+_MASK_AXES = {ATOM_MASK: ATOM, EDGE_MASK: EDGE, FRAME_MASK: FRAME}
 _SPARE = {ATOM: 1, EDGE: 0, FRAME: 1}
 """The least that has to be left over on each axis."""
 _LIMITS = {ATOM: "ff.Budget({})", EDGE: 'ff.Budget({}, "edges")', FRAME: "{}"}
-_Values: TypeAlias = Any
-"""A NumPy array where one can hold a tensor's values, and else a tensor. Each of torch's calls
-would give up the GIL, and takes several times as long."""
-_IN_NUMPY = {torch.float64, torch.float32, torch.int64, torch.int32, torch.bool}
+
+_Description: TypeAlias = tuple[str, str, torch.dtype, Shape, int]
+"""What all batches have in common under one key: that key, its axis, its type, the shape of a row,
+and the rows for each atom, edge or frame."""
 
 
 @opaque
@@ -78,7 +81,7 @@ class PadGraphs:
         >>> batch = ff.Neighbors(2.0)({"positions": positions, "atom_ptr": torch.tensor([0, 3])})
         >>> batch = ff.PadGraphs(atoms=5, edges=4, frames=3)(batch)
         >>> batch["atom_ptr"].tolist(), batch["edge_index"].tolist()
-        ([0, 3, 5, 5], [[0, 1, 3, 3], [1, 0, 3, 3]])
+        ([0, 3, 5, 5], [[0, 1, 4, 4], [1, 0, 4, 4]])
         >>> batch["frame_mask"].tolist()
         [True, False, False]
     """
@@ -117,40 +120,27 @@ class PadGraphs:
             EDGE: batch["edge_index"].shape[1],
             FRAME: batch[atom_offsets_key(batch, schema.positions)].shape[0] - 1,
         }
-        total = {ATOM: self.atoms, EDGE: self.edges, FRAME: self.frames}
-        _require_room(real, total)
+        _require_room(real, self._totals)
         axes = known_axes(batch)
         for name, axis in _AXIS_BY_ARGUMENT.items():
             for key in getattr(self, name):
                 axes[key] = axis
+        padded = dict(batch)
         if schema.cell not in batch:
             shape = (9,) if schema is DEEPMD else (3, 3)
-            batch = {**batch, schema.cell: positions.new_zeros(real[FRAME], *shape)}
-        if not batch[schema.cell].is_floating_point():
-            batch = {**batch, schema.cell: batch[schema.cell].double()}  # For the spare cube.
+            padded[schema.cell] = positions.new_zeros(real[FRAME], *shape)
+        if not padded[schema.cell].is_floating_point():
+            padded[schema.cell] = padded[schema.cell].double()  # For the spare cubes.
+        descriptions, tensors = _describe(padded, axes, real)
+        keys, padder = _keys_and_padder(self, schema, cutoff, descriptions)
+        padded.update(zip(keys, padder(tensors, list(real.values())), strict=True))
+        restore_cutoff(padded, cutoff)
+        return note_axes(axes | _MASK_AXES, padded)
 
-        padded: dict[str, _Values] = {}
-        for key, tensor in batch.items():
-            known = axes.get(key)
-            if known is None and key.endswith("_ptr") and key.removesuffix("_ptr") in batch:
-                known = axes[key] = OFFSETS
-            if known == _UNPADDED or not isinstance(tensor, torch.Tensor) or not tensor.ndim:
-                continue
-            if known == OFFSETS:
-                padded[key] = _padded_offsets(key, batch, axes, real, total)
-            elif key == "edge_index":
-                padded[key] = _padded_index(tensor, self.edges, real[ATOM])
-            else:
-                padded[key] = _with_zeros(tensor, _padded_length(key, tensor, known, real, total))
-        _describe_spare_frames(padded, schema, cutoff, real)
-        for axis, key in _MASKS.items():
-            padded[key], axes[key] = _mask(real[axis], total[axis], positions), axis
-
-        result = dict(batch)
-        for key, values in padded.items():
-            result[key] = torch.from_numpy(values) if type(values) is np.ndarray else values
-        restore_cutoff(result, cutoff)
-        return note_axes(axes, result)
+    @property
+    def _totals(self) -> dict[str, int]:
+        """The padded length of each axis."""
+        return {ATOM: self.atoms, EDGE: self.edges, FRAME: self.frames}
 
 
 def _schema_and_cutoff(batch: Batch) -> tuple[AtomSchema, float]:
@@ -169,7 +159,7 @@ def _schema_and_cutoff(batch: Batch) -> tuple[AtomSchema, float]:
             f"PadGraphs needs packed atoms and their edges, but the batch has {list(batch)}. Use "
             'collate="pack", and put ff.Neighbors before PadGraphs.'
         )
-    for key in _MASKS.values():
+    for key in _MASK_AXES:
         if key in batch:
             raise ValueError(
                 f"PadGraphs adds {key}, but the batch has that already. Pad only once, and give "
@@ -198,102 +188,87 @@ def _require_room(real: Mapping[str, int], total: Mapping[str, int]) -> None:
             )
 
 
-def _padded_length(
-    key: str,
-    tensor: torch.Tensor,
-    axis: str | None,
-    real: Mapping[str, int],
-    total: Mapping[str, int],
-) -> int:
-    """Return the length that a tensor is padded to, or refuse one that has not this axis."""
+def _describe(
+    batch: Batch, axes: dict[str, str], real: Mapping[str, int]
+) -> tuple[tuple[_Description, ...], list[torch.Tensor]]:
+    """Return a description of each tensor that is to be padded, and those tensors.
+
+    One whose length does not fit its axis is refused. `axes` gains the offsets that it lacks.
+    """
+    descriptions, tensors = [], []
+    frames = real[FRAME]
+    lengths = {**real, OFFSETS: frames + 1}
+    shape: Shape
+    for key, tensor in batch.items():
+        axis = axes.get(key)
+        if axis == _UNPADDED or not isinstance(tensor, torch.Tensor) or not (shape := tensor.shape):
+            continue
+        if axis is None and key.endswith("_ptr") and key.removesuffix("_ptr") in batch:
+            axis = axes[key] = OFFSETS
+        if key == "edge_index":
+            axis, shape = EDGE, (shape[1], shape[0], *shape[2:])
+        rows_each = shape[0] // frames if axis == FRAME else 1
+        if axis not in lengths or shape[0] != rows_each * lengths[axis]:
+            raise ValueError(_why_not_padded(key, tensor, axis, real))
+        descriptions.append((key, axis, tensor.dtype, shape[1:], rows_each))
+        tensors.append(tensor)
+    return tuple(descriptions), tensors
+
+
+def _why_not_padded(
+    key: str, tensor: torch.Tensor, axis: str | None, real: Mapping[str, int]
+) -> str:
+    """Return the message for a tensor that has no axis to pad, or not the one that it should."""
     if axis is None:
-        raise ValueError(
+        return (
             f"PadGraphs does not know what the rows of {key!r} stand for. Name it in per_atom, "
             f'per_edge, per_frame or unpadded, as in per_atom=["{key}"]. An adapter such as '
             "ToMace goes after PadGraphs."
         )
     if axis == VARYING:
-        raise ValueError(
+        return (
             f"The shape of {key!r} varies from frame to frame, so PadGraphs cannot give it one "
             "shape. Leave it out of the fields, or name it in unpadded, or in per_atom if it is "
             "packed with a row for each atom."
         )
-    length = tensor.shape[0]
-    rows_each = length // real[FRAME] if axis == FRAME else 1
-    if length != rows_each * real[axis]:
-        raise ValueError(
-            f"{key!r} has the shape {tuple(tensor.shape)}, which does not fit the batch's "
-            f"{real[axis]:,} {axis}s. If it is not per {axis}, name it in another of PadGraphs' "
-            "per_atom, per_edge, per_frame and unpadded."
-        )
-    return rows_each * total[axis]
+    axis = FRAME if axis == OFFSETS else axis
+    return (
+        f"{key!r} has the shape {tuple(tensor.shape)}, which does not fit the batch's "
+        f"{real[axis]:,} {axis}s. If it is not per {axis}, name it in another of PadGraphs' "
+        "per_atom, per_edge, per_frame and unpadded."
+    )
 
 
-def _padded_offsets(
-    key: str,
-    batch: Batch,
-    axes: Mapping[str, str],
-    real: Mapping[str, int],
-    total: Mapping[str, int],
-) -> _Values:
-    """Return the offsets under `key`, with an end for each spare frame."""
-    field, frames = key.removesuffix("_ptr"), real[FRAME]
-    axis = field if field in (ATOM, EDGE) else axes.get(field)
-    offsets = _with_zeros(batch[key], total[FRAME] + 1)
-    if axis in (ATOM, EDGE):
-        offsets[frames + 1 :] = total[axis]
-    elif axis == FRAME and field in batch:
-        offsets[1:] = len(batch[field]) // frames
-        offsets = offsets.cumsum(0)
-    else:  # Spare frames have no rows in a field that is not padded.
-        offsets[frames + 1 :] = offsets[frames]
-    return offsets
-
-
-def _describe_spare_frames(
-    padded: Mapping[str, _Values], schema: AtomSchema, cutoff: float, real: Mapping[str, int]
-) -> None:
-    """Fill in the spare values that are not zero."""
-    atoms, frames = real[ATOM], real[FRAME]
-    for key, lightest in ((ATOMS.species, 1), (DEEPMD.species, 0)):
-        if key in padded:
-            # The model knows every element of the batch, and virtual atoms have the lowest species.
-            padded[key][atoms:] = padded[key][:atoms].max() if atoms else lightest
-    # Models that work out a stress make the edges' vectors again from the shifts and the cells.
-    padded["unit_shifts"][real[EDGE] :, 0] = 1
-    cells = padded[schema.cell].reshape(-1, 9)
-    cells[frames:, ::4] = 2 * cutoff
-    if schema.pbc in padded:
-        padded[schema.pbc].reshape(len(cells), -1)[frames:] = True
-    if FRAME_INDEX in padded:
-        padded[FRAME_INDEX][frames:] = -1
-
-
-def _fits_numpy(tensor: torch.Tensor) -> bool:
-    """Return whether NumPy can stand in for torch on a tensor."""
-    return tensor.is_cpu and tensor.dtype in _IN_NUMPY and not tensor.requires_grad
-
-
-def _with_zeros(tensor: torch.Tensor, length: int) -> _Values:
-    """Return a copy of a tensor, with rows of zeros up to `length`."""
-    values: _Values = tensor.numpy() if _fits_numpy(tensor) else tensor
-    shape = length, *values.shape[1:]
-    result = tensor.new_zeros(shape) if values is tensor else np.zeros(shape, values.dtype)
-    result[: len(values)] = values
-    return result
-
-
-def _padded_index(index: torch.Tensor, edges: int, spare_atom: int) -> _Values:
-    """Return a copy of `edge_index`, with pairs of one atom with itself up to `edges`."""
-    values: _Values = index.numpy() if _fits_numpy(index) else index
-    result = index.new_empty(2, edges) if values is index else np.empty((2, edges), values.dtype)
-    real = values.shape[1]
-    result[:, :real], result[:, real:] = values, spare_atom
-    return result
-
-
-def _mask(real: int, total: int, like: torch.Tensor) -> _Values:
-    """Return `total` flags on the device of `like`, of which the first `real` are true."""
-    mask = np.zeros(total, bool) if like.is_cpu else like.new_zeros(total, dtype=torch.bool)
-    mask[:real] = True
-    return mask
+@lru_cache(maxsize=8)
+def _keys_and_padder(
+    pad: PadGraphs, schema: AtomSchema, cutoff: float, descriptions: tuple[_Description, ...]
+) -> tuple[list[str], Padder]:
+    """Return the keys of the described tensors and of the masks, and what makes their values."""
+    totals = pad._totals
+    spares: dict[str, tuple[Spare, float]] = {
+        # The model knows every element of the batch, and virtual atoms have the lowest species.
+        ATOMS.species: (Spare.LARGEST, 1),
+        DEEPMD.species: (Spare.LARGEST, 0),
+        # Models that work out a stress make the edges' vectors again from these two.
+        "unit_shifts": (Spare.FIRST, 1),
+        schema.cell: (Spare.DIAGONAL, 2 * cutoff),
+        schema.pbc: (Spare.ALL, 1),
+        FRAME_INDEX: (Spare.ALL, -1),
+    }
+    ends = {axis: (Spare.ALL, totals[axis]) for axis in (ATOM, EDGE)}
+    for key, axis, _, _, rows_each in descriptions:
+        if axis != OFFSETS:
+            ends.setdefault(key, (Spare.STEP, rows_each) if axis == FRAME else ends[axis])
+    forms = []
+    for key, axis, dtype, row, rows_each in descriptions:
+        if key == "edge_index":  # The last atom is always spare.
+            forms.append(Form((row[0], pad.edges, *row[1:]), dtype, number=pad.atoms - 1, axis=1))
+        elif axis == OFFSETS:  # Spare frames have no rows in a field that is not padded.
+            spare = ends.get(key.removesuffix("_ptr"), (Spare.LARGEST, 0))
+            forms.append(Form((pad.frames + 1, *row), dtype, *spare))
+        else:
+            forms.append(
+                Form((rows_each * totals[axis], *row), dtype, *spares.get(key, (Spare.ALL, 0)))
+            )
+    keys = [key for key, *_ in descriptions]
+    return [*keys, *_MASK_AXES], Padder(forms, list(totals.values()))
