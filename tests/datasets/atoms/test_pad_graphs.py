@@ -101,6 +101,17 @@ def test_shapes_are_static_real_rows_come_first_and_spare_edges_are_long(tmp_pat
     assert found[0] == found[1] == found[2]
 
 
+def test_a_loader_pads_as_a_call_does_whatever_batches_share_a_search(mixed):
+    def loader(*transforms):
+        options = {"collate": "pack", "device": "cpu", "batch_transforms": transforms}
+        return ff.Loader(mixed.subset(np.arange(60) % 5), 2, shuffle=True, **options)
+
+    for found, plain in zip(loader(NEIGHBORS, PAD), loader(NEIGHBORS), strict=True):
+        torch.testing.assert_close(found, PAD(plain), rtol=0, atol=0)
+        plain["positions"].requires_grad_()  # Padded by torch, as on a GPU.
+        torch.testing.assert_close(found, PAD(plain), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("indices", [[0, 1], [2, 2]], ids=["atoms=frames", "atoms=edges"])
 def test_an_axis_is_known_where_lengths_are_equal(tmp_path, indices):
     frames = [Frame(np.zeros((1, 3)))] * 2 + [Frame(np.eye(3)[:2])]

@@ -23,7 +23,7 @@ from framefeed.base.machine import default_threads
 from framefeed.base.redaction import quoted
 from framefeed.base.threads import Workers, temporary_workers
 from framefeed.datasets.atoms.schema import DEEPMD, IS_VIRTUAL, find_schema
-from framefeed.devices.cpu.neighbors import CpuNeighbors
+from framefeed.devices.cpu.neighbors import CpuNeighbors, SpareEdges
 from framefeed.devices.executor import Batch
 from framefeed.devices.neighbors import Edges, FrameError, Search, Structures, prepare_structures
 from framefeed.devices.shared_searches import share_searches
@@ -112,6 +112,15 @@ class Neighbors:
         return _search_batch(partial(_search_without_loader, self), self.cutoff, batch)
 
 
+@dataclass(frozen=True, kw_only=True)
+class NeighborsToPad(Neighbors):
+    """A loader's search whose lists go straight to `PadGraphs`. A CPU's get their spare edges."""
+
+    cutoff: float
+    max_neighbors: int | None
+    spare: SpareEdges
+
+
 def _search_without_loader(neighbors: Neighbors, structures: Structures) -> Edges:
     """Search on the device of the positions, with threads or a stream made for this one call."""
     if structures.positions.is_cuda:
@@ -133,7 +142,8 @@ def _cuda_search(neighbors: Neighbors, device: "Device", stream: "SharedStream")
 def _loader_search(neighbors: Neighbors, workers: Workers, gpu: "_Gpu | None") -> Search[Any]:
     """Return the search that runs on a loader's threads, or on its stream."""
     if gpu is None:
-        return CpuNeighbors(neighbors.cutoff, neighbors.max_neighbors, workers)
+        spare = neighbors.spare if isinstance(neighbors, NeighborsToPad) else None
+        return CpuNeighbors(neighbors.cutoff, neighbors.max_neighbors, workers, spare)
     return _cuda_search(neighbors, *gpu)
 
 

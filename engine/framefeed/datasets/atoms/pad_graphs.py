@@ -6,7 +6,7 @@ Only shapes are looked at, and nothing is uploaded, so on a GPU it never waits f
 Users' pickles name this module, so the class stays here with its fields as they are.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from typing import TypeAlias
@@ -29,10 +29,16 @@ from framefeed.datasets.atoms.batch_axes import (
     known_axes,
     note_axes,
 )
-from framefeed.datasets.atoms.neighbors import listed_cutoff, restore_cutoff
+from framefeed.datasets.atoms.neighbors import (
+    Neighbors,
+    NeighborsToPad,
+    listed_cutoff,
+    restore_cutoff,
+)
 from framefeed.datasets.atoms.padded_tensors import Form, Padder, Spare
 from framefeed.datasets.atoms.schema import ATOMS, DEEPMD, AtomSchema, find_schema
 from framefeed.datasets.contents import ATOM
+from framefeed.devices.cpu.neighbors import REAL_EDGES, SpareEdges
 from framefeed.devices.executor import Batch
 from framefeed.plan.spec import FRAME_INDEX
 
@@ -114,10 +120,11 @@ class PadGraphs:
     def __call__(self, batch: Batch) -> Batch:
         """Return the batch with its spare frames, on the device that it is on."""
         schema, cutoff = _schema_and_cutoff(batch)
-        positions = batch[schema.positions]
+        positions, index = batch[schema.positions], batch["edge_index"]
+        real_edges = vars(index).pop(REAL_EDGES, None)  # The search may have padded the list.
         real = {
             ATOM: positions.shape[0],
-            EDGE: batch["edge_index"].shape[1],
+            EDGE: index.shape[1] if real_edges is None else real_edges,
             FRAME: batch[atom_offsets_key(batch, schema.positions)].shape[0] - 1,
         }
         _require_room(real, self._totals)
@@ -131,7 +138,8 @@ class PadGraphs:
             padded[schema.cell] = positions.new_zeros(real[FRAME], *shape)
         if not padded[schema.cell].is_floating_point():
             padded[schema.cell] = padded[schema.cell].double()  # For the spare cubes.
-        descriptions, tensors = _describe(padded, axes, real)
+        done = () if real_edges is None else ("edge_index", "unit_shifts")
+        descriptions, tensors = _describe(padded, axes, real, done)
         keys, padder = _keys_and_padder(self, schema, cutoff, descriptions)
         padded.update(zip(keys, padder(tensors, list(real.values())), strict=True))
         restore_cutoff(padded, cutoff)
@@ -141,6 +149,19 @@ class PadGraphs:
     def _totals(self) -> dict[str, int]:
         """The padded length of each axis."""
         return {ATOM: self.atoms, EDGE: self.edges, FRAME: self.frames}
+
+    @property
+    def _spare_edges(self) -> SpareEdges:
+        """They belong to the last atom, which is always spare."""
+        return SpareEdges(total=self.edges, atom=self.atoms - 1)
+
+
+def search_before(neighbors: Neighbors, later: Sequence[object]) -> Neighbors:
+    """Return the search for a loader to run, which makes room if the next transform pads."""
+    if not later or type(pad := later[0]) is not PadGraphs:
+        return neighbors
+    most = neighbors.max_neighbors
+    return NeighborsToPad(cutoff=neighbors.cutoff, max_neighbors=most, spare=pad._spare_edges)
 
 
 def _schema_and_cutoff(batch: Batch) -> tuple[AtomSchema, float]:
@@ -189,9 +210,9 @@ def _require_room(real: Mapping[str, int], total: Mapping[str, int]) -> None:
 
 
 def _describe(
-    batch: Batch, axes: dict[str, str], real: Mapping[str, int]
+    batch: Batch, axes: dict[str, str], real: Mapping[str, int], done: tuple[str, ...]
 ) -> tuple[tuple[_Description, ...], list[torch.Tensor]]:
-    """Return a description of each tensor that is to be padded, and those tensors.
+    """Return a description of each tensor to pad, but for the `done` ones, and those tensors.
 
     One whose length does not fit its axis is refused. `axes` gains the offsets that it lacks.
     """
@@ -200,7 +221,7 @@ def _describe(
     lengths = {**real, OFFSETS: frames + 1}
     shape: Shape
     for key, tensor in batch.items():
-        axis = axes.get(key)
+        axis = _UNPADDED if key in done else axes.get(key)
         if axis == _UNPADDED or not isinstance(tensor, torch.Tensor) or not (shape := tensor.shape):
             continue
         if axis is None and key.endswith("_ptr") and key.removesuffix("_ptr") in batch:
@@ -261,8 +282,10 @@ def _keys_and_padder(
             ends.setdefault(key, (Spare.STEP, rows_each) if axis == FRAME else ends[axis])
     forms = []
     for key, axis, dtype, row, rows_each in descriptions:
-        if key == "edge_index":  # The last atom is always spare.
-            forms.append(Form((row[0], pad.edges, *row[1:]), dtype, number=pad.atoms - 1, axis=1))
+        if key == "edge_index":
+            forms.append(
+                Form((row[0], pad.edges, *row[1:]), dtype, number=pad._spare_edges.atom, axis=1)
+            )
         elif axis == OFFSETS:  # Spare frames have no rows in a field that is not padded.
             spare = ends.get(key.removesuffix("_ptr"), (Spare.LARGEST, 0))
             forms.append(Form((pad.frames + 1, *row), dtype, *spare))

@@ -23,7 +23,12 @@ import torch
 from framefeed.base.dtypes import Array, Ints
 from framefeed.base.memory import BufferPool, require_memory
 from framefeed.base.threads import Workers
-from framefeed.devices.cpu.neighbors.edges import Lists, counts_to_starts, write_edges
+from framefeed.devices.cpu.neighbors.edges import (
+    Lists,
+    counts_to_starts,
+    write_edges,
+    write_spare_edges,
+)
 from framefeed.devices.cpu.neighbors.joining import join_batches
 from framefeed.devices.cpu.neighbors.nearest import new_ranking
 from framefeed.devices.cpu.neighbors.search import FoundPairs, search_bins
@@ -31,12 +36,27 @@ from framefeed.devices.cpu.neighbors.sorting import BinnedAtoms, sort_into_bins
 from framefeed.devices.neighbors import EDGE_BYTES, Edges, FrameError, Search, Structures, pair_rule
 from framefeed.jit.records import Records
 
+REAL_EDGES = "real_edges"
 _WORD = np.dtype(np.int32)  # Lists and pieces are cut from arrays of these.
 _ATOM_BYTES = 2048  # About an atom's scratch memory. Its search takes as long as copying that.
 _CANDIDATES_PER_ATOM, _PAIRS_PER_CANDIDATE = 32, 4  # Room for condensed matter within 6 Å.
 _MOST_FIRST_CANDIDATES = 500_000
 _EXTRA_CANDIDATES = 4200  # No power of two: rows that far apart would clash in the cache.
 _LISTS_KEPT, _PIECES_KEPT = 64, 32
+
+
+class SpareEdges(NamedTuple):
+    """What a search fills its lists up with, so that padding need not copy them.
+
+    The `edge_index` of such a list has the number of real pairs as its attribute `REAL_EDGES`.
+
+    Attributes:
+        total: The length of a list, unless it has more pairs.
+        atom: Both ends of each spare edge.
+    """
+
+    total: int
+    atom: int
 
 
 class _SearchedPiece(NamedTuple):
@@ -55,7 +75,7 @@ class _CountedPairs(NamedTuple):
         frame_starts: The same for frames.
         frame_bounds: Each batch's first frame, then the total.
         atom_bounds: The same for atoms.
-        edge_bounds: The same for pairs.
+        place_bounds: The same for the places in the lists, with any spare ones.
     """
 
     pieces: list[_SearchedPiece]
@@ -63,11 +83,11 @@ class _CountedPairs(NamedTuple):
     frame_starts: Ints
     frame_bounds: list[int]
     atom_bounds: Ints
-    edge_bounds: list[int]
+    place_bounds: Ints
 
     def bytes_to_write(self, batch: int) -> int:
         """Return the memory that a batch's list takes."""
-        return EDGE_BYTES * (self.edge_bounds[batch + 1] - self.edge_bounds[batch])
+        return EDGE_BYTES * int(self.place_bounds[batch + 1] - self.place_bounds[batch])
 
 
 class CpuNeighbors(Search[_CountedPairs]):
@@ -77,9 +97,13 @@ class CpuNeighbors(Search[_CountedPairs]):
         cutoff: The distance that pairs are shorter than.
         most: How many of each atom's nearest neighbours to keep, or None for all.
         workers: The threads that share a large search.
+        spare: What to fill the lists up with, if anything.
     """
 
-    def __init__(self, cutoff: float, most: int | None, workers: Workers) -> None:
+    def __init__(
+        self, cutoff: float, most: int | None, workers: Workers, spare: SpareEdges | None = None
+    ) -> None:
+        self._spare = spare
         self._rule, self._workers = pair_rule(cutoff, most), workers
         self._list_pool, self._piece_pool = BufferPool(_LISTS_KEPT), BufferPool(_PIECES_KEPT)
 
@@ -93,22 +117,29 @@ class CpuNeighbors(Search[_CountedPairs]):
         pieces_by_share = self._workers.split(partial(self._search_share, binned), effort)
         counts_to_starts(binned.counts)
         frame_starts = binned.counts[joined.atom_ptr]
+        place_bounds = frame_starts[joined.frame_bounds]
+        if self._spare is not None:
+            place_bounds[1:] = np.maximum(np.diff(place_bounds), self._spare.total).cumsum()
         return _CountedPairs(
             pieces=[piece for share in pieces_by_share for piece in share],
             starts=binned.counts,
             frame_starts=frame_starts,
             frame_bounds=joined.frame_bounds,
             atom_bounds=joined.atom_ptr[joined.frame_bounds],
-            edge_bounds=frame_starts[joined.frame_bounds].tolist(),
+            place_bounds=place_bounds,
         )
 
     def write(self, counted: _CountedPairs, first: int, stop: int) -> list[Edges]:
-        pieces, origin = counted.pieces, counted.edge_bounds[first]
-        edges = counted.edge_bounds[stop] - origin
+        pieces = counted.pieces
+        place_bounds = counted.place_bounds[first : stop + 1] - counted.place_bounds[first]
+        places = place_bounds.tolist()
+        edges = places[-1]
         require_memory(EDGE_BYTES * edges, f"A list of {edges:,} pairs")
         words, _ = self._list_pool.take(EDGE_BYTES // _WORD.itemsize * edges, _WORD)
         index, shifts = words[: 4 * edges].view(np.int64), words[4 * edges :].reshape(edges, 3)
-        lists = Lists(index, shifts, counted.atom_bounds[first : stop + 1])
+        lists = Lists(index, shifts, counted.atom_bounds[first : stop + 1], place_bounds)
+        if self._spare is not None:
+            write_spare_edges(counted.starts, lists, self._spare.atom)
 
         def write_share(share: int, shares: int) -> None:
             for atoms, found in pieces[share::shares]:
@@ -116,11 +147,14 @@ class CpuNeighbors(Search[_CountedPairs]):
 
         def edges_of(batch: int) -> Edges:
             first_frame, stop_frame = counted.frame_bounds[batch : batch + 2]
-            first_edge, stop_edge = counted.edge_bounds[batch : batch + 2]
-            start, end = first_edge - origin, stop_edge - origin
+            start, end = places[batch - first : batch - first + 2]
+            first_edge = counted.frame_starts[first_frame]
             edge_ptr = counted.frame_starts[first_frame : stop_frame + 1] - first_edge
             arrays = index[2 * start : 2 * end].reshape(2, end - start), shifts[start:end], edge_ptr
-            return Edges(*map(torch.from_numpy, arrays))
+            result = Edges(*map(torch.from_numpy, arrays))
+            if self._spare is not None:
+                setattr(result.edge_index, REAL_EDGES, int(edge_ptr[-1]))
+            return result
 
         self._workers.split(write_share, EDGE_BYTES * edges if len(pieces) > 1 else 0)
         return list(map(edges_of, range(first, stop)))

@@ -25,11 +25,13 @@ class Lists(NamedTuple):
         ends: For each batch in turn, the `i` of all its pairs and then their `j`.
         shifts: A row for each pair.
         atom_bounds: Each batch's first atom in the search, then the one after the last batch.
+        place_bounds: The same for the places in `shifts`, of which a list may have spare ones.
     """
 
     ends: Ints
     shifts: Array
     atom_bounds: Ints
+    place_bounds: Ints
 
 
 @compiled_brief
@@ -37,6 +39,18 @@ def counts_to_starts(starts: Ints) -> None:
     """Turn the atoms' counts, which follow a zero, into their first pairs."""
     for i in range(1, len(starts)):
         starts[i] += starts[i - 1]
+
+
+@compiled_brief
+def write_spare_edges(starts: Ints, lists: Lists, atom: int) -> None:
+    """Fill the places after each list's pairs with `atom` and its image along the first axis."""
+    ends, shifts, atom_bounds, place_bounds = lists
+    for batch in range(len(place_bounds) - 1):
+        first, stop = place_bounds[batch], place_bounds[batch + 1]
+        pairs = starts[atom_bounds[batch + 1]] - starts[atom_bounds[batch]]
+        for place in range(first + pairs, stop):
+            ends[first + place] = ends[stop + place] = atom
+            shifts[place, 0], shifts[place, 1], shifts[place, 2] = 1, 0, 0
 
 
 @compiled
@@ -47,22 +61,21 @@ def write_edges(
 
     `atoms` are `PLACED` records, and `candidates` and `pairs` are their `FoundPairs`.
     """
-    ends, shifts, atom_bounds = lists
+    ends, shifts, atom_bounds, place_bounds = lists
     candidates_at, shifts_at = np.int64(candidates.ctypes.data), np.int64(shifts.ctypes.data)
-    origin = starts[atom_bounds[0]]
     done = batch = 0
     for n in range(len(atoms)):
         i, wrap = atoms[n].atom, atoms[n].wrap
-        first, stop = starts[i] - origin, starts[i + 1] - origin
         rows = pairs[done:]
-        done += stop - first
+        done += starts[i + 1] - starts[i]
         if not atom_bounds[0] <= i < atom_bounds[-1]:
             continue
         while i >= atom_bounds[batch + 1]:  # The atoms come frame by frame.
             batch += 1
         first_atom = atom_bounds[batch]
-        all_i = ends[starts[first_atom] - origin :]
-        all_j = ends[starts[atom_bounds[batch + 1]] - origin :]
+        origin = starts[first_atom] - place_bounds[batch]
+        first, stop = starts[i] - origin, starts[i + 1] - origin
+        all_i, all_j = ends[place_bounds[batch] :], ends[place_bounds[batch + 1] :]
         a, b, c = wrap[0], wrap[1], wrap[2]
         if n + 1 < len(atoms) and atoms[n + 1].atom != i + 1:
             # A bin's atoms lie anywhere in the list, which the processor cannot foresee.
