@@ -1,6 +1,6 @@
 """64³ patches of a 384 x 1024² uint16 Zarr 3 volume in Blosc blocks of 64³, from the page cache.
 
-The volume is three times what framefeed keeps of decoded blocks. Each run opens it and takes 1,024
+The volume is three times what framefeed keeps of decoded blocks. Each run opens it and takes 4,096
 patches in batches of 16, whose corners may be at any voxel. TensorStore reads the patches of
 framefeed's full shuffle straight into their batches. The best counts of 2 and 8 batches in flight,
 and of no cache and one as large as framefeed's. All batches are compared with what was written.
@@ -17,7 +17,7 @@ import tensorstore
 import framefeed as ff
 from bench.harness import Result, Rival, drained, main, race
 
-SHAPE, SIDE, BATCH, PATCHES, ROUNDS = (384, 1024, 1024), 64, 16, 1024, 5
+SHAPE, SIDE, BATCH, PATCHES, ROUNDS = (384, 1024, 1024), 64, 16, 4096, 3
 BLOCKS = ff.Blocks(16, 16)
 CACHE_BYTES = 256 << 20
 

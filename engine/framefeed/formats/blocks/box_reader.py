@@ -23,6 +23,8 @@ from framefeed.jit.records import BLOCK, FRAME, Records
 from framefeed.routes.block_protocols import LendBuffer
 from framefeed.routes.remote import RemoteReader
 
+_REMOTE_WAVE_BYTES = 64 << 20  # Boxes touch more than they hold, and each wave is a round trip.
+
 
 class _ChunkAxes(NamedTuple):
     """Which stored entries a chunk's boxes take, as `box_loops.py` is told."""
@@ -56,6 +58,8 @@ class BoxReader(WaveReader):
         alike = {own.corners: own for own in boxes}  # One stands for all with the same corners.
         most = max(boxes_per_block(own, block) for own in alike.values())
         super().__init__(members, io, remote, is_narrow=layout.is_narrow, block_frames=most)
+        if self._is_remote:
+            self._wave_bytes = _REMOTE_WAVE_BYTES
         is_cheap = not self._is_remote and all(own.name in FAST_CODECS for own in layout.codecs)
         self._reuse = ReuseWatch(layout.block_bytes) if self._may_cache and is_cheap else None
         self._axes = _axis_records(layout)

@@ -13,14 +13,14 @@ from framefeed.formats.blocks.codecs import CodecName
 FAST_CODECS: frozenset[CodecName] = frozenset(
     ["blosc", "lz4", "lz4 pieces", "bitshuffle", "bitshuffle+lz4", "shuffle"]
 )
-_LEAST_HIT_RATE = 0.4
+_LEAST_HIT_RATE = 0.5
 _MOST_BLOCKS = 1 << 16
 _SLOTS_PER_BLOCK = 8
 _SPREAD = 1_000_003  # A prime, which keeps the blocks of different arrays apart.
 
 
 class ReuseWatch:
-    """Estimates, from below, the hit rate that the cache would have if it took every block.
+    """Estimates the hit rate that the cache would have if it took every block.
 
     That does not depend on what the cache really holds. Threads may race, which only blurs it.
 
