@@ -3,7 +3,8 @@
 The volume is three times what framefeed keeps of decoded blocks. Each run opens it and takes 4,096
 patches in batches of 16, whose corners may be at any voxel. TensorStore reads the patches of
 framefeed's full shuffle straight into their batches. The best counts of 2 and 8 batches in flight,
-and of no cache and one as large as framefeed's. All batches are compared with what was written.
+and of no cache and one as large as framefeed's. The `ff.Blocks` is the one that framefeed advises.
+All batches are compared with what was written.
 """
 
 import warnings
@@ -18,7 +19,7 @@ import framefeed as ff
 from bench.harness import Result, Rival, drained, main, race
 
 SHAPE, SIDE, BATCH, PATCHES, ROUNDS = (384, 1024, 1024), 64, 16, 4096, 3
-BLOCKS = ff.Blocks(16, 16)
+BLOCKS = ff.Blocks(16, 32)
 CACHE_BYTES = 256 << 20
 
 
@@ -91,8 +92,8 @@ def run(folder):
     full, in_blocks, peer = times.pop("full"), times.pop("blocks"), min(times.values())
     label = "64³ of Zarr with 64³ Blosc blocks"
     yield Result(f"{label}, fully shuffled", "TensorStore", full, peer, 1, rival=Rival.PEER)
-    yield Result(f"{label}, Blocks(16, 16)", "TensorStore, fully shuffled", in_blocks, peer, 2)
-    yield Result(f"{label}, Blocks(16, 16)", "framefeed, fully shuffled", in_blocks, full, 2)
+    yield Result(f"{label}, Blocks(16, 32)", "TensorStore, fully shuffled", in_blocks, peer, 2)
+    yield Result(f"{label}, Blocks(16, 32)", "framefeed, fully shuffled", in_blocks, full, 2)
 
 
 if __name__ == "__main__":

@@ -196,3 +196,20 @@ def test_a_damaged_block_is_named_and_spares_the_other_patches(tmp_path):
     np.testing.assert_array_equal(load(dataset, [0])[0][0], values[56:64, 60:68])
     with pytest.raises(ff.DataError, match=r"Frame 1 of .*a.h5#/x is damaged: its block at byte"):
         load(dataset, [0, 1])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.* is stored in blocks")
+def test_values_hold_while_the_cache_is_left_out_and_taken_up_again(tmp_path):
+    values = np.broadcast_to(np.arange(1024, dtype="u2")[:, None, None], (1024, 512, 1024))
+    path = write(tmp_path / "a.h5", values, chunks=(64, 64, 64), **hdf5plugin.Blosc())
+    dataset = ff.open_patches(path, (8, 8, 8))
+    scattered = np.random.default_rng(0).integers(len(dataset), size=(8, 256))
+    with ff.Feed(dataset, device="cpu") as feed:
+        for indices in *scattered, *[scattered[0]] * 8:
+            before = feed.stats.bytes_by_route
+            (batch,) = feed.load_batches([indices])
+            expected = batch["patch_start"][:, :1].numpy() + np.arange(8)
+            np.testing.assert_array_equal(batch["frames"][:, :, 7, 7], expected)
+        after = feed.stats.bytes_by_route
+    assert {route for route in after if after[route] > before[route]} <= {"decoded", "memory"}

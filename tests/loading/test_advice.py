@@ -155,6 +155,14 @@ def test_patches_get_one_warning_and_its_advice_silences_it(tmp_path, stored, sh
     assert not warnings_of(dataset, shuffle=False)
 
 
+def test_ranks_that_share_each_run_of_patches_are_advised_their_own(tmp_path):
+    cubes = ff.open_patches(volume(tmp_path / "a.h5", *CUBES), (64, 64, 64))
+    ranks = {"rank": 0, "world_size": 8}
+    (message,) = warnings_of(cubes, shuffle=ff.Blocks(16, 16), **ranks)
+    assert "ff.Blocks(16, 32, per_rank=True)" in message
+    assert not warnings_of(cubes, shuffle=ff.Blocks(16, 32, per_rank=True), **ranks)
+
+
 def test_no_warning_where_patches_decode_little_again(tmp_path):
     path = volume(tmp_path / "a.h5", *CUBES)
     cubes = ff.open_patches(path, (64, 64, 64))

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import framefeed as ff
 from tests.datasets.patches.cutting import Indexable
+from tests.formats.blocks import write
 
 
 def in_blocks(sides, block, shape, **options):
@@ -106,6 +107,14 @@ def test_the_field_with_the_smaller_blocks_decides():
     }
     fields["static"] = Indexable(np.zeros((1, 17), "u1"), (1, 17))
     assert (blocks_under(runs_of(ff.open_patches(fields, (2, 2)), 8), 4) == 1).all()
+
+
+def test_the_windows_of_a_run_share_their_reads(tmp_path):
+    values = np.zeros((131, 64, 64), "f4")
+    dataset = ff.open_patches(write(tmp_path / "a.h5", values, chunks=(1, 64, 64)), (4,))
+    loader = loader_of(dataset, ff.Blocks(16, 2), 4, io="pread")
+    assert len(epoch(loader)) == 128
+    assert loader.stats.bytes_by_route["pread"] < 1.2 * values.nbytes
 
 
 CORNERS = np.random.default_rng(0).integers(0, 32, (1500, 2))

@@ -19,8 +19,9 @@ from framefeed.formats.block_cache import CACHE_BYTES, MAX_CACHED_BLOCK_BYTES
 from framefeed.formats.blocks.box_sharing import AxisScale, axis_scales, region_sides
 from framefeed.formats.decoders import BlockSharing, BoxDecoder, array_decoders
 from framefeed.loading.engine import Engine
-from framefeed.loading.ordering import BatchSize
+from framefeed.loading.ordering import BatchSize, Ordering
 from framefeed.loading.patch_regions import decoded_block
+from framefeed.order.ranks import find_rank
 from framefeed.order.shuffle import Blocks
 from framefeed.plan.column import Column
 from framefeed.routes.sources import real_sources
@@ -90,19 +91,18 @@ class _PatchedArray(NamedTuple):
         return math.prod(map(AxisScale.blocks_touched, self.scales, corners)) * self.block_bytes
 
 
-def warn_of_repeated_decoding(
-    columns: Mapping[str, Column], shuffle: bool | Blocks, batch_size: BatchSize
-) -> None:
+def warn_of_repeated_decoding(columns: Mapping[str, Column], ordering: Ordering) -> None:
     """Give one warning if this order would decode some field's blocks many times in an epoch."""
     blocked = {column: arrays for column in columns.values() if (arrays := _blocked_arrays(column))}
-    if shuffle:
+    if shuffle := ordering.shuffle:
+        _, ranks = find_rank(ordering.rank, ordering.world_size)
         complaints = chain(
-            _complaints_of_frames(blocked, shuffle), _complaints_of_patches(columns, shuffle)
+            _complaints_of_frames(blocked, shuffle), _complaints_of_patches(columns, shuffle, ranks)
         )
         if complaint := next(complaints, None):
             warn(complaint)
     elif blocked:
-        _warn_of_stored_order(blocked, batch_size)
+        _warn_of_stored_order(blocked, ordering.batch_size)
 
 
 def _warn_of_stored_order(
@@ -145,7 +145,9 @@ def _complaints_of_frames(
             )
 
 
-def _complaints_of_patches(columns: Mapping[str, Column], shuffle: bool | Blocks) -> Iterator[str]:
+def _complaints_of_patches(
+    columns: Mapping[str, Column], shuffle: bool | Blocks, ranks: int
+) -> Iterator[str]:
     """Yield a warning for each field of patches whose blocks would be decoded many times.
 
     Patches that overlap need a block again and again under any shuffle, so a shuffle is judged
@@ -160,16 +162,10 @@ def _complaints_of_patches(columns: Mapping[str, Column], shuffle: bool | Blocks
         remedy = "With blocks so large, use resident=True if it fits, or store smaller blocks."
     else:
         window = min(max(runs_in_cache // 2, 1), _MOST_WINDOW)
-        remedy = f"Pass shuffle=ff.Blocks({size}, {window}), or resident=True if it fits."
+        remedy = f"Pass shuffle={_spell_blocks(size, window, ranks)}, or resident=True if it fits."
     for array, field_bytes in fields:
         miss_rate = _miss_rate(field_bytes)
-        decoded = array.run_bytes(1) * miss_rate  # For each patch.
-        if isinstance(shuffle, Blocks):
-            run_bytes = array.run_bytes(shuffle.size)
-            window_bytes = min(shuffle.window * run_bytes, field_bytes)
-            decoded = max(
-                run_bytes / shuffle.size * miss_rate, array.run_bytes(1) * _miss_rate(window_bytes)
-            )
+        decoded = _decoded_per_patch(array, field_bytes, shuffle, ranks)
         advised = max(array.run_bytes(size) / size * miss_rate, array.nbytes / array.patches)
         if miss_rate > _LEAST_MISS_RATE and decoded > _MOST_DECODINGS * advised:
             yield (
@@ -177,6 +173,26 @@ def _complaints_of_patches(columns: Mapping[str, Column], shuffle: bool | Blocks
                 f"each many times: about {decoded / 1000:,.0f} kB for a patch of "
                 f"{array.patch_bytes / 1000:,.1f} kB. {remedy}"
             )
+
+
+def _decoded_per_patch(
+    array: _PatchedArray, field_bytes: float, shuffle: bool | Blocks, ranks: int
+) -> float:
+    """Estimate the bytes that are decoded for a patch, from nothing of the cache but its size."""
+    alone = array.run_bytes(1)
+    if not isinstance(shuffle, Blocks):
+        return alone * _miss_rate(field_bytes)
+    run_bytes = array.run_bytes(shuffle.size)
+    own_patches = shuffle.size / (1 if shuffle.per_rank else ranks)  # Ranks may share each run.
+    return max(
+        min(run_bytes / own_patches, alone) * _miss_rate(field_bytes),
+        alone * _miss_rate(min(shuffle.window * run_bytes, field_bytes)),
+    )
+
+
+def _spell_blocks(size: int, window: int, ranks: int) -> str:
+    """Return an advised shuffle as the user would write it."""
+    return f"ff.Blocks({size}, {window}{', per_rank=True' if ranks > 1 else ''})"
 
 
 def _patched_field(column: Column) -> tuple[_PatchedArray, float] | None:
@@ -298,10 +314,9 @@ class SmallRequestWarner:
         size, window = self._advised_runs()
         if size < _LEAST_GAIN * self._frames_read_together(shuffle, world_size):
             return
-        per_rank = ", per_rank=True" if world_size > 1 else ""
         warn(
             f"This shuffle's requests average {nbytes / requests / 1000:,.1f} kB, so their number "
-            f"limits the speed. Pass shuffle=ff.Blocks({size}, {window}{per_rank}) to fetch "
+            f"limits the speed. Pass shuffle={_spell_blocks(size, window, world_size)} to fetch "
             f"{size:,} neighbouring frames with each. To keep a full shuffle, use cache= or "
             "resident=True if the data fits."
         )

@@ -21,6 +21,7 @@ from framefeed.base.threads import Workers, temporary_workers, worker_pool
 from framefeed.datasets.atoms.batch_axes import axes_of_spec, note_axes
 from framefeed.devices.cpu.executor import CpuExecutor
 from framefeed.devices.executor import Batch, Executor
+from framefeed.formats.decoders import BoxDecoder
 from framefeed.loading.footprint import MOST_BYTES, PLAN_BYTES, Footprint, require_countable
 from framefeed.loading.options import Options, Settings, resolve_options
 from framefeed.loading.resident import make_resident
@@ -256,9 +257,10 @@ class Engine:
         check_int("threads", settings.threads, 1, _MOST_THREADS)
         require_countable(columns)
         self.spec = spec = BatchSpec(columns, options.collate)
-        self.footprint = Footprint(spec)
+        self.footprint = Footprint(spec, on_cpu=settings.device.type == "cpu")
         self._reads_extents = not options.resident and any(
-            source.access == "file" or source.is_remote for source in real_sources(spec.sources)
+            source.access == "file" or source.is_remote or isinstance(source, BoxDecoder)
+            for source in real_sources(spec.sources)
         )
         self._counters = Counters()
         if options.resident:

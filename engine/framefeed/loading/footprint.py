@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framefeed.base.dtypes import Array, element_size
+from framefeed.base.dtypes import Array, Element, element_size
 from framefeed.base.locks import cached_property
+from framefeed.formats.blocks.box_source import BlockBoxSource
 from framefeed.jit.records import CONSTANTS, PAD
+from framefeed.ops.stages import Rows
 from framefeed.order.request import Request
 from framefeed.plan.column import Column
 from framefeed.plan.spec import BatchSpec
@@ -43,15 +45,21 @@ class _FieldGroup(NamedTuple):
 class Footprint:
     """Estimates the bytes that a spec's frames take. They are floats, which cannot overflow.
 
+    Args:
+        spec: What is loaded.
+        on_cpu: Whether it is known that batches stay on the CPU.
+
     Attributes:
         largest: No frame takes more, padding included.
         mean: What a frame takes on average, before padding.
         is_even: Whether the mean frame can stand for any.
     """
 
-    def __init__(self, spec: BatchSpec) -> None:
+    def __init__(self, spec: BatchSpec, on_cpu: bool = False) -> None:
         self._spec = spec
-        self._frame_bytes = [_frame_bytes_by_run(column) for column in spec.columns.values()]
+        self._frame_bytes = [
+            _frame_bytes_by_run(column, on_cpu) for column in spec.columns.values()
+        ]
         self.largest = sum(float(by_run.max()) for by_run in self._frame_bytes)
         self.mean = sum(map(_mean_frame_bytes, spec.columns.values(), self._frame_bytes))
         self.is_even = self.largest <= LEEWAY * self.mean
@@ -102,7 +110,7 @@ def _mean_frame_bytes(column: Column, by_run: Array) -> float:
     return float(by_run[column.find_runs(sample)].mean())
 
 
-def _frame_bytes_by_run(column: Column) -> Array:
+def _frame_bytes_by_run(column: Column, on_cpu: bool) -> Array:
     """Return what a frame of each run takes: as stored, in each stage's output, and in the plan."""
     runs = column.runs
     elements = np.array([0 if s is None else math.prod(s) for s in column.shapes], float)
@@ -111,5 +119,17 @@ def _frame_bytes_by_run(column: Column) -> Array:
     fixed = [sum(element_size(s.target) * (s.count or 0) for s in r) for r in column.recipes]
     written = elements[runs["shape"]] * np.array(each)[runs["recipe"]]
     stored = np.where(runs["source"] == CONSTANTS, 0, runs["nbytes"])
+    if on_cpu:
+        stored[_is_cut_in_place(column)] = 0
     total: Array = written + np.array(fixed, float)[runs["recipe"]] + stored + PLAN_BYTES
     return total
+
+
+def _is_cut_in_place(column: Column) -> Array:
+    """Return whether each run has boxes that the CPU copies from blocks straight into a batch."""
+    in_blocks = [isinstance(source, BlockBoxSource) for source in column.sources]
+    copies = [recipe == (Rows(Element(column.dtype), column.dtype),) for recipe in column.recipes]
+    in_place: Array = np.take(in_blocks, column.runs["source"]) & np.take(
+        copies, column.runs["recipe"]
+    )
+    return in_place

@@ -183,7 +183,7 @@ class Loader(IterableDataset[Batch]):
         spec = self._placement.spec
         self._schedule = Schedule(choose_measures(ordering, data, spec), data, spec)
         if not resident:
-            warn_of_repeated_decoding(data.columns, ordering.shuffle, ordering.batch_size)
+            warn_of_repeated_decoding(data.columns, ordering)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
