@@ -32,7 +32,7 @@ from framefeed.datasets.atoms.neighbors import (
     bind_to_loader,
     restore_cutoff,
 )
-from framefeed.datasets.atoms.pad_graphs import PadGraphs
+from framefeed.datasets.atoms.pad_graphs import PadGraphs, search_before
 from framefeed.devices.executor import Batch
 from framefeed.order.request import Request
 from framefeed.order.shuffle import rng_key
@@ -136,6 +136,7 @@ class TransformRunner:
         if type(first) is Neighbors:
             # A chunk's batches share searches. So each batch is turned into a function that gives
             # it with its neighbours, and the first transform is to call that.
+            first = search_before(first, later)
             self._defer_searches = bind_to_chunks(first, workers, self._on_gpu, self._portion_bytes)
             self._transforms.append(
                 _BoundTransform(
