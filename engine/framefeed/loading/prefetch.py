@@ -54,10 +54,15 @@ class ChunkQueue:
         """Yield each batch, and whether it is the last. Call `on_chunk` as each chunk comes."""
         try:
             while self._has_next():
-                batches = self._take_next()
+                batches, needs_worker = self._take_next()
                 on_chunk()
                 count = len(self._chunks[0].chunk.steps)
                 for number, batch in enumerate(batches, 1):
+                    if needs_worker:
+                        # It is woken last, or it would take the GIL from this thread. An error is
+                        # dropped there, and the consumer meets it when it needs that chunk.
+                        self._engine.offer(self._fill)
+                        needs_worker = False
                     yield batch, number == count and not self._has_next()
                 del batches  # Its memory is free while the next chunk is waited for.
         finally:
@@ -71,8 +76,8 @@ class ChunkQueue:
                     self._cut_one()
         return len(self._chunks) > 1
 
-    def _take_next(self) -> Iterator[Batch]:
-        """Move on to the next chunk, wait for its batches, and see that the queue is filled."""
+    def _take_next(self) -> tuple[Iterator[Batch], bool]:
+        """Move on to the next chunk, and return its batches and whether a worker is to `_fill`."""
         pending = self._chunks[1]
         if not pending.has_started:
             self._start_needed(pending)
@@ -80,13 +85,8 @@ class ChunkQueue:
         batches = pending.result()
         self._chunks.popleft()
         if is_late or not self._cuts_anywhere:  # Workers that are late have no time for it.
-            needs_worker = self._start_ahead() is not None and self.on_idle is not None
-        else:
-            needs_worker = self.on_idle is not None or self._has_next()
-        if needs_worker:
-            # An error is dropped there. The consumer meets it when it needs that chunk.
-            self._engine.offer(self._fill)
-        return batches
+            return batches, self._start_ahead() is not None and self.on_idle is not None
+        return batches, self.on_idle is not None or self._has_next()
 
     def _start_needed(self, pending: PendingChunk) -> None:
         """Start the chunk that the consumer needs now, or else leave a brief one to its thread."""
