@@ -32,7 +32,9 @@ _SIZING_STEP = 1 << 18  # The draws whose sizes are held at one time, under a bu
 
 def running_ends(counts: Array) -> Ints:
     """Return a zero, then the running total of `counts`."""
-    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
+    ends = np.zeros(len(counts) + 1, np.int64)
+    np.add.accumulate(counts, out=ends[1:])
+    return ends
 
 
 @dataclass(frozen=True)
