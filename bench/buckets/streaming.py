@@ -147,7 +147,7 @@ def in_blocks(server, dataset, values, cache):
         contenders |= _litdata(server, cache, stack)
         times = race(contenders, ROUNDS, before=partial(_emptied, cache))
     label, bare = f"{LABEL}, Blocks(64, 8)", _best(times, "obstore")
-    yield Result(label, "obstore, large ranges", times["later",], bare, 0.8, rival=Rival.FLOOR)
+    yield Result(label, "obstore, large ranges", times["later",], bare, 0.85, rival=Rival.FLOOR)
     label, peer = f"{label}, first epoch", _best(times, "litdata")
     yield Result(label, "LitData", times["first",], peer, 1, rival=Rival.PEER)
 

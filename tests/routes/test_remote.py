@@ -3,6 +3,7 @@
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -238,3 +239,27 @@ def test_ctrl_c_and_exit_do_not_wait_for_stalled_requests(kind):
         timeout=120,
     )
     assert done.stdout.split() == ["stopped"] * 4
+
+
+@pytest.mark.parametrize(("seconds", "gap"), [(0.01, 0.0085), (60, 0.02)], ids=["usual", "stalled"])
+def test_large_downloads_start_apart_only_if_they_overlap(monkeypatch, seconds, gap):
+    now, pauses, both = [0.0], [], threading.Barrier(2)
+
+    def pause(asked):
+        pauses.append(asked)
+        if len(pauses) == 1:
+            now[0] += seconds  # The first download takes this long.
+        elif len(pauses) <= 3:
+            both.wait(20)
+
+    monkeypatch.setattr("framefeed.routes.remote.pause", pause)
+    monkeypatch.setattr("framefeed.routes.remote.time", SimpleNamespace(monotonic=lambda: now[0]))
+    with ff.Feed(distant.installed(monkeypatch.setitem).plain(LARGE), device="cpu") as feed:
+        feed.load_batches([range(128)])
+        feed.prefetch_fused_batches([range(64)])
+        feed.prefetch_fused_batches([range(64, 128)])
+        batches = [*feed.get_fused_batches(), *feed.get_fused_batches()]
+        feed.load_batches([range(128)])
+        feed.load_batches([[0]])
+    assert sorted(pauses) == pytest.approx([0, 0, 0, gap])
+    assert np.array_equal(np.concatenate([batch["frames"] for batch in batches]), LARGE)

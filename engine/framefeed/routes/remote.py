@@ -1,7 +1,9 @@
 """The `remote` route: from a chunk's extents to few requests, many of them in flight."""
 
 import threading
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -13,14 +15,48 @@ from framefeed.base.memory import BufferPool
 from framefeed.jit.records import ALIGNMENT, Records
 from framefeed.routes.extents import MergedReads, gaps_between, merge_extents
 from framefeed.routes.node_cache import PAGE, FileRange, NodeCache
-from framefeed.storage.request_pool import RequestPool
+from framefeed.storage.request_pool import RequestPool, pause
 
 _NEAR_BYTES = 64 << 10  # A request costs more than this many bytes that nobody wants.
 _UNWANTED_SHARE = 1 / 32  # Any chunk may fetch this much more than it wants, to save requests.
 _SPARE_BYTES = 16 << 20  # A chunk of scattered extents may fetch up to this much more.
 _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 20, 8 << 20
 _PIECES = 12  # One connection to a bucket is far slower than the machine's network.
+_LEAST_STAGGERED_BYTES = 4 << 20  # A smaller download takes little of the link's time.
+_STAGGER = 0.85  # Of an even spacing. Below 1, it cannot hold back downloads that keep their pace.
+_MOST_GAP_SECONDS = 0.02  # So that one download that stalled does not delay the next ones.
 _BYTES = np.dtype(np.uint8)
+
+
+class _Stagger:
+    """Spaces out the starts of downloads that overlap. Thread-safe.
+
+    Those that start together share the link, and so end together. It then idles until the next
+    ones' first bytes come.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running = self._most_running = 0
+        self._gap_seconds = self._next_start = 0.0
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Wait until a download may start, and take the next gap from how long it then takes."""
+        with self._lock:
+            now = time.monotonic()
+            start = max(now, self._next_start) if self._running else now
+            self._next_start = start + self._gap_seconds
+            self._running += 1
+            self._most_running = max(self._most_running, self._running)
+        try:
+            pause(start - now)
+            yield
+        finally:
+            with self._lock:
+                self._running -= 1
+                even_gap = (time.monotonic() - start) / self._most_running
+                self._gap_seconds = min(_STAGGER * even_gap, _MOST_GAP_SECONDS)
 
 
 class RemoteReader:
@@ -46,6 +82,7 @@ class RemoteReader:
         self.fetched_bytes = 0
         self._spare_bytes = min(spare_bytes, _SPARE_BYTES)
         self._buffers = BufferPool(keep)
+        self._stagger = _Stagger()
         self._counts_lock = threading.Lock()
 
     def download(self, files: Sequence[Any], extents: Records) -> tuple[Array, Ints]:
@@ -57,7 +94,8 @@ class RemoteReader:
         reads = self._plan_reads(extents)
         memory, address = self._buffers.take(reads.nbytes, _BYTES)
         pieces = list(_split_into_requests(files, reads, memory.data))
-        self.pool.run([partial(file.read_into, offset, part) for file, offset, part in pieces])
+        with self._stagger.turn() if reads.nbytes >= _LEAST_STAGGERED_BYTES else nullcontext():
+            self.pool.run([partial(file.read_into, offset, part) for file, offset, part in pieces])
         with self._counts_lock:
             self.requests += len(pieces)
             self.fetched_bytes += reads.nbytes
