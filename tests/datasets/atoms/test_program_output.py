@@ -88,6 +88,29 @@ def test_joined_outcars_each_have_their_own_elements(tmp_path):
     assert packed(path)["atomic_numbers"].tolist() == [8, 1, 1, 16, 3, 3]
 
 
+def test_joined_vaspruns_each_have_their_own_elements(tmp_path):
+    first, second = TEXTS["vasprun.xml"], TEXTS["vasprun.xml"].replace("<c>O </c>", "<c>S </c>")
+    path = written(tmp_path / "all.xml", first + second)
+    assert packed(path)["atomic_numbers"].tolist() == [8, 1, 1] * 2 + [16, 1, 1] * 2
+    with pytest.raises(ff.DataError, match="cut short"):
+        ff.open_atoms(written(path, first[: first.rindex("</calculation>")] + second))
+
+
+@pytest.mark.parametrize("name", ["dump.xyz", "md.traj", "dump.xyz.gz"])
+def test_a_dump_may_have_the_suffix_of_another_format(tmp_path, name):
+    with (gzip.open if name.endswith(".gz") else open)(tmp_path / name, "wt") as file:
+        file.write(dump())
+    assert_steps(packed(tmp_path / name, lammps_elements=["O", "H"]))
+    assert len(ff.open(tmp_path, lammps_elements=["O", "H"])) == 2
+
+
+def test_a_dumps_types_may_be_labels_which_name_no_element(tmp_path):
+    assert_steps(packed(written(tmp_path / "a.dump", dump(type="OW HW HW", element="O H H"))))
+    for columns in {}, {"element": "C C C"}:
+        with pytest.raises(ff.DataError, match="element, or type as numbers"):
+            ff.open_atoms(written(tmp_path / "b.dump", dump(type="OW HW HW", **columns)))
+
+
 def test_a_search_finds_outputs_by_their_content_and_takes_each_run_once(tmp_path):
     for folder in "a", "b":
         written(tmp_path / folder / "OUTCAR", outcar())
@@ -146,6 +169,7 @@ def test_a_run_that_stops_inside_a_step_is_refused_with_the_lines_to_delete(tmp_
     [
         ("OUTCAR", "in kB     2.00000", "in kB ***********", r"stress '\*+ .* in step 2"),
         ("OUTCAR", "  FREE ENERGIE", "  ML FREE ENERGIE", "machine-learned"),
+        ("OUTCAR", "POSITION  ", "", "no positions and forces in step 1.*vasprun.xml"),
         ("OUTCAR", "-0.87500000", "***********", "damaged in step 2"),
         ("vasprun.xml", "</calculation>\n</modeling>", "", "cut short or damaged"),
         ("vasprun.xml", "<v> -0.87500000  -0.75000000  -0.62500000</v>", "", "2 rows of forces"),

@@ -89,6 +89,7 @@ Location: TypeAlias = str | os.PathLike[str]
 """What a user passes: the path or URL of a file or folder, or a glob."""
 
 _COUNT_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*\d+[ \t\r]*\n")  # How an XYZ file starts.
+_DUMP_SUFFIXES = r"(xyz|traj)(\.gz)?"  # Those of other formats that LAMMPS's dumps often have.
 
 
 class AtomFormat(NamedTuple):
@@ -220,6 +221,8 @@ def file_format(path: str) -> str | None:
     container = recognised_format(path) if is_file else None
     if container == "empad":  # It takes every .xml file.
         container = None
+    if is_file and ends_in(path, _DUMP_SUFFIXES) and lammps_dump.START.match(text_head(path)):
+        return lammps_dump.FORMAT
     for name, candidate in FORMATS.items():
         if candidate.container == container and candidate.recognises(path):
             return name

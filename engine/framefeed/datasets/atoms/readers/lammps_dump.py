@@ -88,6 +88,8 @@ def _frames(
     convert = require("ase.calculators.lammps").convert
     for where, header, columns in _snapshots(text, name):
         _check_header(header, style, f"{name} in {where}")
+        if not all(map(str.isdecimal, columns.get("type", ()))):  # `dump_modify types labels`
+            columns["typelabel"] = columns.pop("type")
         columns["element"] = _symbols(columns, elements, name)
         columns = {key: words for key, words in columns.items() if not key.startswith(_UNREAD)}
         rows = map(" ".join, zip(*columns.values(), strict=True))
@@ -158,7 +160,8 @@ def _check_header(header: list[str], style: str | None, where: str) -> None:
 
 def _symbols(columns: dict[str, list[str]], elements: Sequence[str], name: str) -> list[str]:
     """Return each atom's element: as the dump names it, else as the user does, else by its mass."""
-    named, types = set(columns.get("element", ())), set(columns.get("type", ()))
+    named = set(columns.get("element", ()))
+    types = set(columns.get("type") or columns.get("typelabel", []))
     # Until it is told otherwise, LAMMPS names every type C.
     may_be_default = named == {"C"} and (len(types) > 1 or bool(elements and types))
     if "element" in columns and named <= set(SYMBOLS) and not may_be_default:
@@ -177,7 +180,7 @@ def _symbols(columns: dict[str, list[str]], elements: Sequence[str], name: str) 
     found = f"names its atoms {', '.join(sorted(named)):.80}" if named else "names no elements"
     if may_be_default:
         found = "names every type C, as LAMMPS does by default"
-    remedy = _REMEDY if "type" in columns else "Dump the column element or type."
+    remedy = _REMEDY if "type" in columns else "Dump the column element, or type as numbers."
     raise DataError(f"{name} {found}. {remedy}")
 
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from io import TextIOWrapper
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
+from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
@@ -35,6 +36,8 @@ _ENERGY_LINES = 4
 _ELECTRONIC = "eigenvalues", "dos", "projected"
 """The large parts of a step in vasprun.xml, which give no label."""
 _RUN_START = re.compile(r"\s*vasp\.\d")
+_XML_DECLARATION = re.compile(r"<\?xml[^>]*>")
+_XML_PIECE = 1 << 14  # Characters that are parsed at a time.
 
 
 def run_name(path: str) -> tuple[str, str]:
@@ -71,6 +74,11 @@ def _outcar_frames(name: str, poscar: str | None, text: TextIOWrapper) -> Iterat
     about = f"the {os.path.basename(poscar or '')} beside {name}"
     held = None if poscar is None else _selective_dynamics(poscar, about)
     for number, step in enumerate(_outcar_steps(text, name), 1):
+        if "POSITION  " not in step:
+            raise DataError(
+                f"{name} has no positions and forces in step {number:,}, as under NWRITE=0. Open "
+                "the run's vasprun.xml, which has them in every step."
+            )
         stresses = re.findall(r"in kB (.*)", step)
         if stresses and not re.fullmatch(r"(\s*-?\d+\.\d+(?![.\d])){6}\s*", stresses[-1]):
             raise DataError(  # ASE would leave that label out.
@@ -142,37 +150,45 @@ def _selective_dynamics(path: str, name: str) -> Array | None:
 
 
 def vasprun_tables(path: str, name: str, threads: int) -> Iterator[FrameTable]:
-    """Yield the tables of a vasprun.xml."""
+    """Yield the tables of a vasprun.xml, or of several that were joined."""
     return output_tables(partial(_vasprun_frames, name), path, name)
 
 
 def _vasprun_frames(name: str, text: TextIOWrapper) -> Iterator[Atoms]:
     """Yield each `calculation` of a vasprun.xml."""
-    header = ["<kpoints/>"]  # With no k-points, ASE passes over the eigenvalues.
+    header: dict[str, str] = {}  # A later run's sections replace those of the one before.
     number = 0
     for section in _sections(text, name):
         if section.tag == "parameters":  # ASE takes the pressure's term out of the energy.
             section[:] = section.findall(".//i[@name='PSTRESS']")
         if section.tag in ("parameters", "atominfo") or section.get("name") == "initialpos":
-            header.append(ElementTree.tostring(section, "unicode"))
+            header[section.tag] = ElementTree.tostring(section, "unicode")
         elif section.tag == "calculation":
             number += 1
             section[:] = [part for part in section if part.tag not in _ELECTRONIC]
-            step = f"<modeling>{''.join(header)}{ElementTree.tostring(section, 'unicode')}"
-            atoms = read_step(f"{step}</modeling>", "vasp-xml", name, f"step {number:,}")
+            parts = "".join([*header.values(), ElementTree.tostring(section, "unicode")])
+            # With no k-points, ASE passes over the eigenvalues.
+            step = f"<modeling><kpoints/>{parts}</modeling>"
+            atoms = read_step(step, "vasp-xml", name, f"step {number:,}")
             _require_whole(section, atoms, f"Step {number:,} of {name}")
             yield atoms
 
 
 def _sections(text: TextIOWrapper, name: str) -> Iterator[ElementTree.Element]:
-    """Yield the children of an XML file's root, each of which is then forgotten."""
+    """Yield the children of each run's `modeling`, each of which is then forgotten."""
+    parser: Any = ElementTree.XMLPullParser(("start", "end"))
+    pieces = map("".join, iter(partial(text.readlines, _XML_PIECE), []))
     depth = 0
     try:
-        for event, element in ElementTree.iterparse(text, ("start", "end")):
-            depth += 1 if event == "start" else -1
-            if event == "end" and depth == 1:
-                yield element
-                element.clear()
+        # XML has only one root and one declaration, so joined runs need a root around them.
+        for piece in chain(["<runs>"], pieces, ["</runs>"]):
+            parser.feed(_XML_DECLARATION.sub("", piece))
+            for event, element in parser.read_events():
+                depth += 1 if event == "start" else -1
+                if event == "end" and depth == 2:
+                    yield element
+                    element.clear()
+        parser.close()
     except ElementTree.ParseError as error:
         raise DataError(
             f"{name} is cut short or damaged ({error}). If its job was killed, delete what "
