@@ -147,7 +147,7 @@ def test_billions_of_patches_take_no_memory(resident):
     ("arguments", "shown"),
     [
         ({"shape": (2,)}, r"0 and 1 overlap .*select=np.s_\[:8\] and select=np.s_\[8:\]"),
-        ({"shape": (None, 4), "step": 4}, r"1 and 2 overlap .*select=np.s_\[:, :8\]"),
+        ({"shape": (None, 4), "step": (None, 4)}, r"1 and 2 overlap .*select=np.s_\[:, :8\]"),
     ],
 )
 def test_a_split_of_overlapping_patches_is_refused_but_by_part(arguments, shown):

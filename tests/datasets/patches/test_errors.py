@@ -69,6 +69,8 @@ def test_a_misfit_names_the_file_and_the_axis(source, shape, options, message):
         ({"step": (1, 1, 1)}, ValueError, "each of the 2 entries"),
         ({"step": 2, "at": [[0, 0]]}, ValueError, "does not go with a step"),
         ({"at": [0, 0]}, ValueError, r"shape \(N, 2\)"),
+        ({"shape": (2,), "at": [[3, 1]]}, ValueError, r"shape \(N, 1\)"),
+        ({"step": (1, None)}, TypeError, "whole number"),
         ({"at": [[0, 0], [1]]}, ValueError, "unequal length"),
         ({"at": [[0.0, 1.0]]}, TypeError, "whole numbers"),
         ({"at": np.array([[2**64 - 1, 0]], "u8")}, ValueError, "limit"),

@@ -61,36 +61,38 @@ def _check_offsets(entry: Any, axis: int) -> Entries | None:
     return as_entries(offsets)
 
 
-def check_step(step: Any, rank: int) -> tuple[int, ...]:
-    """Return the step along each of `rank` leading axes."""
+def check_step(step: Any, shape: BoxShape) -> tuple[int, ...]:
+    """Return the step along each leading axis. One that stays whole may have None."""
+    rank = len(shape)
     steps = _listed(step) if _is_list(step) else [step] * rank
     if len(steps) != rank:
         raise ValueError(
             f"step must be one number, or have one for each of the {rank} entries of shape, but it "
             f"is {quoted(step):.80}."
         )
+    steps = [
+        1 if each is None and own is None else each for each, own in zip(steps, shape, strict=True)
+    ]
     return tuple(check_int("step", _check_number("step", each), 1) for each in steps)
 
 
 def check_at(at: Any, rank: int, files: int) -> list[Ints]:
     """Return the corners for each file, as arrays that nobody else has.
 
-    A list is one of files if its entries are themselves lists of corners. With one leading axis a
-    corner may be a bare number, so `[[0], [5]]` is two corners, and `[[0, 1], [5]]` two files.
+    A list is one of files if its entries have two axes, so `[[0], [5]]` is always two corners. With
+    one leading axis, a flat list of numbers has only one meaning too.
     """
     entries = at if isinstance(at, list | tuple) else ()
-    if getattr(at, "ndim", None) != 3 and not any(_lists_corners(each, rank) for each in entries):
+    if getattr(at, "ndim", None) != 3 and not any(map(_lists_corners, entries)):
         return [_check_corners("at", at, rank)] * files
     if len(at) != files:
         raise ValueError(f"at has corners for {len(at):,} files, but there are {files:,}.")
     return [_check_corners(f"at[{number}]", each, rank) for number, each in enumerate(at)]
 
 
-def _lists_corners(entry: Any, rank: int) -> bool:
+def _lists_corners(entry: Any) -> bool:
     """Return whether an entry of `at` is a list of corners, and cannot be one corner."""
-    if not _is_list(entry):
-        return False
-    return not len(entry) or _is_list(entry[0]) or (rank == 1 and len(entry) > 1)
+    return _is_list(entry) and (not len(entry) or _is_list(entry[0]))
 
 
 def _check_corners(what: str, given: Any, rank: int) -> Ints:
@@ -101,7 +103,8 @@ def _check_corners(what: str, given: Any, rank: int) -> Ints:
     if corners.ndim != 2 or corners.shape[1] != rank:
         raise ValueError(
             f"{what} must have the shape (N, {rank}), with a row for each corner and a column for "
-            f"each entry of shape, but it has {corners.shape}."
+            f"each entry of shape, but it has {corners.shape}. A list by file needs that shape for "
+            "each file."
         )
     return corners
 

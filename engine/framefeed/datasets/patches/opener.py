@@ -95,7 +95,7 @@ def open_patches(
     box = check_shape(shape)
     cutting = Cutting(
         shape=box,
-        steps=check_step(step, len(box)),
+        steps=check_step(step, box),
         selections=check_select(select, sources),
         is_selection_shared=not isinstance(select, Mapping),
     )
