@@ -10,4 +10,5 @@ To add a format, start with `registry.py` and `arrays.py`.
 - `boxes.py` says where patches lie in an array, and `box_sources.py` picks what reads them:
   `spans/` for plain bytes, `blocks/`, or `sliced_boxes.py`.
 - `gapped.py` describes an array with gaps as one in blocks, for frames that reach across a gap.
+- `whole_arrays.py` joins the pages of a stack into one array, for boxes that reach across them.
 """

@@ -174,6 +174,8 @@ class StoredArray(NamedTuple):
     """Why it is refused unless the user gives `frames_last`: a message that follows its name."""
     match: MemberMatch | None = None
     """How a wildcard after the `#` led to it. A format leaves this alone."""
+    whole_shape: Shape | None = None
+    """For a row of images that stands for another array, or for a piece of it, that one's shape."""
 
     @property
     def size(self) -> int:

@@ -26,8 +26,9 @@ def describe_images(
     A single image becomes a stack of one. The last frame needs no `gap` after it.
     """
     require_shape(name, shape)
+    whole = None
     if len(shape) == 2:
-        shape = (1, *shape)
+        whole, shape = shape, (1, *shape)
     if 0 in shape[-2:]:
         raise DataError(f"{name} claims the shape {shape}, so its images have no pixels.")
     end = offset + math.prod(shape) * dtype.itemsize + (shape[0] - 1) * gap
@@ -36,7 +37,7 @@ def describe_images(
             f"{name} is truncated: shape {shape} of {dtype.name} needs {end:,} bytes, but the file "
             f"has {file.size:,}."
         )
-    return StoredArray(name, shape, dtype, file, offset, gap=gap, frame_ndim=2)
+    return StoredArray(name, shape, dtype, file, offset, gap=gap, frame_ndim=2, whole_shape=whole)
 
 
 def refuse_member(path: str, member: str | None) -> None:

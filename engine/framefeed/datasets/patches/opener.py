@@ -32,6 +32,7 @@ from framefeed.datasets.runs import box_run, flag_column, value_recipe, warn_if_
 from framefeed.formats.arrays import StoredArray, require_length
 from framefeed.formats.boxes import Boxes, CornerGrid
 from framefeed.formats.resolve import stored_arrays
+from framefeed.formats.whole_arrays import whole_arrays
 from framefeed.order.run_labels import RunLabels
 from framefeed.plan.column import Column, column_from_runs
 from framefeed.storage import paths
@@ -143,7 +144,7 @@ def _open_source(name: str, source: Any) -> list[FieldArray]:
         require_rising(array.name, starts)
     if ragged:
         return [FieldArray(array, starts) for array, starts in ragged]
-    return [FieldArray(array) for array in stored_arrays(source, repr(name))]
+    return [FieldArray(array) for array in whole_arrays(stored_arrays(source, repr(name)))]
 
 
 def _pair_files(

@@ -43,7 +43,7 @@ def describe_stack(name: str, file: File, stack: ImageStack) -> list[StoredArray
         found += _describe_pages(name, file, list(alike))
     if len(found) == 1 and found[0].is_contiguous:
         return [describe_images(name, stack.shape, found[0].dtype, file, found[0].offset)]
-    return [array._replace(scan_shape=stack.shape[:-2]) for array in found]
+    return [array._replace(scan_shape=stack.shape[:-2], whole_shape=stack.shape) for array in found]
 
 
 def _refuse_colour(name: str, page: Page) -> None:
