@@ -147,8 +147,8 @@ class Scale(Op):
     Integers become float32. A complex `gain` or `offset` makes the values complex.
 
     Args:
-        gain: A number, or an array of the frame's shape.
-        offset: A number, or an array of the frame's shape.
+        gain: A number, or an array that broadcasts to the frame's shape.
+        offset: A number, or an array that broadcasts to the frame's shape.
 
     Example:
         >>> frames = ff.open_frames(np.array([[2, 4]]))
