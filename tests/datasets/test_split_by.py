@@ -186,3 +186,12 @@ def test_fewer_parts_than_sides_are_refused():
 def test_no_frames_give_empty_sides(by):
     empty = ff.synthetic(9, {"x": ()}).subset([])
     assert list(map(len, empty.split([0.5, 0.5], by=by))) == [0, 0]
+
+
+def test_a_path_has_the_side_of_its_text(tmp_path):
+    dataset = ff.open_frames({"n": np.arange(40)})
+    paths = [tmp_path / f"run{n}" for n in range(40)]
+    by_path, by_text = (
+        dataset.split([0.5, 0.5], by=by)[0] for by in (paths, list(map(str, paths)))
+    )
+    assert by_path.read("n").equal(by_text.read("n"))

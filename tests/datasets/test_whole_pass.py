@@ -142,3 +142,5 @@ def test_a_name_that_is_no_field_gets_advice(atoms):
         atoms.read("energi")
     with pytest.raises(ValueError, match=r"Use dataset.metadata\('kind'\)"):
         atoms.read("kind")
+    with pytest.raises(TypeError, match="one field"):
+        atoms.read(["energy", "forces"])

@@ -277,6 +277,12 @@ def test_the_private_names_of_nequip_are_there():
     assert hasattr(data.dataset.AtomicDataset, "_get_data_list")
 
 
+def test_a_nequip_that_takes_its_statistics_elsewhere_is_refused(monkeypatch):
+    monkeypatch.delattr("nequip.data.datamodule.NequIPDataModule.get_statistics")
+    with pytest.raises(ImportError, match="lacks .*get_statistics"):
+        ours.loader([])
+
+
 @pytest.mark.parametrize("name", ours.__all__)
 def test_the_examples_give_what_they_show(name, tmp_path, monkeypatch):
     test_api.run_examples(f"compat.nequip.{name}", tmp_path, monkeypatch)

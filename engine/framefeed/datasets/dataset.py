@@ -323,6 +323,8 @@ class Dataset:
             >>> ragged.read("x").tolist(), ragged.read("x_ptr").tolist()
             ([0, 1, 2, 3, 4], [0, 2, 5])
         """
+        if not isinstance(field, str):
+            raise TypeError(f"read takes the name of one field, not {quoted(field):.80}.")
         if field not in self._contents.columns and field in self._contents.text_keys:
             raise ValueError(f"{field!r} is text, and no field. Use dataset.metadata({field!r}).")
         return read_field(self._contents, field)

@@ -7,6 +7,7 @@ that spells it, since the type that a file's key gets depends on the other frame
 
 import hashlib
 import math
+import os
 import struct
 from collections.abc import Callable
 from contextlib import suppress
@@ -122,6 +123,8 @@ def _hash(key: object) -> int:
     """Return the hash of one number, text or string of bytes."""
     if isinstance(key, np.generic):
         key = key.item()
+    if isinstance(key, os.PathLike):
+        key = os.fspath(key)
     if isinstance(key, bytes):
         key = key.decode(errors="surrogateescape")
     if isinstance(key, str):

@@ -131,7 +131,7 @@ def test_a_search_finds_outputs_by_their_content_and_takes_each_run_once(tmp_pat
 def test_compressed_output_gives_the_same_frames(tmp_path, name):
     for suffix, module in {".gz": gzip, ".bz2": bz2, ".xz": lzma}.items():
         path = tmp_path / f"any@1{suffix}"
-        path.write_bytes(module.compress(TEXTS[name].replace("\n", "\r\n").encode()))
+        path.write_bytes(module.compress(TEXTS[name].replace("\n", "\r\n").encode("utf-8-sig")))
         assert_steps(packed(path), BOHR if name == "relax.pwo" else 1)
         path.write_bytes(path.read_bytes()[:-5])
         with pytest.raises(ff.DataError, match=f"1{suffix} is cut short"):

@@ -14,6 +14,7 @@ from framefeed.base.redaction import quoted
 from framefeed.compat.nequip.batches import ToNequip
 from framefeed.compat.nequip.datasets import as_frames
 from framefeed.compat.nequip.transforms import batch_transforms, find_cutoff
+from framefeed.compat.peers import missing_names
 from framefeed.datasets.atoms.neighbors import Neighbors
 from framefeed.datasets.atoms.pad_graphs import PadGraphs
 from framefeed.datasets.dataset import Dataset, contents
@@ -111,9 +112,16 @@ def _calling_method() -> str | None:
 
     NequIP passes the same arguments for every purpose, so only the callers tell them apart.
     """
+    # Under other names, statistics would be taken for training, and so from one rank's share.
+    methods = (_STATISTICS, *_EVALUATION)
+    if missing := missing_names(f"nequip.data.datamodule:NequIPDataModule.{m}" for m in methods):
+        raise ImportError(
+            f"This release of NequIP lacks {', '.join(missing)}, which framefeed's loader relies "
+            "on. Install nequip==0.19.1, or keep torch's DataLoader."
+        )
     for frame, _ in walk_stack(inspect.currentframe()):
         name = frame.f_code.co_name
-        if name in (_STATISTICS, *_EVALUATION):
+        if name in methods:
             if isinstance(frame.f_locals.get("self"), NequIPDataModule):
                 return name
     return None

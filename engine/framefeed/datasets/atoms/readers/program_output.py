@@ -5,6 +5,7 @@ hold a whole run in memory, and take a file that is cut short for a shorter one.
 the name of its format, ASE also opens no other file, and guesses no format.
 """
 
+import codecs
 import io
 import lzma
 import os
@@ -40,7 +41,7 @@ def text_head(path: str) -> bytes:
         text = decompressed(cast(io.BufferedReader, file))
         while piece := text.read1(_HEAD_BYTES - len(head)):
             head += piece
-    return head
+    return head.removeprefix(codecs.BOM_UTF8)
 
 
 @contextmanager
@@ -49,7 +50,7 @@ def open_text(path: str, name: str) -> Iterator[tuple[io.TextIOWrapper, io.Buffe
     with (
         open(path, "rb") as file,
         damage_reported(f"{name} is cut short or damaged", *_DAMAGE),
-        io.TextIOWrapper(cast(BinaryIO, decompressed(file)), "utf-8", "replace") as text,
+        io.TextIOWrapper(cast(BinaryIO, decompressed(file)), "utf-8-sig", "replace") as text,
     ):
         yield text, file
 
