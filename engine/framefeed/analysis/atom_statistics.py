@@ -14,7 +14,7 @@ from framefeed.base.errors import DataError
 from framefeed.datasets.atoms.elements import SYMBOLS
 from framefeed.datasets.atoms.neighbors import Neighbors
 from framefeed.datasets.atoms.schema import IS_VIRTUAL, AtomSchema, find_schema
-from framefeed.datasets.columns import from_columns
+from framefeed.datasets.columns import with_only
 from framefeed.datasets.dataset import Dataset, as_dataset, contents
 from framefeed.devices.executor import Batch
 from framefeed.order.budget import Budget
@@ -107,7 +107,7 @@ def atom_statistics(
         transforms = [neighbors, partial(_keep_edge_starts, schema)]
     largest_frame = max(shape[0] for shape in columns[schema.species].shapes if shape)
     batches = read_in_order(
-        from_columns({key: column for key, column in columns.items() if key in needed}, dataset),
+        with_only(dataset, needed),
         Budget(max(_BATCH_ATOMS, largest_frame), schema.species),
         "Statistics of atoms",
         progress,

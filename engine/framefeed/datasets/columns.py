@@ -1,7 +1,7 @@
 """Datasets as columns and back, for the stand-ins and tools that rename and reshape fields."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from framefeed.base.dtypes import Array, Element, Ints, Shape, dtype_name, element_size
@@ -30,6 +30,12 @@ def from_columns(columns: Mapping[str, Column], like: Dataset | str) -> Dataset:
         return Dataset(replace(contents(like), given_columns=columns))
     frames = len(next(iter(columns.values())))
     return Dataset(Contents(columns, (like,), RunLabels.from_lengths([frames])))
+
+
+def with_only(dataset: Dataset, fields: Collection[str | None]) -> Dataset:
+    """Return the dataset with those of these fields that it has, so that no others are read."""
+    columns = dataset_columns(dataset)
+    return from_columns({name: columns[name] for name in columns if name in fields}, dataset)
 
 
 def decoded_column(decoder: Decoder, frames: int, shape: Shape, dtype: object) -> Column:

@@ -15,7 +15,7 @@ from framefeed.base.dtypes import Array
 from framefeed.compat.mace_train.internals import NotCovered
 from framefeed.datasets.atoms.atom_file import STRUCTURE
 from framefeed.datasets.atoms.elements import SYMBOLS
-from framefeed.datasets.columns import from_columns
+from framefeed.datasets.columns import with_only
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.order.budget import Budget
 
@@ -45,7 +45,7 @@ def fit_reference_energies(dataset: Dataset, elements: list[int]) -> dict[int, f
     for batch in _batches(dataset, "energy", "energy_mask"):
         if not np.all(batch.get("energy_mask", "energy" in batch)):
             raise NotCovered(f"{where} has frames with no energy, so --E0s=average gives NaN")
-    found = atom_statistics(_only(dataset, "atomic_numbers", "energy"), progress=False)
+    found = atom_statistics(with_only(dataset, ["atomic_numbers", "energy"]), progress=False)
     assert found.reference_energies is not None
     energies = dict(zip(found.elements.tolist(), found.reference_energies.tolist(), strict=True))
     if not energies.keys() <= set(elements):
@@ -55,7 +55,7 @@ def fit_reference_energies(dataset: Dataset, elements: list[int]) -> dict[int, f
 
 def count_pairs(dataset: Dataset, cutoff: float) -> AtomStatistics:
     """Return statistics that have the `edges` of each frame, and the `mean_neighbors`."""
-    return atom_statistics(_only(dataset, *STRUCTURE), cutoff=cutoff, progress=False)
+    return atom_statistics(with_only(dataset, STRUCTURE), cutoff=cutoff, progress=False)
 
 
 def measure_scales(dataset: Dataset, elements: list[int], references: Array) -> Scales:
@@ -90,15 +90,9 @@ def in_model_type(values: Array | float) -> Array:
     return torch.tensor(values, dtype=torch.get_default_dtype()).numpy()
 
 
-def _only(dataset: Dataset, *fields: str) -> Dataset:
-    """Return a dataset of those of these fields that it has."""
-    columns = contents(dataset).columns
-    return from_columns({name: columns[name] for name in fields if name in columns}, dataset)
-
-
 def _batches(dataset: Dataset, *fields: str) -> Iterator[dict[str, Array]]:
     """Yield packed batches of the atomic numbers, and those of these fields that there are."""
-    dataset = _only(dataset, "atomic_numbers", *fields)
+    dataset = with_only(dataset, ["atomic_numbers", *fields])
     largest = max(shape[0] for shape in contents(dataset).columns["atomic_numbers"].shapes if shape)
     budget = Budget(max(_BATCH_ATOMS, largest), "atomic_numbers")
     for batch in read_in_order(dataset, budget, "", progress=False, collate="pack"):
