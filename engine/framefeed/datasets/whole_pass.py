@@ -20,11 +20,11 @@ from framefeed.base.threads import temporary_workers
 from framefeed.datasets.contents import Contents
 from framefeed.devices.cpu.executor import CpuExecutor
 from framefeed.devices.executor import Batch
-from framefeed.jit.records import STACK
+from framefeed.jit.records import PACK, STACK
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
-from framefeed.plan.column import NO_AXIS, OWN_AXIS, Column, index_type, row_count
-from framefeed.plan.spec import FRAME_INDEX, BatchSpec
+from framefeed.plan.column import Column, index_type, row_count
+from framefeed.plan.spec import FRAME_INDEX, BatchSpec, companion_key
 from framefeed.routes.remote import RemoteReader
 
 _BATCH_FRAMES = 1024  # Enough to hide the cost of a call, and few enough for a model to take.
@@ -79,8 +79,7 @@ def _one_bool_each(answer: Any, frames: int) -> Array:
 def read_field(data: Contents, name: str) -> torch.Tensor:
     """Return a field of every frame, or the offsets or mask that packing adds under that name."""
     for field, column in data.columns.items():
-        prefix = field if column.axis in (OWN_AXIS, NO_AXIS) else column.axis
-        if name not in data.columns and name == f"{prefix}_ptr" and column.shape:
+        if name not in data.columns and name == companion_key(field, column, PACK) and column.shape:
             return torch.from_numpy(np.append(0, column.rows(np.arange(len(column))).cumsum()))
         if name not in data.columns and name == f"{field}_mask" and None in column.shapes:
             return torch.from_numpy(column.present())

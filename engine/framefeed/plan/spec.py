@@ -187,6 +187,12 @@ def _mode_for(column: Column, mode: int) -> int:
     return PAD if None in column.shapes else STACK
 
 
+def companion_key(name: str, column: Column, mode: int) -> str:
+    """Return the key of a field's offsets if `mode` is `PACK`, and otherwise that of its mask."""
+    prefix = name if column.axis in (OWN_AXIS, NO_AXIS) else column.axis
+    return f"{prefix}_ptr" if mode == PACK else f"{prefix}_mask"
+
+
 def _find_companions(
     columns: Mapping[str, Column], modes: Mapping[str, int]
 ) -> dict[str, list[str]]:
@@ -194,8 +200,7 @@ def _find_companions(
     companions: dict[str, list[str]] = {}
     for name, column in columns.items():
         if modes[name] != STACK:
-            prefix = name if column.axis in (OWN_AXIS, NO_AXIS) else column.axis
-            key = f"{prefix}_ptr" if modes[name] == PACK else f"{prefix}_mask"
+            key = companion_key(name, column, modes[name])
             if key in columns:
                 raise ValueError(
                     f"Collating {name!r} adds {key!r}, but the dataset has a field of that name. "
