@@ -27,7 +27,9 @@ import numpy as np
 import torch
 
 from framefeed.base.dtypes import Array, Ints, Shape, address_of
+from framefeed.base.threads import ALONE
 from framefeed.routes.block_protocols import BlockLayout
+from framefeed.routes.remote import RemoteReader
 from framefeed.storage.file import File
 
 Access: TypeAlias = Literal[
@@ -230,6 +232,14 @@ class BlockDecoder(Decoder):
     @abstractmethod
     def layout(self) -> BlockLayout:
         """How its frames lie in blocks. This makes the reader that a loader uses for it."""
+
+    def _read_alone(self, frames: Ints, frame_bytes: int) -> tuple[Array, Ints]:
+        """Do as `decode` for frames of one size, on this thread and with a reader of their own."""
+        memory = np.empty(len(frames) * frame_bytes, np.uint8)
+        offsets = np.arange(len(frames)) * frame_bytes
+        reader = self.layout.reader([self], "pread", RemoteReader())
+        reader.read(np.zeros_like(frames), frames, address_of(memory) + offsets, ALONE)
+        return memory, offsets
 
 
 def real_sources(sources: Iterable[Source | None]) -> Iterator[Source]:

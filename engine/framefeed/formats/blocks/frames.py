@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framefeed.base.dtypes import Array, Ints, address_of
-from framefeed.base.threads import ALONE
+from framefeed.base.dtypes import Array, Ints
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.blocks.array import BlockArray
 from framefeed.formats.blocks.layout import TileLayout, split_axes
@@ -49,12 +48,7 @@ class BlockArrayDecoder(ArrayDecoder, BlockDecoder):
         return self.member.array.table().has_listed_files
 
     def decode(self, frames: Ints) -> tuple[Array, Ints]:
-        """Decode frames on this thread with a reader of their own, for a read outside a loader."""
-        memory = np.empty(len(frames) * self.frame_bytes, np.uint8)
-        offsets = np.arange(len(frames)) * self.frame_bytes
-        reader = self.layout.reader([self], "pread", RemoteReader())
-        reader.read(np.zeros_like(frames), frames, address_of(memory) + offsets, ALONE)
-        return memory, offsets
+        return self._read_alone(frames, self.frame_bytes)
 
 
 class BlockSource(BlockArrayDecoder):

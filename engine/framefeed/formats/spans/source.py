@@ -7,8 +7,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from framefeed.base.dtypes import Array, Ints, address_of
-from framefeed.base.threads import ALONE
+from framefeed.base.dtypes import Array, Ints
 from framefeed.formats.arrays import PlainBytes, StoredArray, Strided
 from framefeed.formats.boxes import Boxes
 from framefeed.formats.decoders import (
@@ -87,13 +86,7 @@ class SpanSource(BoxDecoder, BlockDecoder):
         return SpanMember(source, offset, layout, self.boxes.corners)
 
     def decode(self, frames: Ints) -> tuple[Array, Ints]:
-        """Gather boxes on this thread with a reader of their own, for a read outside a loader."""
-        member = self.member()
-        memory = np.empty(len(frames) * member.layout.box_bytes, np.uint8)
-        offsets = np.arange(len(frames)) * member.layout.box_bytes
-        reader = SpanReader([member], "pread", RemoteReader())
-        reader.read(np.zeros_like(frames), frames, address_of(memory) + offsets, ALONE)
-        return memory, offsets
+        return self._read_alone(frames, math.prod(self.boxes.shape) * self.array.dtype.itemsize)
 
 
 @dataclass(frozen=True, eq=False)
