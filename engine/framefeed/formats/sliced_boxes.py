@@ -56,7 +56,7 @@ class SlicedBoxSource(BoxDecoder):
         """Return a row of each box's stored entries, for each axis up to the last that is cut."""
         axes, corners = self.boxes.axes, self.boxes.corners_of(frames)
         is_cut = [
-            not axis.picks == axis.offsets == range(side)
+            axis.picks != range(side) or axis.offsets != range(side)
             for axis, side in zip(axes, self.array.shape, strict=True)
         ]
         entries = []

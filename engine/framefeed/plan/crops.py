@@ -64,7 +64,9 @@ def narrow_crops(column: Column) -> Column:
     sources, recipes = list(column.sources), list(column.recipes)
     recipe_ids: dict[tuple[int, _Window], int] = {}
     windows: dict[tuple[int, str], _Window | None] = {}
-    pairs, pair_of_run = np.unique(runs["recipe"] * len(sources) + runs["source"], False, True)
+    pair_numbers = runs["recipe"] * len(sources) + runs["source"]
+    pairs, pair_of_run = np.unique(pair_numbers, return_inverse=True)
+    # For each pair: the new source and recipe, the bytes to skip and to read. Zeros change nothing.
     changes = np.zeros((len(pairs), 4), np.int64)
     for change, pair in zip(changes, pairs.tolist(), strict=True):
         recipe, source_id = divmod(pair, len(column.sources))
