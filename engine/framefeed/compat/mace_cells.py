@@ -112,8 +112,8 @@ def reciprocal_cells(
     else:
         normals = torch.linalg.cross(vectors.roll(-1, 1), vectors.roll(1, 1))
     volumes = (vectors[:, 0] * normals[:, 0]).sum(1)
-    is_flat = volumes == 0
-    scales = 2 * math.pi / (volumes + is_flat) * ~is_flat
+    library: Any = np if on_host else torch
+    scales = 2 * math.pi / library.where(volumes == 0, math.inf, volumes)
     rows = (normals * scales[:, None, None]).reshape(-1, 3)
     return (
         torch.as_tensor(rows, dtype=dtype, device=cells.device),

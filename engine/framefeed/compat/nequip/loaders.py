@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from traceback import walk_stack
 from typing import Any
 
@@ -17,6 +16,7 @@ from framefeed.compat.nequip.transforms import batch_transforms, find_cutoff
 from framefeed.compat.peers import missing_names
 from framefeed.datasets.atoms.neighbors import Neighbors
 from framefeed.datasets.atoms.pad_graphs import PadGraphs
+from framefeed.datasets.columns import with_only
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.loading.loader import Loader
 from framefeed.order.budget import Budget
@@ -88,7 +88,7 @@ def make_loader(
         batch_size = list(batch_size)  # Hydra gives one of OmegaConf's lists.
     limits = batch_size if isinstance(batch_size, list) else [batch_size]
     counted = [limit.field for limit in limits if isinstance(limit, Budget)]
-    dataset = _with_only(dataset, [*to_nequip.fields, *counted])
+    dataset = with_only(dataset, [*to_nequip.fields, *counted])
     if _EDGES in counted and _EDGES not in dataset.fields:
         dataset = dataset.with_fields({_EDGES: _count_edges(dataset, find_cutoff(transforms))})
     steps = batch_transforms(
@@ -158,13 +158,6 @@ def _loader_options(
             "world_size", torch.distributed.get_world_size() if is_distributed else 1
         )
     return options
-
-
-def _with_only(dataset: Dataset, fields: Sequence[str | None]) -> Dataset:
-    """Return the dataset without its other fields, so that those are not read."""
-    data = contents(dataset)
-    columns = {field: column for field, column in data.columns.items() if field in fields}
-    return Dataset(replace(data, given_columns=columns))
 
 
 def _count_edges(dataset: Dataset, cutoff: float) -> np.ndarray[Any, Any]:
