@@ -1,5 +1,6 @@
 """The source that the boxes of each kind of storage are read from."""
 
+from framefeed.base.dtypes import Shape
 from framefeed.formats.arrays import Sliceable, StoredArray
 from framefeed.formats.blocks.array import BlockArray
 from framefeed.formats.blocks.box_source import BlockBoxSource
@@ -26,3 +27,10 @@ def compiled_blocks(array: StoredArray) -> BlockArray | None:
     if isinstance(storage, Hdf5Array):
         return storage.blocks
     return storage if isinstance(storage, BlockArray) else None
+
+
+def decoded_block(array: StoredArray) -> Shape | None:
+    """Return the shape of an array's blocks, unless it has none or they need no decoding."""
+    if blocks := compiled_blocks(array):
+        return blocks.block if blocks.codecs else None
+    return array.storage.block_shape if isinstance(array.storage, Sliceable) else None

@@ -17,10 +17,10 @@ from framefeed.base.dtypes import Shape
 from framefeed.base.warn import warn
 from framefeed.formats.block_cache import CACHE_BYTES, MAX_CACHED_BLOCK_BYTES
 from framefeed.formats.blocks.box_sharing import AxisScale, axis_scales, region_sides
+from framefeed.formats.box_sources import decoded_block
 from framefeed.formats.decoders import BlockSharing, BoxDecoder, array_decoders
 from framefeed.loading.engine import Engine
 from framefeed.loading.ordering import BatchSize, Ordering
-from framefeed.loading.patch_regions import decoded_block
 from framefeed.order.ranks import find_rank
 from framefeed.order.shuffle import Blocks
 from framefeed.plan.column import Column

@@ -13,9 +13,9 @@ import numpy as np
 from framefeed.base.dtypes import Ints, Shape
 from framefeed.datasets.contents import Contents, Numbering
 from framefeed.datasets.patches.files import FilePatches
-from framefeed.formats.arrays import Sliceable, StoredArray
+from framefeed.formats.arrays import StoredArray
 from framefeed.formats.blocks.box_sharing import AxisScale, axis_scales, doublings, region_sides
-from framefeed.formats.box_sources import compiled_blocks
+from framefeed.formats.box_sources import compiled_blocks, decoded_block
 from framefeed.formats.boxes import Boxes
 from framefeed.order.epoch import Pools
 from framefeed.order.regions import GridSection, ListedSection, RegionAxis, Regions
@@ -34,8 +34,8 @@ def find_regions(data: Contents, pools: Pools, run_size: int) -> Regions | None:
     edges = np.array([(file.first, file.first + len(file.corners)) for file in files]).ravel()
     numbers, total = data.numbering or Numbering.identity(len(data))
     edges = np.concatenate([[0], edges, [total]])
+    # What has the numbers between each two edges. Other frames may have been joined to patches.
     owners = [None, *(owner for file in files for owner in (file, None))]
-    """What has the numbers between each two edges. Other frames may have been joined to patches."""
 
     sections: list[GridSection | ListedSection] = []
     if numbers.index is not None or not np.array_equal(pools.run_frames, pools.run_ends[:-1]):
@@ -159,13 +159,6 @@ def _region_scales(file: FilePatches) -> list[AxisScale]:
         )
         chosen.append(scale._replace(corners=int(grid[axis, 0])) if grid.size else scale)
     return chosen
-
-
-def decoded_block(array: StoredArray) -> Shape | None:
-    """Return the shape of an array's blocks, unless it has none or they need no decoding."""
-    if blocks := compiled_blocks(array):
-        return blocks.block if blocks.codecs else None
-    return array.storage.block_shape if isinstance(array.storage, Sliceable) else None
 
 
 def _plain_block(array: StoredArray, boxes: Boxes) -> Shape:

@@ -83,7 +83,7 @@ class Regions:
 
         self._is_listed = np.array([isinstance(own, ListedSection) for own in sections])
         listed = [own for own in sections if isinstance(own, ListedSection)]
-        sizes = np.diff(self._starts) * self._is_listed
+        sizes = np.where(self._is_listed, np.diff(self._starts), 0)
         self._listed_before = sizes.cumsum() - sizes
         """For each section, the listed patches in those before it."""
         firsts = self._listed_before[self._is_listed]

@@ -140,7 +140,8 @@ def permute_aligned_blocks(
     run, offset, run_size = _shuffle_runs(positions, lengths, keys, blocks, limits)
     whole_runs, rest = np.divmod(lengths, run_size)
     place = (subkeys(keys, 2) % (whole_runs + 1).astype(np.uint64)).astype(np.int64)
-    starts = np.where(run < whole_runs, run * run_size + rest * (run >= place), place * run_size)
+    whole_starts = run * run_size + np.where(run >= place, rest, 0)
+    starts = np.where(run < whole_runs, whole_starts, place * run_size)
     values: Ints = starts + offset
     return values
 
