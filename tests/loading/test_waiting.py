@@ -81,7 +81,7 @@ def loads(monkeypatch):
         return load(executor, plan, *rest)
 
     monkeypatch.setattr(CpuExecutor, "load", watched)
-    monkeypatch.setattr("framefeed.loading.engine._BRIEF_SECONDS", 1000)
+    monkeypatch.setattr("framefeed.loading.stats._BRIEF_SECONDS", 1000)
     return loads
 
 

@@ -5,7 +5,6 @@ describe one with a `ChunkRequest`. `Engine.load` gives its batches at once, and
 `PendingChunk` later. The *consumer* is the thread that takes the batches: the training loop.
 """
 
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -25,7 +24,7 @@ from framefeed.formats.decoders import BoxDecoder
 from framefeed.loading.footprint import MOST_BYTES, PLAN_BYTES, Footprint, require_countable
 from framefeed.loading.options import Options, Settings, resolve_options
 from framefeed.loading.resident import make_resident
-from framefeed.loading.stats import Counters, Stats, WaitTimer
+from framefeed.loading.stats import Counters, Pace, Stats, WaitTimer
 from framefeed.loading.transforms import SeedKeys, Transform, TransformRunner, keys_from_indices
 from framefeed.order.request import Request
 from framefeed.plan.chunk import Plan
@@ -38,7 +37,6 @@ if TYPE_CHECKING:
     from framefeed.loading.throttle import Throttle
 
 _MOST_THREADS = 4096
-_BRIEF_SECONDS = 0.0005
 _SURELY_FITS_BYTES = 1 << 24  # A smaller chunk is not worth asking the system for its free memory.
 
 
@@ -95,35 +93,6 @@ def _new_executor(spec: BatchSpec, settings: Settings, remote: RemoteReader) -> 
         return CudaExecutor(spec, index, backend, io, remote=remote, wave_bytes=wave_bytes)
     # Beside the chunks ahead, the consumer holds the current one and a batch of the one before.
     return CpuExecutor(spec, backend, io, keep=_prefetch_limits(spec).chunks + 2, remote=remote)
-
-
-class Pace:
-    """How many frames load in a given time, going by the latest chunks.
-
-    Threads may race to note a chunk, since either's figures will do.
-
-    Args:
-        chunk_seconds: The time that a chunk should load in.
-
-    Attributes:
-        most_frames: The frames that a chunk may have without taking long.
-        brief_frames: The frames that load in about the time that it takes to hand them to a worker.
-    """
-
-    def __init__(self, chunk_seconds: float) -> None:
-        self.most_frames = math.inf
-        self.brief_frames = 0.0
-        self._chunk_seconds = chunk_seconds
-        self._least_seconds = math.inf
-
-    def note_chunk(self, frames: int, seconds: float) -> None:
-        """Take the time of a chunk that has just been loaded."""
-        self._least_seconds = min(self._least_seconds, seconds)
-        frames_per_second = frames / max(seconds, 1e-9)
-        # Where even the smallest chunk is slow, smaller ones would only pay that more often.
-        self.most_frames = frames_per_second * max(self._chunk_seconds, 4 * self._least_seconds)
-        # One chunk may only have been held up by another thread.
-        self.brief_frames = max(frames_per_second * _BRIEF_SECONDS, self.brief_frames / 2)
 
 
 class _ProcessState:

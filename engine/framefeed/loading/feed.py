@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from framefeed.base.errors import check_bool
 from framefeed.base.indices import batch_frames, frame_numbers
 from framefeed.base.tasks import PerProcess
 from framefeed.datasets.dataset import Dataset, contents
@@ -17,7 +18,7 @@ from framefeed.loading.engine import ChunkRequest, Engine, PendingChunk
 from framefeed.loading.options import Options
 from framefeed.loading.placement import Placement
 from framefeed.loading.stats import Stats
-from framefeed.loading.transforms import Transform
+from framefeed.loading.transforms import Transform, validate_transforms
 from framefeed.order.request import Request
 from framefeed.plan.spec import Collate
 
@@ -84,7 +85,19 @@ class Feed:
         cache: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        self._set_up(dataset, Options.from_arguments(locals()), unpickled=False)
+        options = Options(
+            device=device,
+            backend=backend,
+            io=io,
+            collate=collate,
+            resident=check_bool("resident", resident),
+            threads=threads,
+            buffer_bytes=buffer_bytes,
+            batch_transforms=validate_transforms(batch_transforms),
+            cache=cache,
+            cache_bytes=cache_bytes,
+        )
+        self._set_up(dataset, options, unpickled=False)
 
     def __getstate__(self) -> tuple[Dataset, Options]:
         return self._dataset, self._options

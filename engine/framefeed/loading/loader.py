@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from framefeed.base.errors import check_bool
 from framefeed.base.redaction import quoted
 from framefeed.datasets.dataset import Dataset, as_dataset, contents
 from framefeed.devices.executor import Batch
@@ -34,7 +35,7 @@ from framefeed.loading.prefetch import ChunkQueue
 from framefeed.loading.sampling import Sampling
 from framefeed.loading.schedule import Schedule
 from framefeed.loading.stats import Stats
-from framefeed.loading.transforms import Transform, has_generator_parameter
+from framefeed.loading.transforms import Transform, has_generator_parameter, validate_transforms
 from framefeed.order.ranks import Shard, find_rank
 from framefeed.order.shuffle import Blocks
 from framefeed.plan.spec import Collate
@@ -177,7 +178,18 @@ class Loader(IterableDataset[Batch]):
             find_rank(rank, world_size)  # A wrong rank is refused now.
         else:
             _check_batch_sampler(batch_sampler, ordering)
-        options = Options.from_arguments(locals())
+        options = Options(
+            device=device,
+            backend=backend,
+            io=io,
+            collate=collate,
+            resident=check_bool("resident", resident),
+            threads=threads,
+            buffer_bytes=buffer_bytes,
+            batch_transforms=validate_transforms(batch_transforms),
+            cache=cache,
+            cache_bytes=cache_bytes,
+        )
         self._set_up(dataset, options, ordering, batch_sampler, unpickled=False)
         self._sampling = None if batch_sampler is None else Sampling(batch_sampler, len(dataset))
         spec = self._placement.spec

@@ -1,19 +1,17 @@
 """The options that Feed and Loader share, checked, and with "auto" decided."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from framefeed.base.errors import check_bool, check_choice, check_int
+from framefeed.base.errors import check_choice, check_int
 from framefeed.base.machine import default_threads, gpu_count
 from framefeed.base.optional import install_hint, is_installed, require
 from framefeed.base.redaction import quoted
 from framefeed.base.warn import warn
 from framefeed.loading.gpu_choice import default_gpu, visible_gpu_count
-from framefeed.loading.transforms import validate_transforms
 from framefeed.plan.spec import Collate
 from framefeed.routes.node_cache import NodeCache
 
@@ -34,15 +32,6 @@ class Options(NamedTuple):
     batch_transforms: tuple[Any, ...] = ()
     cache: str | os.PathLike[str] | None = None
     cache_bytes: int | None = None
-
-    @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> "Options":
-        """Pick the options out of the `locals()` of a `Feed`'s or a `Loader`'s `__init__`."""
-        options = cls(**{name: arguments[name] for name in cls._fields})
-        return options._replace(
-            resident=check_bool("resident", options.resident),
-            batch_transforms=validate_transforms(options.batch_transforms),
-        )
 
 
 class Settings(NamedTuple):

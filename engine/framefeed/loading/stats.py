@@ -1,5 +1,6 @@
-"""What a Feed or a Loader has loaded, and how long it has kept the consumer waiting."""
+"""What a Feed or a Loader has loaded, how fast, and how long it has kept the consumer waiting."""
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
@@ -12,6 +13,7 @@ from framefeed.devices.executor import DECODED_ON_GPU
 from framefeed.routes.gds import POSIX
 
 _Item = TypeVar("_Item")
+_BRIEF_SECONDS = 0.0005  # About what it takes to hand a chunk to a worker.
 
 
 @dataclass(frozen=True)
@@ -110,3 +112,32 @@ class Counters:
                 transform_seconds=self._transform_seconds,
                 bytes_by_decoder={name: n for name, n in by_decoder.items() if n > 0},
             )
+
+
+class Pace:
+    """How many frames load in a given time, going by the latest chunks.
+
+    Threads may race to note a chunk, since either's figures will do.
+
+    Args:
+        chunk_seconds: The time that a chunk should load in.
+
+    Attributes:
+        most_frames: The frames that a chunk may have without taking long.
+        brief_frames: The frames that load in about the time that it takes to hand them to a worker.
+    """
+
+    def __init__(self, chunk_seconds: float) -> None:
+        self.most_frames = math.inf
+        self.brief_frames = 0.0
+        self._chunk_seconds = chunk_seconds
+        self._least_seconds = math.inf
+
+    def note_chunk(self, frames: int, seconds: float) -> None:
+        """Take the time of a chunk that has just been loaded."""
+        self._least_seconds = min(self._least_seconds, seconds)
+        frames_per_second = frames / max(seconds, 1e-9)
+        # Where even the smallest chunk is slow, smaller ones would only pay that more often.
+        self.most_frames = frames_per_second * max(self._chunk_seconds, 4 * self._least_seconds)
+        # One chunk may only have been held up by another thread.
+        self.brief_frames = max(frames_per_second * _BRIEF_SECONDS, self.brief_frames / 2)
