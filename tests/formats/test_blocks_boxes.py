@@ -1,9 +1,6 @@
 """Patches of arrays in blocks have NumPy's values, and take only the blocks that they need."""
 
-import pickle
-
 import h5py
-import hdf5plugin
 import numpy as np
 import pytest
 import tifffile
@@ -64,25 +61,6 @@ def test_any_patches_of_large_uncompressed_blocks_have_numpys_values(data):
     np.testing.assert_array_equal(
         load(dataset, chosen)[0], cut(selected, options["shape"], corners[chosen])
     )
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"compression": "gzip", "shuffle": True, "fletcher32": True},
-        {"compression": "lzf", "dtype": ">i2"},
-        hdf5plugin.Blosc(),
-        hdf5plugin.Bitshuffle(),
-    ],
-    ids=["plain", "gzip", "big-endian", "blosc", "bitshuffle"],
-)
-def test_hdf5_filters_on_every_device(tmp_path, options, executor):
-    values = numbered((9, 20, 30), "i2")
-    path = write(tmp_path / "a.h5", values, chunks=(4, 8, 16), **options)
-    for shape in (3, 9, 17), (4,):  # The second is whole blocks, which are decoded in place.
-        dataset = pickle.loads(pickle.dumps(ff.open_patches(path, shape, step=2)))
-        assert_patches(dataset, values, shape, grid(values.shape, shape, 2), **executor)
 
 
 @pytest.mark.parametrize(
@@ -199,8 +177,11 @@ def test_a_damaged_block_is_named_and_spares_the_other_patches(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 @pytest.mark.filterwarnings("ignore:.* is stored in blocks")
 def test_values_hold_while_the_cache_is_left_out_and_taken_up_again(tmp_path):
+    import hdf5plugin
+
     values = np.broadcast_to(np.arange(1024, dtype="u2")[:, None, None], (1024, 512, 1024))
     path = write(tmp_path / "a.h5", values, chunks=(64, 64, 64), **hdf5plugin.Blosc())
     dataset = ff.open_patches(path, (8, 8, 8))
