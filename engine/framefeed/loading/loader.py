@@ -100,7 +100,7 @@ class Loader(IterableDataset[Batch]):
             fields, which share `atom_mask` or `atom_ptr`. See docs/training.md#collating.
         resident: Whether to load the stored bytes onto the device once, decoding any that are
             compressed, and gather batches there. Of a `subset` only its frames are loaded; a `Crop`
-            saves nothing.
+            saves nothing. Of patches, what `select` leaves of each array is held once.
         threads: The threads that load. By default, this process's share of the cores, up to 16. See
             docs/tuning.md#threads-and-memory.
         buffer_bytes: The memory for the batches in use and those loaded ahead, with their stored

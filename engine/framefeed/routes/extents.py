@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framefeed.base.dtypes import Ints
+from framefeed.base.dtypes import Array, Ints
 from framefeed.jit.compiling import compiled_brief
 from framefeed.jit.records import Records
 
@@ -53,6 +53,19 @@ def merge_extents(extents: Records, unit: int, alignment: int) -> MergedReads:
     starts, extent_starts = np.empty_like(order), np.empty_like(order)
     count, nbytes = _merge(extents, order, unit, alignment, merged, starts, extent_starts)
     return MergedReads(merged[:count], starts[:count], extent_starts, nbytes)
+
+
+def distinct_bytes(extents: Records) -> int:
+    """Return the bytes in some extents, with those that several of them share counted once."""
+    return merge_extents(extents, 1, 1).nbytes
+
+
+def overlapping(extents: Records, merged: MergedReads) -> Array:
+    """Return whether each extent is in a read, of those `merged` from them, where some overlap."""
+    reads = merged.starts.searchsorted(merged.extent_starts, side="right") - 1
+    wanted = np.bincount(reads, extents["nbytes"], len(merged.extents))
+    is_overlapping: Array = (wanted > merged.extents["nbytes"])[reads]
+    return is_overlapping
 
 
 def gaps_between(merged: Records, most_bytes: int) -> Records:

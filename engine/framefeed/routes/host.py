@@ -20,7 +20,7 @@ from framefeed.routes import memory_loops
 from framefeed.routes.block_protocols import LendBuffer
 from framefeed.routes.block_readers import BlockReaders
 from framefeed.routes.cache_hits import CacheHits, Hits
-from framefeed.routes.extents import by_source, merge_extents
+from framefeed.routes.extents import by_source, distinct_bytes, merge_extents, overlapping
 from framefeed.routes.local import LocalFiles
 from framefeed.routes.mappings import Mappings, spare_mappings
 from framefeed.routes.remote import RemoteReader
@@ -311,6 +311,7 @@ class HostReader:
             missing = extents.take(positions)
             memory, fetched.addresses[positions] = self._remote.download(self._sources, missing)
             fetched.owners.append(memory)
+            fetched.routes["remote"] = distinct_bytes(missing)
             if self._hits is not None:
                 self._hits.hold(missing)
 
@@ -352,7 +353,13 @@ class HostReader:
         merged = merge_extents(extents.take(chosen), 1, 1)
         if 2 * len(merged.extents) <= len(chosen):  # Fewer, longer reads are worth a copy.
             return to_read
-        chosen = chosen[np.argsort(merged.extent_starts)]  # By file and offset.
+        order = np.argsort(merged.extent_starts)  # By file and offset.
+        if len(merged.extents) < len(chosen):
+            # Bytes that several extents want, as windows in time do, are read once and then copied.
+            is_shared = overlapping(extents.take(chosen), merged)
+            suits[np.flatnonzero(suits)[is_shared]] = False
+            order = order[~is_shared[order]]
+        chosen = chosen[order]
         readahead = not self._watch.is_warm
         self.files.read(extents.take(chosen), targets[chosen], merged.nbytes, readahead, workers)
         fetched.addresses[chosen] = targets[chosen]
@@ -388,6 +395,8 @@ class HostReader:
             readahead = not self._watch.is_warm
             self.files.read(reads.extents, read_targets, reads.nbytes, readahead, workers)
             fetched.addresses[to_read] = fetched.base + reads.extent_starts
+            shared_bytes = extents["nbytes"][to_read].sum() - reads.extents["nbytes"].sum()
+            fetched.routes["pread"] -= int(shared_bytes)
         if len(to_copy):
             gather = partial(memory_loops.gather, fetched.addresses[to_copy], sizes, targets)
             workers.split(gather, end - start)

@@ -39,6 +39,14 @@ def test_only_the_chosen_channels_are_read(steps):
     assert bytes_read(dataset, [2], io="mmap") == {"mmap": 2 * 3 * PLANE}
 
 
+@pytest.mark.parametrize("side", [8, 128])
+def test_steps_that_windows_share_are_read_once(tmp_path, side):
+    array, starts = numbered((40, side, side)), [30, 1, 12, 2, 20, 35, 6]
+    dataset = ff.open_patches(saved(tmp_path / "x.npy", array), (3,))
+    assert_same(load(dataset, starts, io="pread")["frames"], cut(array, (3,), np.c_[starts]))
+    assert bytes_read(dataset, starts) == {"pread": 19 * array[0].nbytes}
+
+
 def test_a_cube_reads_only_the_rows_that_it_crosses(steps):
     assert bytes_read(ff.open_patches(steps, (2, 1, 4, 8)), [77])["pread"] <= 2 * PLANE / 4
 
@@ -63,7 +71,8 @@ def test_a_window_of_whole_frames_takes_the_direct_route(simulated, monkeypatch,
     options = {"device": "cuda", "backend": "native", "io": "direct"}
     assert_patches(dataset, STEPS, (1, 3), corners, **options)
     read = bytes_read(dataset, range(len(dataset)), **options)
-    assert read == {"direct": len(corners) * 3 * PLANE}
+    planes = {(step, first + k) for step, first in corners.tolist() for k in range(3)}
+    assert read == {"direct": len(planes) * PLANE}
 
 
 def test_a_chunk_with_more_spans_than_fit_at_once_is_read_in_parts(monkeypatch, steps):

@@ -51,6 +51,7 @@ from framefeed.plan.chunk import Output, Plan
 from framefeed.plan.column import Constants
 from framefeed.plan.spec import BatchSpec
 from framefeed.routes.direct import aligned_reads
+from framefeed.routes.extents import distinct_bytes
 from framefeed.routes.gds import POSIX
 from framefeed.routes.host import Fetched, HostReader
 from framefeed.routes.remote import RemoteReader
@@ -285,7 +286,7 @@ class CudaExecutor:
             fetched.move(upload("host", len(fetched.buffer)))
         if len(direct):
             fetched.addresses[direct] = direct_addresses
-            fetched.routes["direct"] = int(wanted["nbytes"][direct].sum())
+            fetched.routes["direct"] = distinct_bytes(wanted.take(direct))
         return fetched
 
     def _read_directly(
