@@ -119,7 +119,8 @@ def waiting(system, frames):
     step = 2 * 32 * race({"alone": drained(afresh(loader), frames)})["alone"] * 1e-6
     outside, counted = _waits(loader, step, epochs=7)
     label = f"Waiting beside a step twice as long as loading, epochs of {frames:,} frames"
-    yield Result(label, "stats.wait_seconds", outside, counted, unit="% of the time")
+    yield Result(label, "the limit", outside, 1, 1, "% of the time")
+    yield Result("The same by stats.wait_seconds", "from outside", counted, outside, unit="%")
 
 
 def one_batch(folder, epochs=200):
