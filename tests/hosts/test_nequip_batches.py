@@ -222,13 +222,23 @@ def test_a_budget_on_edges_needs_no_field(molecules):
     assert sum(len(batch["num_atoms"]) for batch in batches) == 24
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_padding_changes_neither_the_loss_nor_its_gradients(mixed):
-    from nequip.model import NequIPGNNModel
-    from nequip.train import EnergyForceStressLoss
+@pytest.fixture
+def global_state():
+    """NequIP's settings for the process. With those for e3nn left on, MACE cannot copy a model."""
+    import e3nn
     from nequip.utils.global_state import set_global_state
 
+    before = e3nn.get_optimization_defaults()
     set_global_state()
+    yield
+    e3nn.set_optimization_defaults(**before)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_padding_changes_neither_the_loss_nor_its_gradients(mixed, global_state):
+    from nequip.model import NequIPGNNModel
+    from nequip.train import EnergyForceStressLoss
+
     model = NequIPGNNModel(
         seed=1, model_dtype="float64", type_names=NAMES, r_max=CUTOFF, l_max=0, num_layers=2,
         num_features=4, radial_mlp_depth=1, radial_mlp_width=4, avg_num_neighbors=10.0,
