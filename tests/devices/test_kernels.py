@@ -150,7 +150,8 @@ def test_scattered_frames_are_read_straight_into_their_batches(tmp_path, monkeyp
     frames = load(ff.concat(parts), order, device="cpu", io="pread", collate=collate)["frames"]
     rows = [torch.from_numpy(arrays[i // 9][i % 9].astype("f4")) for i in order]
     assert_same(frames, torch.cat(rows) if collate == "pack" else pad_sequence(rows, True))
-    assert sum(0 <= at - frames.data_ptr() < frames.nbytes for at in asked) == 6
+    # Not the small frame, nor the swapped one, nor frame 4, which is read once for its two places.
+    assert sum(0 <= at - frames.data_ptr() < frames.nbytes for at in asked) == 4
 
 
 @pytest.mark.slow

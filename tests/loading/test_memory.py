@@ -119,7 +119,7 @@ def test_other_absurd_sizes_are_refused_with_the_limit():
     dataset = ff.synthetic(2**50, {"x": (2**20,)})
     with pytest.raises(ValueError, match="threads is too large.*limit is 4,096"):
         ff.Feed(dataset, threads=10**9, device="cpu")
-    with pytest.raises(ValueError, match="frames under a Budget.*limit is 4,294,967,296"):
+    with pytest.raises(ValueError, match="A Budget has to look.*limit is 4,294,967,296"):
         ff.Loader(dataset, ff.Budget(2**21), device="cpu")
     with pytest.raises(IndexError, match="out of range"):
         ff.Feed(dataset, device="cpu").load_batches([range(2**70)])

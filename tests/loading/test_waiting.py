@@ -89,7 +89,7 @@ def test_a_warm_loader_loads_a_brief_epoch_at_once_with_no_worker(loads):
     with ff.Loader(ff.open_frames(VALUES), 4, device="cpu") as loader:
         loads.clear()
         first = order_of(loader)
-        assert loads[0] == (4, True)
+        assert min(loads) == (4, True)
         loads.clear()
         assert order_of(loader) == first
     assert loads == [(40, False)]
