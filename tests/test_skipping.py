@@ -18,6 +18,7 @@ def test_card(): pytest.skip("this needs two GPUs")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("marks", "expected"),
     [("not extras", "1 failed, 3 skipped in"), ("not gpu", "1 failed, 2 skipped, 1 des.*1 error")],

@@ -54,6 +54,7 @@ def test_python_still_has_its_private_exit_hook():
     assert callable(threading._register_atexit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["pass", "del threading._register_atexit"])
 def test_a_worker_notices_the_exit_with_or_without_that_hook(change):
     code = f"""
@@ -73,6 +74,7 @@ def test_a_worker_notices_the_exit_with_or_without_that_hook(change):
     assert run_python(code, timeout=60).stdout.split() == ["False", "noticed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [0, 0.3], ids=["busy", "idle"])
 def test_python_exits_after_a_ctrl_c_while_the_first_thread_starts(seconds):
     code = f"""

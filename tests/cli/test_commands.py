@@ -182,6 +182,7 @@ def test_names_from_files_are_printed_as_text(tmp_path):
     assert (error.count("\n"), "\x1b" in error) == (1, False)
 
 
+@pytest.mark.slow
 def test_the_real_program_prints_no_traceback(tmp_path):
     (tmp_path / "a.npy").write_text("hello")
     done = run_python(

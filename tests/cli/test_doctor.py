@@ -120,6 +120,7 @@ def test_it_says_where_blocks_are_decoded(simulated, tmp_path, capsys, monkeypat
     assert report_of(capsys, tmp_path, 1)["decoding"].startswith("on the host, as the GPU's")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("obstacle", "label", "fix"),
     [

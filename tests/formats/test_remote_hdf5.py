@@ -150,6 +150,7 @@ def test_a_failure_while_listing_blocks_is_not_taken_for_damage(server, libver, 
     assert "damaged" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_collecting_h5pys_objects_on_a_requests_thread_does_not_hang(server):
     """Freeing one takes h5py's lock, which the thread that waits for the request holds."""
     with h5py.File(server.folder / "a.h5", "w") as file:

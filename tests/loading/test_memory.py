@@ -54,6 +54,7 @@ def uneven():
     return ff.concat([ff.synthetic(50_000, {"x": (1,)}), ff.synthetic(256, {"x": (1 << 16,)})])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

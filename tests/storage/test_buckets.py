@@ -72,6 +72,7 @@ def test_an_object_that_is_replaced_within_a_reply_is_not_mixed(bucket):
     writer.join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["s3", "http"])
 @pytest.mark.parametrize("fault", PASSING)
 def test_a_passing_fault_is_retried(bucket, fault, scheme):
@@ -83,6 +84,7 @@ def test_a_passing_fault_is_retried(bucket, fault, scheme):
     assert_same(load(dataset)["frames"], VALUES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", PASSING)
 def test_a_passing_fault_in_a_listing_is_retried(bucket, fault):
     saved(bucket.folder / "d/e/a.npy", VALUES)
@@ -92,6 +94,7 @@ def test_a_passing_fault_in_a_listing_is_retried(bucket, fault):
             assert paths.glob_matches(bucket.s3(pattern)) == [bucket.s3("d/e/a.npy")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [

@@ -140,6 +140,7 @@ def secret_addresses(server, name):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [400, 403, 404, 503, "reset", "short", "stall", "ignore range"])
 def test_no_secret_is_in_the_error_for_a_fault(server, fault):
     saved(server.folder / "a.npy", VALUES)

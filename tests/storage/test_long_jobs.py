@@ -175,6 +175,7 @@ class Weather:
         return request.part_of(self.content)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*throttling", "ignore:.*requests")
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_soak_every_batch_is_right_while_tokens_expire_and_redirects_lapse(scripted, seed):

@@ -114,6 +114,7 @@ def test_unnamed_types_must_fit_the_given_map(system):
         ff.open_deepmd(system, type_map=["O"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compressed", [False, True])
 @pytest.mark.parametrize("bad", [2, -2])
 def test_a_mixed_type_outside_the_map(executor, system, tmp_path, bad, compressed):

@@ -155,6 +155,7 @@ def outcome(path, **options):
         return str(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"resident": True}, {"buffer_bytes": 1}], ids=["plain", "resident", "waves"]
 )

@@ -88,6 +88,7 @@ def test_a_kept_list_holds_at_most_8_mib_and_pickles_its_own_bytes(simulated):
 SPARSE, DENSE = crystal(20, 30), crystal(20, 3.2)  # With next to no pairs, and with 38 kB of them.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most", [None, 2])
 @pytest.mark.parametrize(
     "frames",
@@ -197,6 +198,7 @@ def test_it_can_be_called_on_tensors_of_any_stream():
     assert_lists(rows_in(result, [0, 90]), [every_pair(frame, 3)])
 
 
+@pytest.mark.slow
 def test_the_measurement_runs(simulated, tmp_path):
     results = list(measure_neighbors(tmp_path, [(2, 20, 0.07)], rounds=1, repeats=1))
     assert [result.against for result in results] == ["device-to-device copy", "the full list"]

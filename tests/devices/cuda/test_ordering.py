@@ -335,6 +335,7 @@ def test_the_scenario_holds(simulated, tmp_path, scenario):
     scenario(simulated, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "row",
     [case(row, row[-1]) for row in ORDERINGS],

@@ -161,6 +161,7 @@ def stays_within_twice_the_buffer(gpu, consumer, lead):
     assert 0 < training.peak <= 2 * BUFFER
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lead", [0, 16, 128, 10_000])
 @pytest.mark.parametrize(
     "consumer",
