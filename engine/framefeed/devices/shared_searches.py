@@ -34,7 +34,7 @@ def share_searches(
 
     Args:
         find: The search.
-        batches: Their tensors, which need not be `prepare_structures` yet.
+        batches: Their tensors, as they are. This calls `prepare_structures` on them.
         room: The bytes for a group's scratch memory, and for a span's lists.
     """
     functions: list[Callable[[], Edges]] = []

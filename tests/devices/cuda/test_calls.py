@@ -60,11 +60,19 @@ def cuda(monkeypatch):
         yield
         state.current = previous
 
+    @contextmanager
+    def stream_guard(stream):
+        """torch goes back to the earlier stream by setting its device, which makes a context."""
+        with guard(stream.device_index):
+            yield
+        state.contexts.add(state.current)
+
     class Stream(SimpleNamespace):
         """As before torch 2.10, it has no `__cuda_stream__`."""
 
         def __init__(self, handle, device=None):
             super().__init__(cuda_stream=handle, **methods(real_stream, "wait_stream"))
+            self.device_index = device
 
     def synchronize():
         state.driver.unsafe_call()
@@ -77,8 +85,9 @@ def cuda(monkeypatch):
         "ExternalStream": Stream,
         "Event": lambda **_: event,
         "device": guard,
-        "stream": lambda _: guard(state.current),
-        "current_stream": lambda _: Stream(0),
+        "stream": stream_guard,
+        "current_stream": lambda index: Stream(0, index),
+        "is_current_stream_capturing": lambda: False,
         "get_device_properties": lambda _: SimpleNamespace(name="card", major=9, minor=0),
         "mem_get_info": lambda _: (100, 1000),
         "memory_reserved": lambda _: 30,
@@ -96,6 +105,7 @@ def test_a_second_device_never_touches_the_first(cuda):
         assert (cuda.current, cuda.driver.thread.devices) == (1, [1])
     device.wait_for_current(stream)
     device.make_current_wait(stream)
+    assert device.record_event(device.current_stream()) is not None
     assert (device.free_bytes(), device.architecture) == (120, 90)
     assert (cuda.current, cuda.contexts, cuda.driver.thread.devices) == (0, {1}, [])
     named = [arguments["device"] for _, arguments in cuda.calls if "device" in arguments]

@@ -50,7 +50,8 @@ def test_the_second_gpu_is_used_without_a_context_on_the_first():
         pytest.skip("this needs two GPUs")
     script = """
         import numpy as np, torch, framefeed as ff
-        for batch in ff.Loader(ff.open_frames(np.ones((64, 9))), 4, device=1, backend="native"):
+        dataset = ff.open_frames(np.ones((1024, 1024)))  # Enough for the throttle to set marks.
+        for batch in ff.Loader(dataset, 4, device=1, backend="native", buffer_bytes=1 << 20):
             frames = batch["frames"]
         print(frames.device, torch._C._cuda_hasPrimaryContext(0))
     """

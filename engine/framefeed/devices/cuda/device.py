@@ -211,7 +211,9 @@ class Device:
 
         Returns None while that stream is captured into a graph, whose events cannot be waited for.
         """
-        with torch.cuda.stream(stream):
+        # On leaving, `torch.cuda.stream` sets the device that it found, which makes a context
+        # there. That would be GPU 0, for a program that names its GPU and never sets it.
+        with torch.cuda.device(self.index), torch.cuda.stream(stream):
             if torch.cuda.is_current_stream_capturing():
                 return None
         event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
