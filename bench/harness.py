@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from operator import truediv
@@ -142,6 +142,24 @@ def on_every_core(work):
     """A function that runs `work(core)` once for each core, at the same time."""
     pool = ThreadPoolExecutor(CORES)
     return lambda: sum(pool.map(work, range(CORES)))
+
+
+def map_on_threads(function, items):
+    """Yield `function` of each item in order, made a few at a time by a thread for each core."""
+    with ThreadPoolExecutor(CORES) as pool:
+        for start in range(0, len(items), 2 * CORES):
+            yield from pool.map(function, items[start : start + 2 * CORES])
+
+
+@contextmanager
+def torch_threads(count):
+    """Give torch this many threads, in a block or in a function that this decorates."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
 
 
 def same(ours, theirs, tolerance=0.0):

@@ -6,13 +6,12 @@ import os
 import platform
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 from bench import headlines
 from bench.harness import CORES, RESULTS_VARIABLE, Result, Rival, figure
+from bench.hosts import ROOT, hosts_python
 
-ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "build" / "bench"
 MODULES = {
     "atoms.xyz": "Extended XYZ, the first pass",
@@ -60,7 +59,17 @@ _PEERS = (
     "omniloader",
     "tensordict",
     "nvidia-dali-cuda120",
+    "h5py",
+    "zarr",
+    "tensorstore",
+    "rosettasciio",
 )
+_HOSTS_PEERS = ("deepmd-kit", "mace-torch", "nequip", "insitubatch")
+_VERSIONS = """
+import importlib.metadata, platform, sys
+packages = (f"{name} {importlib.metadata.version(name)}" for name in sys.argv[1:])
+print(f"Python {platform.python_version()}", *packages, sep=", ", end="")
+"""
 _MARKERS = {Rival.PEER: "sC1", Rival.GENERAL: "^C2", "framefeed": "oC0", Rival.FLOOR: "|k"}
 
 
@@ -68,8 +77,14 @@ def measure(module):
     """Each module has a process of its own, so that none inherits another's memory or threads."""
     RESULTS.mkdir(parents=True, exist_ok=True)
     environment = {**os.environ, RESULTS_VARIABLE: str(RESULTS / f"{module}.json")}
-    python = ROOT / ".venv-hosts/bin/python" if module in _IN_HOSTS_ENVIRONMENT else sys.executable
+    python = hosts_python() if module in _IN_HOSTS_ENVIRONMENT else sys.executable
     subprocess.run([python, "-m", f"bench.{module}"], env=environment, cwd=ROOT, check=True)
+
+
+def _versions(python, peers):
+    """Name the versions in the environment of this Python."""
+    command = [python, "-c", _VERSIONS, "torch", "numpy", "numba", *peers]
+    return subprocess.check_output(command, text=True)
 
 
 def _machine():
@@ -78,12 +93,10 @@ def _machine():
         (line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine()
     )
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    versions = ", ".join(
-        f"{name} {metadata.version(name)}" for name in ("torch", "numpy", "numba", *_PEERS)
-    )
     return (
-        f"{CORES} cores ({processor}), {memory:.0f} GiB, no GPU; Python "
-        f"{platform.python_version()}, {versions}"
+        f"{CORES} cores ({processor}), {memory:.0f} GiB, no GPU; "
+        f"{_versions(sys.executable, _PEERS)}. The trainers, NequIP and insitubatch run, with "
+        f"framefeed beside them, on {_versions(hosts_python(), _HOSTS_PEERS)}"
     )
 
 
@@ -154,12 +167,14 @@ def write_page(folder=ROOT / "docs"):
     introduction = f"""# Benchmarks
 
 `make bench` measures everything here, and writes this page and the README's table. All of it is the
-CPU path with default settings. To measure a GPU, see [checking a GPU machine](gpu-check.md).
+CPU path, with default settings unless others are named. To measure a GPU, see
+[checking a GPU machine](gpu-check.md).
 
-Each time is a median of interleaved rounds on the same cores, after outputs were checked equal. The
-ratio is theirs over ours, so above 1 framefeed is ahead. The range gives the worst and the best
-round, and the target is the least ratio aimed for. A floor is the time to move the same bytes and
-do nothing else. On a shared virtual machine, a ratio can differ by half between runs.
+Outputs are first checked equal to the peer's. The ratio is theirs over ours, so above 1 framefeed
+is ahead. Where a row has a range, its times are medians of interleaved rounds on the same cores,
+and the range gives the worst and the best round. The target is the least ratio aimed for. A floor
+is the time to move the same bytes and do nothing else. On a shared virtual machine, a ratio can
+differ by half between runs.
 
 Machine: {_machine()}.
 

@@ -23,10 +23,10 @@ FRAMES, BATCH = 8000, 32
 PER_ATOM, PER_FRAME = ("atomic_numbers", "positions", "forces"), ("cell", "pbc", "energy")
 
 
-def crystals():
+def crystals(count=FRAMES):
     """Yield random periodic structures with an energy, forces and a stress."""
     random = np.random.default_rng(0)
-    for size in random.integers(10, 41, FRAMES):
+    for size in random.integers(10, 41, count):
         cell = 7 * np.eye(3) + random.random((3, 3))
         atoms = Atoms(random.integers(1, 84, size), random.random((size, 3)) @ cell, cell=cell)
         atoms.pbc = True

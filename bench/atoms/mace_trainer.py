@@ -5,13 +5,13 @@ E0s, batch 32, 5% of the frames for validation, and a tiny model. Its time inclu
 building the model, and MACE's first validation, which is the model's work and the same in both.
 Memory is the peak of the resident set, and anonymous memory the largest of a sample every 10 ms.
 Both must report the same statistics, and the same loss in validation and in the first step.
-Compiled code is cached, as after any earlier run.
+Compiled code is cached, as after any earlier run. Each figure is of one run, and the larger file is
+ten copies of the smaller.
 """
 
 import json
 import logging
 import os
-import resource
 import runpy
 import subprocess
 import sys
@@ -21,9 +21,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-ROOT = Path(__file__).parents[2]
-FRAMES = int(os.environ.get("MACE_FRAMES", "50000"))
-DENSITY = 0.073
+from bench.atoms.lattices import write_crystals
+from bench.hosts import ROOT, hosts_python
+
+FRAMES = 50_000
 ARGUMENTS = [
     *("--name=run", "--E0s=average", "--r_max=6", "--batch_size=32", "--valid_fraction=0.05"),
     *("--hidden_irreps=4x0e", "--max_ell=1", "--correlation=1", "--num_interactions=1"),
@@ -39,24 +40,10 @@ class Start(NamedTuple):
     results: list[float]
 
 
-def write(path, frames):
-    """Write jittered lattices in skewed cells, with their sizes in random order."""
-    rng, sites = np.random.default_rng(0), np.indices((3, 3, 3)).reshape(3, -1).T
-    texts = []
-    for atoms, count in zip(
-        *np.unique(rng.integers(6, 25, frames), return_counts=True), strict=True
-    ):
-        chosen = sites[rng.random((count, 27)).argsort()[:, :atoms]]
-        cells = (atoms / DENSITY) ** (1 / 3) * (np.eye(3) + rng.normal(0, 0.08, (count, 3, 3)))
-        positions = (chosen + rng.uniform(0.2, 0.8, chosen.shape)) / 3 @ cells
-        rows = np.concatenate([positions, rng.normal(size=positions.shape)], 2).reshape(count, -1)
-        rows = np.column_stack([cells.reshape(-1, 9), rng.normal(-5 * atoms, 1, count), rows])
-        form = f'{atoms}\nLattice="{" ".join(["%.8f"] * 9)}" REF_energy=%.8f pbc="T T T" '
-        form += "Properties=species:S:1:pos:R:3:REF_forces:R:3\n"
-        form += "".join(f"{name}{' %.8f' * 6}\n" for name in rng.choice(["Mg", "Si", "O"], atoms))
-        texts += [form % tuple(row) for row in rows.tolist()]
-    path.write_text("".join(texts[index] for index in rng.permutation(frames)))
-    return path
+def status_bytes(process, key):
+    """Return a size from the kernel's status of a process, or 0 if that has ended."""
+    _, found, rest = Path(f"/proc/{process}/status").read_text().partition(f"{key}:")
+    return int(rest.split()[0]) * 1024 if found else 0
 
 
 def run_to_first_step(module):
@@ -83,7 +70,7 @@ def end_at_first_step(trainer):
 
     def first_step(model, **options):
         times.append(time.time())
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = status_bytes("self", "VmHWM")  # `ru_maxrss` would start from the parent's peak.
         results.extend(model.atomic_energies_fn.atomic_energies.flatten().tolist())
         results.extend([model.interactions[0].avg_num_neighbors, model.scale_shift.scale.item()])
         results.append(take_step(model=model, **options)[0].item())
@@ -95,9 +82,7 @@ def end_at_first_step(trainer):
 
 def start(command, path, *options):
     """Run a command of `python -m` on a file, in that file's folder."""
-    python, folder = ROOT / ".venv-hosts/bin/python", path.parent
-    if not python.exists():
-        sys.exit("The trainer's environment is missing. Make it with: make .venv-hosts/ready")
+    python, folder = hosts_python(), path.parent
     code = f"from {__spec__.name} import run_to_first_step; run_to_first_step({command[0]!r})"
     paths = os.pathsep.join([str(ROOT / "engine"), str(ROOT)])
     began, anonymous = time.time(), 0
@@ -110,14 +95,13 @@ def start(command, path, *options):
             stderr=output,
         )
         while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            if "RssAnon:" in status:
-                anonymous = max(anonymous, int(status.split("RssAnon:")[1].split()[0]) * 1024)
+            anonymous = max(anonymous, status_bytes(process.pid, "RssAnon"))
             time.sleep(0.01)
         output.seek(0)
         said = output.read()
     assert process.returncode == 0 and "own loader" not in said, said
     validation, ended, peak, results = json.loads((folder / "first_step.json").read_text())
+    (folder / "first_step.json").unlink()  # Or a run that takes no step would report this one's.
     return Start(ended - began, validation, peak / 1e6, anonymous / 1e6, results)
 
 
@@ -125,8 +109,8 @@ def run(folder):
     from bench.harness import Result, Rival  # It imports torch, which the runs do for themselves.
 
     ours, stock = ["framefeed", "mace"], ["mace.cli.run_train"]
-    start(ours, write(folder / "few.xyz", 200))
-    path = write(folder / "crystals.xyz", FRAMES)
+    start(ours, write_crystals(folder / "few.xyz", 200, 6, 24, prefix="REF_"))
+    path = write_crystals(folder / "crystals.xyz", FRAMES, 6, 24, prefix="REF_")
     cold, warm, theirs = start(ours, path), start(ours, path), start(stock, path)
     for each in cold, warm:
         np.testing.assert_allclose(each.results, theirs.results, rtol=1e-8)

@@ -18,30 +18,13 @@ import vesin
 from matscipy.neighbours import neighbour_list
 
 import framefeed as ff
+from bench.atoms.lattices import CRYSTAL, WATER, made_up, of_mixed_sizes, write_crystals
 from bench.harness import CORES, Result, Rival, afresh, drained, main, on_every_core, race, same
 from framefeed.compat.mace import ToMace
 
 CUTOFF, BATCH = 6.0, 32
-WATER, CRYSTAL = 0.1, 0.073
-"""Atoms in a cubic ångström."""
 MACE_FRAMES = 20_000
 PEER_ATOMS = 1 << 14  # A peer is timed on the first frames, with about this many atoms.
-
-
-def made_up(frames, atoms, density, skew):
-    rng, side = np.random.default_rng(0), int(np.ceil(atoms ** (1 / 3)))
-    sites = np.indices((side,) * 3).reshape(3, -1).T
-    chosen = np.sort(rng.random((frames, len(sites))).argsort()[:, :atoms])
-    cells = (atoms / density) ** (1 / 3) * (np.eye(3) + rng.normal(0, skew, (frames, 3, 3)))
-    return (sites[chosen] + rng.uniform(0.2, 0.8, (frames, atoms, 3))) / side @ cells, cells
-
-
-def of_mixed_sizes(frames, least, most):
-    sizes = np.random.default_rng(0).integers(least, most + 1, frames)
-    by_size = {n: made_up((sizes == n).sum(), n, CRYSTAL, 0.08) for n in set(sizes.tolist())}
-    unused = {n: zip(*made, strict=True) for n, made in by_size.items()}
-    positions, cells = zip(*(next(unused[n]) for n in sizes.tolist()), strict=True)
-    return positions, np.array(cells)
 
 
 def saved(folder, positions, cells):
@@ -135,20 +118,6 @@ def nothing():
     return Result("A transform that does nothing", "the limit", added, 5, 1, "µs/batch")
 
 
-def write_crystals(path, frames):
-    positions, cells = made_up(frames, 20, CRYSTAL, 0.08)
-    rng = np.random.default_rng(0)
-    head = '20\nLattice="' + "%.8f " * 9 + '" REF_energy=%.8f '
-    head += "Properties=species:S:1:pos:R:3:REF_forces:R:3\n"
-    form = head + "".join(f"{name}{' %.8f' * 6}\n" for name in ["Mg", "Si", "O", "O", "O"] * 4)
-    atoms = np.concatenate([positions, rng.normal(size=positions.shape)], axis=2)
-    rows = np.hstack(
-        [cells.reshape(-1, 9), rng.normal(size=(frames, 1)), atoms.reshape(frames, -1)]
-    )
-    path.write_text("".join(form % tuple(row) for row in rows.tolist()))
-    return path
-
-
 def our_graphs(path):
     renamed = {"REF_energy": "energy", "REF_forces": "forces"}
     atoms = ff.open_atoms(path, rename=renamed, cache=path.parent / "cache")
@@ -165,8 +134,9 @@ def to_mace(folder):
         graphs = [data.AtomicData.from_config(config, table, CUTOFF) for config in configs]
         return DataLoader(graphs, BATCH, shuffle=True)
 
-    small = write_crystals(folder / "small.xyz", 2 * BATCH)
-    path, starts, loaders = write_crystals(folder / "crystals.xyz", MACE_FRAMES), [], []
+    small = write_crystals(folder / "small.xyz", 2 * BATCH, 20, 20, prefix="REF_")
+    path = write_crystals(folder / "crystals.xyz", MACE_FRAMES, 20, 20, prefix="REF_")
+    starts, loaders = [], []
     for make in (our_graphs, their_graphs):
         next(iter(make(small)))  # So that neither imports nor loading compiled code are timed.
         began = time.perf_counter()

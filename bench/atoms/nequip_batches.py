@@ -14,7 +14,8 @@ import torch
 from hydra.utils import instantiate
 from nequip.utils.global_state import set_global_state
 
-from bench.atoms.padded import CUTOFF, ELEMENTS, FRAMES, write_crystals
+from bench.atoms.lattices import ELEMENTS, write_crystals
+from bench.atoms.padded import CUTOFF, DENSITIES, FRAMES, SIZES
 from bench.harness import CORES, Result, Rival, afresh, drained, main, race, same
 
 BATCH, PEER_FRAMES = 32, 2048
@@ -52,7 +53,7 @@ def run(folder):
     set_global_state()
     torch.set_num_threads(1)
     os.environ["FRAMEFEED_CACHE"] = str(folder / "cache")
-    path = write_crystals(folder / "crystals.xyz", FRAMES)
+    path = write_crystals(folder / "crystals.xyz", FRAMES, *SIZES, densities=DENSITIES)
     some = f"{path}@:{PEER_FRAMES}"
     for ours, theirs in zip(loader_of(OURS, some), loader_of(THEIRS, some), strict=True):
         ours, theirs = in_order(ours), in_order(theirs)

@@ -15,14 +15,13 @@ import ase.io
 import extxyz
 import numpy as np
 import torch
-from ase import Atoms
-from ase.calculators.singlepoint import SinglePointCalculator
 from ase.data import atomic_numbers
 
 import framefeed as ff
+from bench.atoms.ase_records import BATCH, crystals, with_framefeed
 from bench.harness import Result, Rival, drained, main, race, same
 
-DISTINCT, FRAMES, BATCH = 2000, 20_000, 32
+DISTINCT, FRAMES = 2000, 20_000
 PER_ATOM = "atomic_numbers", "positions", "forces"
 PER_FRAME = "cell", "pbc", "energy", "stress"
 PEAK_MEMORY = """
@@ -31,18 +30,6 @@ import framefeed as ff
 ff.open_atoms(sys.argv[1], cache=sys.argv[2])
 print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 """
-
-
-def crystals():
-    """Yield random periodic structures with an energy, forces, a stress and a text."""
-    random = np.random.default_rng(0)
-    for number, size in enumerate(random.integers(10, 41, DISTINCT)):
-        cell = 7 * np.eye(3) + random.random((3, 3))
-        atoms = Atoms(random.integers(1, 84, size), random.random((size, 3)) @ cell, cell=cell)
-        atoms.pbc, atoms.info["config_type"] = True, f"set{number % 7}"
-        labels = {"energy": random.normal(), "stress": random.normal(size=6)}
-        atoms.calc = SinglePointCalculator(atoms, forces=random.normal(size=(size, 3)), **labels)
-        yield atoms
 
 
 def write_copies(sample, frames):
@@ -84,13 +71,6 @@ def with_peer(read, path, order):
             key: torch.from_numpy((np.concatenate if key in PER_ATOM else np.array)(values))
             for key, values in zip(PER_ATOM + PER_FRAME, columns, strict=True)
         }
-
-
-def with_framefeed(path, cache):
-    """Open a file, and yield one shuffled epoch of packed batches."""
-    atoms = ff.open_atoms(path, cache=cache)
-    with ff.Loader(atoms, BATCH, shuffle=True, collate="pack", device="cpu") as loader:
-        yield from loader
 
 
 def peer_contender(read, path, cache):
@@ -136,7 +116,10 @@ def growth(small, large, cache):
 def run(folder):
     """Write the files in a folder, and yield the results."""
     sample, cache = folder / "sample.extxyz", folder / "cache"
-    ase.io.write(sample, list(crystals()))
+    frames = list(crystals(DISTINCT))
+    for number, atoms in enumerate(frames):
+        atoms.info["config_type"] = f"set{number % 7}"
+    ase.io.write(sample, frames)
     path = write_copies(sample, FRAMES)
     yield from compare(sample, path, cache)
     yield from growth(path, write_copies(sample, 10 * FRAMES), cache)

@@ -6,6 +6,8 @@ and drop the bytes; the faster of 32 and 64 threads counts, and for large ranges
 says "first epoch" includes making a loader. LitData reads its own converted copy, with an empty
 cache, and with no workers or one for each core, whichever is faster. Its chunks are 8 MB, which did
 better than the usual 64. Everything runs in a network namespace that has nothing but loopback.
+
+The full shuffle is the share of one of two ranks, for which obstore makes a request for each frame.
 """
 
 import itertools

@@ -9,21 +9,19 @@ both is compared with what was written. The server is the tests' own, and shares
 clients. Everything runs in a network namespace that has nothing but loopback.
 """
 
-import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 import framefeed as ff
 from bench.buckets.isolation import isolate
 from bench.harness import Result, Rival, drained, main, race
+from bench.hosts import hosts_python
 from support.servers.faulty import Server
 
 STEPS, FIELD, BLOCK_STEPS, WINDOW = 4096, (4, 64, 128), 8, 3
 BATCH, MIXED_BLOCKS, DELAY, ROUNDS = 32, 16, 0.03, 3
 WINDOWS = STEPS - WINDOW + 1
-HOSTS_PYTHON = Path(__file__).parents[2] / ".venv-hosts/bin/python"
 
 
 def write(path):
@@ -91,7 +89,5 @@ def run(folder):
 
 
 if __name__ == "__main__":
-    if not HOSTS_PYTHON.exists():
-        sys.exit("insitubatch's environment is missing. Make it with: make .venv-hosts/ready")
-    isolate(__spec__.name, HOSTS_PYTHON)
+    isolate(__spec__.name, hosts_python())
     main(run)

@@ -8,15 +8,14 @@ in interleaved rounds, each through the trainer's own loop, and must end with eq
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from bench.harness import Median, Result, Rival, main, race, same
+from bench.hosts import ROOT, hosts_python
 
-ROOT = Path(__file__).parents[2]
 STEPS, ROUNDS = 25, 7
 CONFIG = {
     "model": {
@@ -95,11 +94,8 @@ def measure():
 def run(folder):
     folder = folder / "trainer"
     write(folder / "molecules")
-    python = ROOT / ".venv-hosts/bin/python"
-    if not python.exists():
-        sys.exit("The trainer's environment is missing. Make it with: make .venv-hosts/ready")
     subprocess.run(
-        [python, "-c", "from bench.deepmd.trainer import measure; measure()"],
+        [hosts_python(), "-c", "from bench.deepmd.trainer import measure; measure()"],
         cwd=folder,
         env={**os.environ, "PYTHONPATH": str(ROOT), "NUM_WORKERS": "0", "DEVICE": "cpu"},
         check=True,

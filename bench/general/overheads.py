@@ -3,6 +3,10 @@
 The frames are those of the 192-atom workload unless a row says otherwise. Start-up times are of new
 processes, counted from after `import torch`, with Python's bytecode in place as pip leaves it. The
 training step is a sleep that frees the cores, as a step on a GPU does.
+
+Waiting is all the loop's time outside its steps, as a median over epochs from the third on. That
+includes freeing the batch before, which `stats.wait_seconds` cannot see. The one small batch has 32
+frames of 2.3 KB, and its epochs follow each other with no step.
 """
 
 import compileall
@@ -124,10 +128,13 @@ def waiting(system, frames):
 
 
 def one_batch(folder, epochs=200):
-    np.save(path := folder / "batch.npy", np.random.default_rng(0).random((32, 576), np.float32))
+    values = np.random.default_rng(0).random((32, 576), np.float32)
+    np.save(path := folder / "batch.npy", values)
     with ff.Loader(ff.open_frames(path), 32, shuffle=True, device="cpu") as loader:
         work = drained(lambda: itertools.chain.from_iterable([loader] * epochs), epochs)
         milliseconds = race({"ours": work})["ours"] / 1000
+        (batch,) = loader
+        same(batch["frames"][batch["frame_index"].argsort()], torch.from_numpy(values))
     yield Result("An epoch of one small batch", "the limit", milliseconds, 0.25, 1, "ms")
 
 

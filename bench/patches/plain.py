@@ -1,18 +1,21 @@
 """Shuffled patches of uncompressed files, beside the loops that people write for them.
 
-Every contender makes the same batches, from a warm page cache unless a row says cold. A peer's loop
-fills each batch in place, and runs in the calling process, on a thread for each core, and in a
-DataLoader with a worker for each; the fastest counts. DALI's reader takes a random region of the
-file for each sample, which it maps; its corners are given to it, and it casts on its own threads.
+Every contender makes the same batches, from a warm page cache unless a row says cold, and the first
+is compared. A peer's loop runs in the calling process, on a thread for each core, and for the first
+128 batches in a DataLoader with a worker for each; the fastest counts. h5py reads straight into the
+batch by its low-level API. DALI's reader maps the file, is given the corners, and casts on its own
+threads.
 
-Windows are 5 steps of 256 x 256 float32. Pairs are 4 channels of 20, at two steps of 128 x 256.
-Cubes come from 384 x 1024 x 1024 uint16. Bytes read are what `pread` fetches. In the cold rows the
-file is dropped from the page cache, each contender opens it anew and reads one batch, and the
-bytes are those that the process has had from the disk. With 16 cubes, a memmap's read-ahead has
-covered most of this small volume, so later cubes cost it less than in a large one.
+Windows are 5 steps of 256 x 256 float32. The 4 channels of 20 are taken at two steps of 128 x 256.
+Cubes come from 384 x 1024 x 1024 uint16, and tokens from 512 MiB of uint16. Batches have 8 patches,
+or 64 of tokens. Bytes read are the kernel's count under `io="pread"`, and are fewer than those
+wanted where windows overlap. In the cold rows the file is dropped from the page cache, each
+contender opens it anew and reads one batch, and the bytes are those that the process has had from
+the disk. With 16 cubes, a memmap's read-ahead has covered most of this small volume, so later cubes
+cost it less than in a large one.
 
-Ten billion patches are the windows of a sparse
-file, in a new process whose kernels are compiled; memory is its anonymous memory after 100 batches.
+Ten billion patches are the windows of a sparse file, in a new process whose kernels are compiled;
+memory is its anonymous memory after 100 batches.
 """
 
 import multiprocessing
@@ -22,6 +25,7 @@ from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import islice
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -102,27 +106,39 @@ def compared(label, dataset, batch_size, patches, peers, others=()):
         yield Result(label, name, times["ours"], best, target, "µs/patch", Rival.PEER)
 
 
+def bytes_fetched():
+    """Return what this process has had from all its calls to read, as the kernel counts it."""
+    return int(Path("/proc/self/io").read_text().split("rchar:")[1].split()[0])
+
+
 def bytes_read(label, dataset, patches):
-    with ff.Loader(
-        dataset, 4, shuffle=True, epoch_size=patches, io="pread", device="cpu"
-    ) as loader:
-        wanted = next(iter(loader))["frames"][0].nbytes
-        deque(loader, maxlen=0)
-        read = sum(loader.stats.bytes_by_route.values()) / loader.stats.frames
+    options = {"shuffle": True, "epoch_size": patches, "io": "pread", "device": "cpu"}
+    with ff.Loader(dataset, 4, **options) as loader:
+        *_, last = loader  # The first epoch also reads compiled code.
+        wanted = last["frames"][0].nbytes
+        before = bytes_fetched()
+        deque(afresh(loader)(), maxlen=0)
+        read = (bytes_fetched() - before) / patches
     return Result(f"{label}, bytes read", "those wanted", read / 1e3, wanted / 1e3, 1 / 1.1, "kB")
 
 
 def h5py_loop(path, steps, channels):
+    """Read each patch with one call of h5py's low-level API, which beats its `read_direct`."""
     array = h5py.File(path)["x"]
     shape = array.shape[1:] if channels is None else (len(channels), *array.shape[2:])
+    in_memory = h5py.h5s.create_simple((steps, *shape))
 
     def read(corners):
-        batch = np.empty((len(corners), steps, *shape), np.float32)
+        batch, in_file = np.empty((len(corners), steps, *shape), np.float32), array.id.get_space()
         for patch, (start,) in zip(batch, corners.tolist(), strict=True):
             if channels is None:
-                array.read_direct(patch, np.s_[start : start + steps])
+                in_file.select_hyperslab((start, 0, 0), patch.shape)
             else:
-                array.read_direct(patch, np.s_[start : start + steps, channels])
+                in_file.select_none()
+                for channel in channels:
+                    slab = (start, channel, 0, 0), (steps, 1, *shape[1:])
+                    in_file.select_hyperslab(*slab, op=h5py.h5s.SELECT_OR)
+            array.id.read(in_memory, in_file, patch)
         return batch
 
     return read

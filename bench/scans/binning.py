@@ -31,16 +31,21 @@ def in_numpy(frames, factors, bad, mean):
     return torch.from_numpy((np.mean if mean else np.sum)(windows, (2, 4), np.float64))
 
 
+def pooled(frames, factors, bad, mean):
+    """Do as `in_numpy` by torch's pooling, which is several times quicker."""
+    frames = torch.from_numpy(frames).float()
+    if bad is not None:
+        frames.masked_fill_(torch.from_numpy(bad), 0)
+    return avg_pool2d(frames, factors, divisor_override=None if mean else 1)
+
+
 def in_torch(scan, factors, bad, mean):
-    """Pooling, which is several times quicker than NumPy's sum, on a share for each core."""
+    """A contender that pools a share of the batches on each core."""
     batches = torch.randperm(len(scan)).split(BATCH)
 
     def work(core):
         for indices in batches[core::CORES]:
-            frames = torch.from_numpy(scan[indices.numpy()]).float()
-            if bad is not None:
-                frames.masked_fill_(torch.from_numpy(bad), 0)
-            avg_pool2d(frames, factors, divisor_override=None if mean else 1)
+            pooled(scan[indices.numpy()], factors, bad, mean)
         return sum(map(len, batches[core::CORES]))
 
     return on_every_core(work)
@@ -53,8 +58,9 @@ def binned(path, factors, masked=False, mean=False, target=None):
     dataset = ff.open_frames(path).transform("frames", *ops)
     with ff.Loader(dataset, BATCH, shuffle=True, device="cpu") as loader:
         for _, batch in zip(range(4), loader, strict=False):
-            expected = in_numpy(scan[batch["frame_index"].numpy()], factors, bad, mean)
-            same(batch["frames"].double(), expected)
+            for peer in in_numpy, pooled:
+                expected = peer(scan[batch["frame_index"].numpy()], factors, bad, mean)
+                same(batch["frames"].double(), expected.double())
         times = race({"ours": drained(afresh(loader), len(scan)), "floor": reading(scan)})
     times |= race({"torch": in_torch(scan, factors, bad, mean)}, rounds=1)
     label = f"{'Mask, ' * masked}Bin({factors}{', mean=True' * mean})"

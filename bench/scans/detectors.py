@@ -8,7 +8,6 @@ frames that were written before the timed rounds.
 
 import logging
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import mrcfile
@@ -17,7 +16,7 @@ import tifffile
 import torch
 
 import framefeed as ff
-from bench.harness import CORES, TIE, Result, Rival, drained, evict, main, race
+from bench.harness import TIE, Result, Rival, drained, evict, main, map_on_threads, race
 from support.detector_files import gatan_image, write_gatan, write_merlin
 
 BATCH = 32
@@ -123,9 +122,7 @@ def from_rosetta(path, order):
     def batch(indices):
         return torch.from_numpy(np.ascontiguousarray(array[indices], np.uint16))
 
-    with ThreadPoolExecutor(CORES) as pool:
-        for start in range(0, len(order), 2 * CORES):
-            yield from pool.map(batch, order[start : start + 2 * CORES])
+    return map_on_threads(batch, order)
 
 
 def write_dm4(path, scan):

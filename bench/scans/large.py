@@ -24,8 +24,17 @@ import numpy as np
 import torch
 
 import framefeed as ff
-from bench.harness import Result, Rival, anonymous_bytes, drained, evict, main, race, same
-from bench.scans.ptyrad_loader import torch_threads
+from bench.harness import (
+    Result,
+    Rival,
+    anonymous_bytes,
+    drained,
+    evict,
+    main,
+    race,
+    same,
+    torch_threads,
+)
 from framefeed.compat.ptyrad import MeasDataLoader
 
 BATCH, SIDE, FRAMES, COLD_FRAMES = 32, 128, 16_384, 2048

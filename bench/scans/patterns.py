@@ -1,4 +1,11 @@
-"""Diffraction patterns through ff.Loader, beside PtyRAD's MeasDataLoader; shuffled, warm cache."""
+"""Diffraction patterns through ff.Loader, beside PtyRAD's MeasDataLoader; shuffled, warm cache.
+
+Batches have 32 frames, and each is compared with PtyRAD's: to 1e-5 of its largest value where it is
+resampled, and otherwise exactly. Where it resamples, PtyRAD runs with torch on one thread and on
+all of them, and the faster counts. So does the faster of the hand-written loop in the calling
+thread and on a thread for each core. The floors run on every core and hand nothing over, and write
+to the same few batches of memory again and again.
+"""
 
 import ctypes
 import subprocess
@@ -10,7 +17,19 @@ import torch
 from torch.utils.data import DataLoader
 
 import framefeed as ff
-from bench.harness import CORES, Result, Rival, afresh, drained, main, on_every_core, race, same
+from bench.harness import (
+    CORES,
+    Result,
+    Rival,
+    afresh,
+    drained,
+    main,
+    map_on_threads,
+    on_every_core,
+    race,
+    same,
+    torch_threads,
+)
 
 BATCH = 32
 
@@ -69,18 +88,19 @@ def transformed(folder, label, frames, side, dtype, margin, scale, targets=(None
     through_dali = ff.Loader(dataset, BATCH, shuffle=True, device="cpu", backend="dali")
     for batch in chain(loader, through_dali):
         same(batch["frames"], peer[batch["frame_index"]], 1e-5)
+    theirs = drained(lambda: (peer[indices] for indices in shuffled(frames)), frames)
     times = race(
         {
             "ours": drained(afresh(loader), frames),
             "dali": drained(afresh(through_dali), frames),
-            "peer": drained(lambda: (peer[indices] for indices in shuffled(frames)), frames),
+            "peer": theirs,
+            "peer, one thread": torch_threads(1)(theirs),
             "floor": floor(frames, batch["frames"][0].nbytes),
             "both": floor(frames, batch["frames"][0].nbytes, scan),
         }
     )
-    yield Result(
-        label, "PtyRAD, preloaded", times["ours"], times["peer"], targets[0], rival=Rival.PEER
-    )
+    best = min(times["peer"], times["peer, one thread"])
+    yield Result(label, "PtyRAD, preloaded", times["ours"], best, targets[0], rival=Rival.PEER)
     yield Result(
         label,
         "floor: writing the output",
@@ -121,6 +141,7 @@ def plain(folder, frames=16_384):
         for batch in batches:
             same(batch["frames"], peer[batch["frame_index"]])
     same(next(iter(workers)), peer[workers.sampler[0]])
+    by_hand = _Batches(mapped).__getitem__
     times = race(
         {
             "ours": drained(afresh(loader), frames),
@@ -128,12 +149,13 @@ def plain(folder, frames=16_384):
             "peer": drained(lambda: (peer[indices] for indices in shuffled(frames)), frames),
             "workers": drained(lambda: workers, frames),
             "floor": bare_gather(folder, mapped),
-            "hand": drained(lambda: map(_Batches(mapped).__getitem__, shuffled(frames)), frames),
+            "hand": drained(lambda: map(by_hand, shuffled(frames)), frames),
+            "threads": drained(lambda: map_on_threads(by_hand, shuffled(frames)), frames),
         }
     )
     yield Result(label, "PtyRAD's memmap path", times["ours"], times["peer"], 1.3, rival=Rival.PEER)
-    against = "hand-written NumPy memmap loop"
-    yield Result(label, against, times["ours"], times["hand"], rival=Rival.GENERAL)
+    against, best = "hand-written NumPy memmap loop", min(times["hand"], times["threads"])
+    yield Result(label, against, times["ours"], best, rival=Rival.GENERAL)
     yield Result(
         label,
         f"memmap in a DataLoader, {CORES} workers",

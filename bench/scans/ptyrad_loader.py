@@ -6,26 +6,15 @@ the path of a file in the page cache. Every batch is compared before the interle
 PtyRAD runs with torch on one thread and on all of them, and the faster counts.
 """
 
-from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
 import torch
 
-from bench.harness import Result, Rival, drained, main, race, same
+from bench.harness import Result, Rival, drained, main, race, same, torch_threads
 from framefeed.compat.ptyrad import MeasDataLoader
 
 BATCH = 32
-
-
-@contextmanager
-def torch_threads(count):
-    usual = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(usual)
 
 
 def compare(folder, label, shape, dtype, target, margin=0, scale=None):
