@@ -150,6 +150,14 @@ def test_a_group_may_have_a_text_for_each_frame(tmp_path, dtype):
     assert atoms.metadata("name").tolist() == ["x", "x", "007", "F", ""]
 
 
+def test_a_letter_for_each_frame_is_its_text_unless_they_spell_a_smiles(tmp_path):
+    group = {"coordinates": noise((3, 1, 3)), "species": [1]}
+    group |= {"fold": np.array(list("abb"), "S1"), "smiles": np.array(list("[H]"), "S1")}
+    atoms = ff.open_atoms(hdf5(tmp_path / "a.h5", {"H": group}))
+    assert atoms.metadata("fold").tolist() == ["a", "b", "b"]
+    assert atoms.metadata("smiles").tolist() == ["[H]"] * 3
+
+
 def test_ani1_has_nested_groups_and_symbols(tmp_path):
     molecule = {"coordinates": noise((2, 2, 3)), "energies": [1.0, 2.0], "species": [b"Cl", b"H"]}
     molecule |= {"smiles": np.array(list("[H]Cl"), "S1"), "coordinatesHE": noise((5, 2, 3))}

@@ -157,7 +157,9 @@ def _read_molecule(group: _Group, positions_key: str, where: str) -> _GroupConte
     frames = arrays["positions"].shape[:1]
     for key, node in nodes.items():
         is_number = node.dtype.kind in "biuf" and not node.shape
-        if node.dtype.kind in "SO" and (node.size == 1 or node.dtype == "S1"):
+        # ANI-1 stores its SMILES as letters, which may by chance be as many as the frames.
+        is_letters = node.dtype == "S1" and (node.shape != frames or key == "smiles")
+        if is_letters or (node.dtype.kind in "SO" and node.size == 1):
             texts[key] = _to_text(node[()])
         elif _is_text(node) and node.shape == frames and not label_for_spelling(key):
             texts[key] = list(map(_to_text, node[()]))
