@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
 from torch.utils.data import Subset
 
 from framefeed.base.errors import DataError
@@ -15,11 +14,12 @@ from framefeed.datasets.counting_axes import CountingAxes
 from framefeed.datasets.dataset import Dataset, contents
 from framefeed.datasets.fields import common_type
 from framefeed.datasets.file_order import FileOrder
+from framefeed.datasets.pairing import first_mismatch
 from framefeed.datasets.patches.files import FilePatches
 from framefeed.datasets.texts import TextValues
 from framefeed.ops import Cast
 from framefeed.order.run_labels import RunLabels
-from framefeed.plan.column import NO_AXIS, OWN_AXIS, Axis, Column, frame_slices, join_fields
+from framefeed.plan.column import NO_AXIS, OWN_AXIS, Axis, Column, join_fields
 from framefeed.plan.spec import FRAME_INDEX
 
 
@@ -205,7 +205,5 @@ def _has_row_for_each_atom(member: Contents, field: str) -> bool:
     """Return whether a field is as long as the positions, in every frame of a member."""
     schema = find_schema(member.columns)
     atoms = member.sized_field() if schema is None else schema.positions
-    return all(
-        np.array_equal(member.sizes(frames, field), member.sizes(frames, atoms))
-        for frames in frame_slices(len(member))
-    )
+    assert atoms is not None  # The field itself has an axis.
+    return first_mismatch(member.columns[field], member.columns[atoms]) is None

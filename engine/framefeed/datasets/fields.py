@@ -159,7 +159,7 @@ def common_value_type(arrays: Sequence[StoredArray]) -> str:
     return common_type(names, " and ".join(names.values()))
 
 
-def common_type(dtypes: Iterable[str], what: str = "The arrays of one field") -> str:
+def common_type(dtypes: Iterable[str], what: str) -> str:
     """Return the type that NumPy would join these in. Those that it lacks count as float32.
 
     Integers that no integer type holds together are refused. `what` names them for that message.

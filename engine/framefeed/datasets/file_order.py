@@ -11,13 +11,16 @@ class FileOrder(NamedTuple):
     """The lists of files, systems or arrays that a dataset's fields were joined from."""
 
     pieces: tuple[tuple[tuple[str, ...], ...], ...] = ()
-    """Those of each of `lists`. Many subsets of one dataset share its piece when joined."""
+    """Each of `lists`, cut into the names that each member of a `concat` has brought.
+
+    They are joined only when asked for, so that many subsets of one dataset share its names.
+    """
     text_orders: tuple[TextOrder, ...] = ()
-    """Of each glob or folder whose files would come in another order as text."""
+    """The order as text of each glob or folder for which that differs from the numeric one."""
 
     @property
     def lists(self) -> list[tuple[str, ...]]:
-        """The names. The first list is the first field's, or all fields' if they share files."""
+        """Lists of names. The first is the first field's, or all fields' if they share files."""
         return [tuple(chain.from_iterable(pieces)) for pieces in self.pieces]
 
     @classmethod

@@ -148,17 +148,17 @@ def _columns(
 ) -> dict[str, Column]:
     """Read the headers of every sample's files, and return a column for each key."""
     columns = {}
-    types: dict[str, str] = {}  # A key that has each.
+    key_by_dtype: dict[str, str] = {}
     for key in keys or sorted(keys_in(root, names)):
         scan = KeyFiles(root, names, key, stored_dtype)
         columns[key] = scan.column(
             common_type(scan.dtypes or ["float32"], f"The files {key}.npy in {root}")
         )
-        types |= dict.fromkeys(scan.dtypes, key)
-    if isinstance(stored_dtype, str) and stored_dtype not in types:
+        key_by_dtype |= dict.fromkeys(scan.dtypes, key)
+    if isinstance(stored_dtype, str) and stored_dtype not in key_by_dtype:
         # Integers of its size could be the bits that were meant, or labels.
         bits = 8 * element_size(stored_dtype)
-        if key := types.get(f"uint{bits}") or types.get(f"int{bits}", ""):
+        if key := key_by_dtype.get(f"uint{bits}") or key_by_dtype.get(f"int{bits}", ""):
             raise DataError(
                 f"No value in {root} was saved as void, so it is not clear which are "
                 f"{stored_dtype}. Name them, as in stored_dtype={{{key!r}: torch.{stored_dtype}}}, "

@@ -59,6 +59,7 @@ def _require_only_systems(matches: Sequence[tuple[str, str | None]]) -> None:
                 raise found.damage
             if found.is_output and found.path != path:
                 continue
+            # In a folder, `open_deepmd` finds directories, but not the systems in HDF5 files.
             is_searched = found.path == path or paths.is_folder(found.path)
             if found.format != atomistic.SYSTEMS or not is_searched:
                 raise DataError(

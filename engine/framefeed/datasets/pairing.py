@@ -43,7 +43,7 @@ def attached_column(data: Contents, name: str, column: Column, source: str) -> C
     has_lengths = column.ragged or only_length_varies
     if has_lengths or is_named_per_atom:
         atoms = data.column(str(data.sized_field()))
-        if is_named_per_atom or _first_mismatch(column, atoms) is None:
+        if is_named_per_atom or first_mismatch(column, atoms) is None:
             return replace(column, axis=ATOM)
     return replace(column, axis=OWN_AXIS if has_lengths else NO_AXIS)
 
@@ -54,7 +54,7 @@ def require_row_for_each_atom(data: Contents, name: str, column: Column, source:
     atoms = _atom_column(data.columns)
     if schema is None or atoms is None or name not in schema.per_atom:
         return False
-    frame = _first_mismatch(column, atoms)
+    frame = first_mismatch(column, atoms)
     if frame is None and column.shape:
         return True
     if schema is DEEPMD and _is_flattened(column, atoms):
@@ -91,7 +91,7 @@ def _is_flattened(column: Column, atoms: Column) -> bool:
     return bool(values and count and values % count == 0)
 
 
-def _first_mismatch(column: Column, atoms: Column) -> int | None:
+def first_mismatch(column: Column, atoms: Column) -> int | None:
     """Return the first frame in which two columns differ in their number of rows, if any."""
     for frames in frame_slices(len(column)):
         differs = column.rows(frames) != atoms.rows(frames)

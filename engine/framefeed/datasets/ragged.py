@@ -36,7 +36,7 @@ from framefeed.formats.decoders import ArrayDecoder, BlockSharing
 from framefeed.formats.gapped import as_blocks
 from framefeed.formats.resolve import stored_arrays
 from framefeed.ops.stages import Recipe
-from framefeed.plan.column import OWN_AXIS, Column, column_from_runs
+from framefeed.plan.column import Column, column_from_runs
 from framefeed.routes.block_protocols import BlockLayout, BlockReader, StoredWave
 from framefeed.routes.remote import RemoteReader
 from framefeed.routes.sources import BlockDecoder
@@ -92,9 +92,8 @@ def open_ragged(ragged: Ragged, label: str) -> tuple[StoredArray, Ints]:
             f"integers was expected. {_OFFSETS}"
         )
     numbers = read_whole(offsets)
-    if numbers.dtype.kind == "f" and not np.all(
-        np.isfinite(numbers) & (numbers == numbers.round())
-    ):
+    is_unpacked = numbers.dtype.kind == "f"  # By a scale or a fill value.
+    if is_unpacked and not np.all(np.isfinite(numbers) & (numbers == numbers.round())):
         raise DataError(f"{offsets.name} has missing or fractional values. {_OFFSETS}")
     starts = numbers.astype(np.int64, copy=False)
     _require_within(values, starts)
@@ -125,15 +124,12 @@ def _lone_array(source: Any, label: str) -> StoredArray:
 
 
 def flat_columns(
-    arrays: Mapping[str, StoredArray],
-    starts: Ints,
-    dtypes: Mapping[str, str] | None = None,
-    axis: str = OWN_AXIS,
+    arrays: Mapping[str, StoredArray], starts: Ints, dtypes: Mapping[str, str] | None = None
 ) -> dict[str, Column]:
     """Return columns with one index, whose frame `i` is `array[starts[i]:starts[i + 1]]`.
 
-    `dtypes` names the types to deliver, where they are not their own. With an `axis`, the fields
-    share `<axis>_ptr` or `<axis>_mask`. `starts` is checked, and not kept.
+    `dtypes` names the types to deliver, where they are not their own. `starts` is checked, and not
+    kept.
     """
     if not arrays:
         return {}
@@ -145,7 +141,7 @@ def flat_columns(
     for name, array in arrays.items():
         recipe = value_recipe(array, (dtypes or {}).get(name))
         windows = _window_column(array, lengths, frames_per_run, recipe)
-        columns[name] = replace(windows, index=index, axis=axis)
+        columns[name] = replace(windows, index=index)
     return columns
 
 

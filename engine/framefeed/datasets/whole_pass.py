@@ -110,7 +110,8 @@ def read_column(column: Column, name: str) -> torch.Tensor:
     with closing(_all_batches(BatchSpec({name: column}, {name: "pack"}), len(column))) as batches:
         for batch in batches:
             count = batch[name].numel()
-            unfilled[:count], unfilled = batch[name].view(-1), unfilled[count:]
+            unfilled[:count] = batch[name].view(-1)
+            unfilled = unfilled[count:]
     return values
 
 

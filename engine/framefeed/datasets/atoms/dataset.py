@@ -114,7 +114,7 @@ def open_atoms(
         text_orders = [file.text_order for file in found]
         files = open_files(found, cache, elements)
         if warnings := [file.warning for file in files if file.warning]:
-            others = f" So it is in {len(warnings) - 1:,} more files." if warnings[1:] else ""
+            others = f" {len(warnings) - 1:,} more files are like it." if warnings[1:] else ""
             warn(warnings[0] + others)
         return _dataset_from_files(files, text_orders, requested, rename, precision)
 

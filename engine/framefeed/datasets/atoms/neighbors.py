@@ -22,6 +22,7 @@ from framefeed.base.errors import DataError, check_int
 from framefeed.base.machine import default_threads
 from framefeed.base.redaction import quoted
 from framefeed.base.threads import Workers, temporary_workers
+from framefeed.datasets.atoms.batch_axes import atom_offsets_key
 from framefeed.datasets.atoms.schema import DEEPMD, IS_VIRTUAL, find_schema
 from framefeed.devices.cpu.neighbors import CpuNeighbors, SpareEdges
 from framefeed.devices.executor import Batch
@@ -241,8 +242,7 @@ def _batch_structures(batch: Batch) -> Structures:
         raise ValueError(f"Neighbors needs positions or coord, but the batch has {list(batch)}.")
     name, cell_name = schema.positions, schema.cell
     positions = batch[name]
-    # Positions that `open_frames` has opened are packed with offsets of their own.
-    atom_ptr = batch.get("atom_ptr", batch.get(f"{name}_ptr"))
+    atom_ptr = batch.get(atom_offsets_key(batch, name))
     if atom_ptr is None or atom_ptr.ndim != 1 or positions.shape[1:] != (3,):
         raise ValueError(
             f"Neighbors needs {name} of shape (atoms, 3) and atom_ptr, but the batch has "

@@ -381,7 +381,7 @@ def open_files(
     files = []
     for is_system, group in groupby(found_files, lambda found: found.format == SYSTEMS):
         if is_system:
-            files.append(deepmd_systems.open_systems([found.path for found in group]))
+            files.append(deepmd_systems.open_as_one_file([found.path for found in group]))
         else:
             files += paths.map_paths(open_file, list(group), lambda found: found.path)
     return files

@@ -161,6 +161,7 @@ def merge_small_tables(tables: Iterable[FrameTable]) -> Iterator[FrameTable]:
     """Join neighbouring tables until they are full, as each costs the cache a write for every key.
 
     They must have no `spellings` or `bare_words`: only text has those, and it comes in full tables.
+    Of the other optional members, only `units` is kept.
     """
     waiting: list[FrameTable] = []
     nbytes = 0

@@ -37,7 +37,7 @@ def recognises(path: str) -> bool:
     return paths.is_file(path) and has_systems(path, None)
 
 
-def open_systems(locations: Sequence[str]) -> AtomFile:
+def open_as_one_file(locations: Sequence[str]) -> AtomFile:
     """Open systems as one file, since it takes several sizes to tell which labels are per atom."""
     systems = list(map(_with_symbols, find_systems(locations, lambda _: True)))
     columns = _system_columns(systems)

@@ -367,9 +367,8 @@ def _split_lines(
                         kind, length = _read_values(letters, to, stop, integers, floats, numbers)
                         kind = UNCLEAR if length == 2 else kind
                 if kind > FLAG:
-                    if (
-                        text[start] == _BRACKET or text[start] == _BRACE
-                    ):  # In text they are letters.
+                    # In a text, brackets and braces are letters.
+                    if text[start] == _BRACKET or text[start] == _BRACE:
                         stop = _copy_verbatim(text, start, end, letters, to)
                     kind, length = NESTED if is_nested else kind, SCALAR
                     value, words = _intern_word(letters, stop, word_starts, slots, words)
