@@ -25,6 +25,7 @@ pytestmark = pytest.mark.hosts
 PLAIN_KEYS = "--energy_key=energy", "--forces_key=forces"
 DFT_KEYS = "--energy_key=dft_energy", "--forces_key=dft_forces", "--stress_key=dft_stress"
 AVERAGE = "--E0s=average"
+MOLECULE = "2\nREF_energy=-1\nH 0 0 0\nO 0 0 1\n"
 
 
 def compare(folder, *arguments):
@@ -62,7 +63,6 @@ def test_real_files_give_maces_statistics_batches_and_split(tmp_path, real_data,
         ["--E0s={1: -1.5, 8: -2}", "--dipole_key=mu", "--polarizability_key=alpha"],
         [AVERAGE, "--charges_key=q", "--atomic_numbers=[1, 6, 8]", "--scaling=no_scaling"],
         [AVERAGE, "--compute_avg_num_neighbors=False", "--mean=1", "--std=2", "--num_workers=1"],
-        [AVERAGE, "--stress_key=stress", "--forces_key=forces"],
         [AVERAGE, "--embedding_specs={'total_spin': {'per': 'graph', 'key': 'elec_temp'}}"],
     ],
 )
@@ -84,13 +84,9 @@ def test_the_last_of_two_equal_keys_counts_as_in_mace(tmp_path):
     compare(tmp_path, "--train_file", tmp_path / "a.xyz", AVERAGE)
 
 
-def test_isolated_atoms_under_the_key_energy_count_as_zero_as_in_mace(tmp_path):
-    head = "Properties=species:S:1:pos:R:3 energy"
-    text = f"1\n{head}=-3 config_type=IsolatedAtom\nH 0 0 0\n"
-    text += "".join(f"2\n{head}={-n}\nH 0 0 0\nH 0 0 1.{n}\n" for n in range(7))
-    (tmp_path / "a.xyz.gz").write_bytes(gzip.compress(f"{text}\n \n".encode()))
-    compare(tmp_path, "--train_file", tmp_path / "a.xyz.gz", "--energy_key=energy")
-    assert "takes zero as its E0" in log_of(tmp_path / "ours")
+def test_a_compressed_file_may_end_in_blank_lines(tmp_path):
+    (tmp_path / "a.xyz.gz").write_bytes(gzip.compress(f"{frames_text()}\n \n".encode()))
+    compare(tmp_path, "--train_file", tmp_path / "a.xyz.gz", AVERAGE)
 
 
 @pytest.mark.parametrize("scaling", ["std_scaling", "rms_forces_scaling"])
@@ -116,14 +112,16 @@ def test_heads_have_their_own_files_keys_energies_and_scales(tmp_path, scaling):
 HDF5_OPTIONS = "--E0s={1: -1, 8: -2}", "--atomic_numbers=[1, 8]"
 
 
-def test_a_label_that_has_a_weight_and_no_value_is_zero_as_in_mace_and_warned_of(tmp_path):
+def test_it_stands_aside_where_a_label_in_hdf5_has_a_weight_and_no_value(tmp_path):
     frames = made_up(6)
     for atoms in frames:
         atoms.info = {"REF_energy": -1.0, "REF_stress": None}
     path = write_hdf5(tmp_path / "a.h5", frames)
-    compare(tmp_path, "--train_file", path, "--valid_file", path, *HDF5_OPTIONS)
-    assert f"6 frames of {path} have no stress" in log_of(tmp_path / "ours")
-    assert "have no virials" not in log_of(tmp_path / "ours")
+    with pytest.warns(
+        UserWarning, match="6 frames .* a weight for stress but no value.* own loader"
+    ):
+        run = set_up(main, tmp_path, "--train_file", path, "--valid_file", path, *HDF5_OPTIONS)
+    assert type(run.train_loader).__module__.startswith("mace.")
 
 
 def test_maces_hdf5_files_and_folders_give_its_batches(tmp_path):
@@ -140,6 +138,10 @@ def frames_text(comment="", between="", columns="", values=""):
         f"H 0 0 0 1 1 1 {values}\nO 0 0 1.{n} 1 1 1 {values}\n"
         for n in range(8)
     )
+
+
+def isolated(symbol, comment):
+    return f"1\nconfig_type=IsolatedAtom {comment}\n{symbol} 0 0 0\n"
 
 
 @pytest.mark.parametrize(
@@ -160,6 +162,14 @@ def frames_text(comment="", between="", columns="", values=""):
         (frames_text("charge=0 1"), [], "framefeed cannot read"),
         (frames_text(columns=":move_mask:L:1", values="F"), PLAIN_KEYS[1:], "fixed atoms"),
         (frames_text() + "2\n\nH 0 0 0\nO 0 0 1\n", ["--valid_file=../a.xyz"], "gives NaN"),
+        (frames_text(), ["--stress_key=stress"], "no stress, and under --stress_key=stress"),
+        (frames_text() + MOLECULE, PLAIN_KEYS[1:], "1 frames of ../a.xyz have no forces"),
+        (frames_text() + isolated("H", "REF_energy=-3") + isolated("O", ""), [], "of number 8"),
+        (
+            frames_text("energy=1") + isolated("H", "energy=-3") + isolated("O", "energy=-4"),
+            PLAIN_KEYS[:1],
+            "no energy under 'energy' for the isolated atom of number 1",
+        ),
         (frames_text("t=1"), ["--embedding_specs={'t': {'per': 'graph'}}"], "none of MACE's"),
         (frames_text(), ["--data_aug_magmom=True"], "--data_aug_magmom"),
         (frames_text(), ["--valid_file=../a.traj"], "but ASE trajectory"),

@@ -133,7 +133,8 @@ def test_fine_tuning_with_a_replayed_head_gives_maces_losses(
     write(tmp_path / "replay.xyz", replayed)
     # In place of the frames that MACE would download.
     for atoms in replayed:
-        atoms.calc = SinglePointCalculator(atoms, energy=atoms.info["REF_energy"])
+        labels = {"forces": -atoms.positions, "stress": atoms.cell.cellpar() / 100}
+        atoms.calc = SinglePointCalculator(atoms, energy=atoms.info["REF_energy"], **labels)
     (tmp_path / "mace").mkdir()
     write(tmp_path / "mp.xyz", replayed).rename(tmp_path / "mace/mp_traj_combinedxyz")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

@@ -5,7 +5,6 @@ is told, as ASE hands it over. So the fields are made here, from the file's own 
 names that `ToMace` looks for. A file that MACE might read otherwise raises `NotCovered`.
 """
 
-import logging
 import math
 import os
 import re
@@ -90,7 +89,11 @@ def open_hdf5(path: str) -> Dataset | None:
         if (found is None or found.mask is not None) and f"config_{name}_weight" in columns:
             weights = _read_all(columns[f"config_{name}_weight"]).reshape(file.frames, -1)
             is_lacking = ~found.present() if found else True
-            _warn_of_zeros(file, name, int((weights.any(1) & is_lacking).sum()))
+            if frames := int((weights.any(1) & is_lacking).sum()):
+                raise NotCovered(
+                    f"{frames:,} frames of {path} have a weight for {name} but no value, and MACE "
+                    "trains them towards zero"
+                )
     return _dataset(file, columns)
 
 
@@ -139,24 +142,17 @@ def _xyz_property(file: AtomFile, name: str, key: str, per_atom: bool) -> dict[s
     # ASE moves these to a calculator, where MACE does not look. Its column `charge` is `charges`.
     moved = [*all_properties, "charge"] if per_atom else per_config_properties
     stored = _find_key(file, key, per_atom) if is_fetched or key not in moved else None
-    if stored is None and not is_fetched:
+    if is_fetched and (frames := file.frames - (stored.n_present if stored else 0)):
+        raise NotCovered(
+            f"{frames:,} frames of {file.name} have no {name}, and under --{name}_key={name} MACE "
+            "trains them towards zero"
+        )
+    if stored is None:
         return {}
     spec = PROPERTIES.get(name)
     if spec is None or spec.per_atom != per_atom:
         raise NotCovered(f"{file.name} has {key!r} for {name}, which is none of MACE's properties")
-    if is_fetched:
-        _warn_of_zeros(file, name, file.frames - (stored.n_present if stored else 0))
-    columns = _field(file, name, stored, spec.shape, per_atom, is_masked=not is_fetched)
-    return columns | _label_weight(file, name)
-
-
-def _warn_of_zeros(file: AtomFile, label: str, frames: int) -> None:
-    """Warn if there are frames that lack a label, but have a weight for it."""
-    if frames:
-        logging.warning(
-            f"{frames:,} frames of {file.name} have no {label}, and are trained towards zero. MACE "
-            f"does that under --{label}_key={label}. Under any other key they would have no weight."
-        )
+    return _field(file, name, stored, spec.shape, per_atom) | _label_weight(file, name)
 
 
 def _read_all(column: Column) -> Array:

@@ -154,20 +154,18 @@ def _isolated_atoms(file: XyzFile) -> Array:
 
 
 def _energies(isolated: Dataset, energy_key: str) -> dict[int, float]:
-    """Return the energy of the last isolated atom of each element, or zero if MACE finds none."""
+    """Return the energy of the last isolated atom of each element."""
     energies = {}
     for index in range(len(isolated)):
         atom = isolated[index]
         element = int(atom["atomic_numbers"])
         # For these, MACE does not fetch the key `energy` from ASE's calculator.
-        if "energy" in atom and atom.get("energy_mask", True) and energy_key != "energy":
-            energies[element] = float(atom["energy"])
-        else:
-            energies[element] = 0.0
-            logging.warning(
+        if energy_key == "energy" or not atom.get("energy_mask", "energy" in atom):
+            raise NotCovered(
                 f"MACE finds no energy under {energy_key!r} for the isolated atom of number "
-                f"{element} in {contents(isolated).description}, and takes zero as its E0."
+                f"{element} in {contents(isolated).description}, and takes zero as its E0"
             )
+        energies[element] = float(atom["energy"])
     return energies
 
 
