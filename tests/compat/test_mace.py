@@ -11,6 +11,7 @@ import torch
 
 import framefeed as ff
 from framefeed.compat.mace import ToMace
+from framefeed.compat.mace_cells import reciprocal_cells
 from tests.datasets.atoms.structures import MIXED, Frame, squares_of, write_extxyz
 from tests.support import ROOT, assert_same, load
 
@@ -169,6 +170,16 @@ def test_every_device_gives_the_same_batch(tmp_path, executor):
     for batch in (found, expected):
         batch |= dict.fromkeys(["edge_index", "unit_shifts", "shifts"], sorted_edges(batch))
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("on_host", [True, False], ids=["on the host", "as on a GPU"])
+def test_reciprocal_cells_equal_numpys_and_are_zero_for_a_flat_cell(on_host):
+    cells = np.random.default_rng(0).normal(size=(5, 3, 3))
+    expected = 2 * np.pi * np.linalg.inv(cells).transpose(0, 2, 1)
+    cells[2, 1] = expected[2] = 0
+    rows, volumes = reciprocal_cells(torch.tensor(cells), torch.float64, on_host=on_host)
+    np.testing.assert_allclose(rows, expected.reshape(-1, 3))
+    np.testing.assert_allclose(volumes, np.linalg.det(cells))
 
 
 def one_frame_each(path, *comments, columns="forces"):

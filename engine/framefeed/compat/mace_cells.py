@@ -10,12 +10,14 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from framefeed.base.dtypes import Array
+from framefeed.jit.compiling import compiled_brief
+
 _Values: TypeAlias = Any
 """NumPy's arrays on the host, where for so few numbers each of torch's calls costs more than all of
 NumPy's. Otherwise tensors, of which no value is looked at, so that a GPU is not waited for."""
 
 _LEAST_LENGTH = 1e-8  # What is left of a vector, if it is shorter than this, is rounding.
-_NEXT, _LAST = np.array([1, 2, 0]), np.array([2, 0, 1])
 
 
 def fill_open_axes(
@@ -104,18 +106,35 @@ def reciprocal_cells(
     cells: torch.Tensor, dtype: torch.dtype, *, on_host: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the reciprocal vectors, as rows that are zero for a flat cell, and the volumes."""
-    vectors: _Values = cells.double()
+    cells = cells.double()
     if on_host:
-        vectors = vectors.numpy(force=True)
-        second, third = vectors[:, _NEXT], vectors[:, _LAST]
-        normals = second[..., _NEXT] * third[..., _LAST] - second[..., _LAST] * third[..., _NEXT]
+        arrays = np.empty((len(cells), 3, 3)), np.empty(len(cells))
+        _fill_reciprocal(np.ascontiguousarray(cells.numpy(force=True)), *arrays)
+        rows, volumes = map(torch.from_numpy, arrays)
     else:
-        normals = torch.linalg.cross(vectors.roll(-1, 1), vectors.roll(1, 1))
-    volumes = (vectors[:, 0] * normals[:, 0]).sum(1)
-    library: Any = np if on_host else torch
-    scales = 2 * math.pi / library.where(volumes == 0, math.inf, volumes)
-    rows = (normals * scales[:, None, None]).reshape(-1, 3)
-    return (
-        torch.as_tensor(rows, dtype=dtype, device=cells.device),
-        torch.as_tensor(volumes, dtype=dtype, device=cells.device),
-    )
+        normals = torch.linalg.cross(cells.roll(-1, 1), cells.roll(1, 1))
+        volumes = (cells[:, 0] * normals[:, 0]).sum(1)
+        rows = normals * (2 * math.pi / volumes.where(volumes != 0, math.inf))[:, None, None]
+    return rows.reshape(-1, 3).to(cells.device, dtype), volumes.to(cells.device, dtype)
+
+
+@compiled_brief
+def _fill_reciprocal(cells: Array, rows: Array, volumes: Array) -> None:
+    """Fill `rows` and `volumes` as `reciprocal_cells` says. NumPy would need a dozen calls."""
+    for frame in range(len(cells)):
+        volume = 0.0
+        for row in range(3):
+            b, c = (row + 1) % 3, (row + 2) % 3
+            for x in range(3):
+                y, z = (x + 1) % 3, (x + 2) % 3
+                rows[frame, row, x] = (
+                    cells[frame, b, y] * cells[frame, c, z]
+                    - cells[frame, b, z] * cells[frame, c, y]
+                )
+        for x in range(3):
+            volume += cells[frame, 0, x] * rows[frame, 0, x]
+        volumes[frame] = volume
+        scale = 2 * math.pi / volume if volume else 0.0
+        for row in range(3):
+            for x in range(3):
+                rows[frame, row, x] *= scale
