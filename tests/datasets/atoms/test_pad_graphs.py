@@ -263,6 +263,9 @@ def test_a_mace_model_gives_the_same_and_its_losses_are_finite(mixed):
         (modules.WeightedEnergyForcesStressLoss(1, 0, 1), 5 / 9),
         (modules.WeightedEnergyForcesVirialsLoss(1, 0, 1), 5 / 9),
         (modules.UniversalLoss(1, 0, 1), 5 / 9),
+        # These ignore the weights, but a spare atom has no force, and a spare frame no stress.
+        (modules.WeightedEnergyForcesL1L2Loss(0, 1), 29 / 30),
+        (modules.WeightedHuberEnergyForcesStressLoss(0, 0, 1), 5 / 9),
     ]:
         value = loss(padded, found)
         assert type(value) is torch.Tensor
