@@ -74,6 +74,16 @@ def test_a_password_and_headers_go_only_to_the_host_that_was_given(scripted):
         assert sent == {expected}
 
 
+@pytest.mark.parametrize("header", ["Authorization", "Cookie", "X-Key"])
+def test_headers_do_not_follow_a_redirect_that_begins_after_opening(scripted, header):
+    other, hub = scripted(part), scripted(part)
+    dataset = ff.open(f"{hub.endpoint}/a.npy", storage_options={"headers": {header: HUSH}})
+    hub.answer = lambda _: redirect(f"{other.endpoint}/a")
+    assert_right(dataset)
+    assert {request.headers[header] for request in hub.requests} == {HUSH}
+    assert {request.headers[header] for request in other.requests} == {None}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -27,6 +27,8 @@ _MOST_TARGETS = 1 << 15
 _STILL_THERE = 206, 429, 503  # After any other status, a target is looked up again.
 # A path that obstore sends unchanged when it is given as a key.
 _PLAIN_PATH = re.compile(r"(/([\w.~+=,@!:$&;()-]|%20)+)+", re.ASCII)
+# obstore follows a redirect unseen, and keeps only these headers from another host.
+_GUARDED_HEADERS = {"authorization", "cookie"}
 # obstore needs a client for each query, and each client keeps its own connections open.
 _MOST_CLIENTS, _CLIENT_IDLE_SECONDS = 32, 5
 
@@ -141,13 +143,15 @@ class Targets:
     def obstore_for(self, url: str) -> tuple[Any, str] | None:
         """Return one of obstore's stores and the key by which it asks for an address's target.
 
-        Returns None if the target is unknown, if obstore would send it changed or cannot be used in
-        this process, or if too many of its clients are in use.
+        Returns None if the target is unknown, if obstore would send it changed, could pass its
+        headers on or cannot be used in this process, or if too many of its clients are in use.
         """
         target = self._targets.get(url)
         if target is None and self.has_redirected:
             return None
         url = url if target is None else target.url
+        if self._own_headers(url).keys() - _GUARDED_HEADERS:
+            return None
         scheme, _, host, rest = url.split("/", 3)
         path, mark, query = f"/{rest}".partition("?")
         if "'" in query or "\\" in path or not fork_guard.claim():
