@@ -7,13 +7,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from framefeed.base.dtypes import Array, Shape, address_of
 from framefeed.base.errors import DataError
+from framefeed.base.locks import cached_property
 from framefeed.formats.arrays import PlainBytes, StoredArray, Strided
 from framefeed.routes.mappings import MappedFile
 from framefeed.routes.sources import Memory
@@ -89,7 +89,7 @@ class _FileView(Memory):
         return MappedFile(self.file)
 
     @cached_property
-    def array(self) -> Array:  # type: ignore[override]
+    def array(self) -> Array:
         """The values, which may be touched only within the mapping's `reading`."""
         offset, shape, strides, dtype = self.layout
         return np.ndarray(shape, dtype, self.mapped.memory, offset, strides)
