@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
+from framefeed.base.errors import DataError
 from framefeed.formats.arrays import StoredArray
 from framefeed.formats.numeric_order import TextOrder, sort_numerically
 from framefeed.formats.raw import Raw, describe_raw
@@ -21,7 +23,7 @@ from framefeed.storage import paths
 from framefeed.storage.failures import ignores_ranges
 from framefeed.storage.file import File
 from framefeed.storage.streams import PAGE_BYTES
-from framefeed.storage.urls import is_http
+from framefeed.storage.urls import has_wildcard, is_http
 
 
 def stored_arrays(source: Any, label: str) -> list[StoredArray]:
@@ -146,4 +148,52 @@ def _find_literally(path: str, member: str | None) -> list[str]:
 def _find_by_glob(path: str, member: str | None) -> list[str]:
     """Return the matches of `path`, if it is a glob; or only itself, if it is one of them."""
     matches = paths.glob_matches(path) if paths.is_glob(path) else []
-    return [path] if path in matches else matches
+    if path in matches:
+        return [path]
+    if matches and not paths.is_remote(path):
+        _require_searchable(path, matches)
+    return matches
+
+
+def _require_searchable(pattern: str, matches: list[str]) -> None:
+    """Refuse a local pattern that leads to a folder which `glob` passes over, or enters for ever.
+
+    Under `**`, a broken link is let be, since nothing says that it stood for a folder.
+    """
+    parts = pattern.rstrip("/").split("/")
+    searched = {match.rpartition("/")[0] for match in matches}
+    for depth, part in enumerate(parts, 1):
+        prefix = "/".join(parts[:depth])
+        if part == "**":
+            names = [name.removesuffix("/") for name in paths.glob_matches(f"{prefix}/")]
+            for link in filter(os.path.islink, names):
+                _refuse_circle(pattern, link)
+        elif depth < len(parts) and not os.path.exists(prefix):
+            names = paths.glob_matches(prefix)
+        else:
+            continue
+        for name in sorted(set(names) - searched):
+            _require_open(pattern, name, is_listed=part == "**" or has_wildcard(parts[depth]))
+
+
+def _refuse_circle(pattern: str, link: str) -> None:
+    """Refuse a link to a folder above it, which `**` would follow until the system refused."""
+    if any(os.path.samefile(link, parent) for parent in Path(link).parents):
+        raise DataError(
+            f"{link} is a link to a folder above it, so {pattern} would give the same files again "
+            "and again. In place of **, give a * for each level."
+        )
+
+
+def _require_open(pattern: str, name: str, is_listed: bool) -> None:
+    """Refuse a broken link, and a folder that cannot be entered, or listed where it has to be."""
+    if not os.path.exists(name):
+        raise DataError(
+            f"{name} is a link that leads nowhere, so {pattern} may lack files. Mend it, or "
+            "remove it."
+        )
+    # Most disks have a lost+found, which only root may enter.
+    if os.path.isdir(name) and os.path.basename(name) != "lost+found":
+        if not os.access(name, os.R_OK | os.X_OK if is_listed else os.X_OK, effective_ids=True):
+            reason = f"{pattern} leads to a folder that is closed to you. Narrow the glob"
+            raise PermissionError(errno.EACCES, reason, name)
