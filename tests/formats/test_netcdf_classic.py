@@ -149,12 +149,29 @@ def test_any_damage_gives_frames_or_a_data_error(tmp_path, version):
     assert_frames_or_data_error(path, path, mutants(path.read_bytes(), 300))
 
 
-def test_records_that_the_header_does_not_count_get_a_warning(tmp_path):
+@pytest.mark.parametrize("counted", [0, 3, 4])
+def test_records_that_the_header_does_not_count_are_refused(tmp_path, counted):
     content = classic(path := tmp_path / "x.nc", WEATHER).read_bytes()
-    assert len(ff.open(written(path, content + bytes(512)))) == 5
-    with pytest.warns(UserWarning, match="x.nc has the bytes of 2 more records than the 3"):
-        dataset = ff.open(written(path, content[:7] + b"\3" + content[8:]))
-    assert_same(load(dataset)["frames"], VALUES[:3])
+    stale = content[:7] + bytes([counted]) + content[8:-2]  # The last record lacks its padding.
+    with pytest.raises(ff.DataError, match=f"x.nc .* 5 records, .* counts {counted},") as caught:
+        ff.open(written(path, stale))
+    assert_same(frames_of(f"{path}#lat"), WEATHER["lat"][1])
+    size = int(str(caught.value).split()[-2].replace(",", ""))
+    assert len(ff.open(written(path, stale[:size]))) == counted
+
+
+def test_an_uncounted_record_that_starts_with_many_zeros_is_refused(tmp_path):
+    values = np.zeros((2, 1, 300_000), "i4")
+    values[1, 0, -1] = 1
+    content = classic(path := tmp_path / "x.nc", {"v": (AXES, values, {})}).read_bytes()
+    with pytest.raises(ff.DataError, match="x.nc has the bytes of 2 records"):
+        ff.open(written(path, content[:7] + b"\1" + content[8:]))
+
+
+@pytest.mark.parametrize("spare", [bytes(512), b"\r\r\n\3"], ids=["zeros", "footer"])
+def test_zeros_and_a_footer_that_is_too_short_for_a_frame_are_passed_over(tmp_path, spare):
+    content = classic(path := tmp_path / "x.nc", WEATHER).read_bytes()
+    assert_same(frames_of(written(path, content + spare)), VALUES)
 
 
 @pytest.mark.extras

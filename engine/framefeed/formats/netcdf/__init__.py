@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from framefeed.base.dtypes import Shape
 from framefeed.base.errors import DataError
-from framefeed.base.warn import warn
 from framefeed.formats.arrays import StoredArray, require_shape
 from framefeed.formats.members import COORDINATE_LISTS, choose_member
 from framefeed.formats.netcdf.header import (
@@ -26,7 +25,7 @@ from framefeed.storage.file import File
 
 _ATTRIBUTE_NAMES = {*PACKING_ATTRIBUTES, *COORDINATE_LISTS}
 _LARGEST_STATED_BYTES = 2**31 - 1  # Writers differ in what they state for a larger slab.
-_SAMPLED_BYTES = 4096
+_READ_BYTES = 1 << 20
 
 
 class _Container(NamedTuple):
@@ -70,7 +69,7 @@ def arrays(path: str, member: str | None) -> list[StoredArray]:
     gap = 0
     if variable.has_records:
         _require_intact_records(name, container, variable)
-        _warn_of_uncounted_records(path, container)
+        _refuse_uncounted_records(path, container, variable)
         if container.records > 1:
             gap = container.record_bytes - variable.slab_bytes
     return [
@@ -207,17 +206,22 @@ def _require_all_values(path: str, container: _Container) -> None:
             )
 
 
-def _warn_of_uncounted_records(path: str, container: _Container) -> None:
-    """Warn if records follow those that the header counts. Zeros there are padding."""
-    end = max(
-        container.records_end,
-        *(each.offset + each.slab_bytes for each in _variables_with_values(container).values()),
-        0,
-    )
-    spare = (container.file.size - padded(end)) // container.record_bytes
-    if spare > 0 and any(container.file.read(padded(end), _SAMPLED_BYTES)):
-        warn(
-            f"{path} has the bytes of {spare:,} more records than the "
-            f"{container.records:,} that its header counts, as if its writer had not finished. "
-            "They are left out."
+def _refuse_uncounted_records(path: str, container: _Container, variable: Variable) -> None:
+    """Refuse a file that has further slabs of a variable after the records that it counts.
+
+    Only zeros are taken for padding, which the NetCDF library adds to a file that it makes in
+    memory. It may also leave garbage there, and nothing tells that from records.
+    """
+    file = container.file
+    held = (file.size - variable.offset - variable.slab_bytes) // container.record_bytes + 1
+    if held <= container.records:
+        return
+    ends = (each.offset + each.slab_bytes for each in _variables_with_values(container).values())
+    end = padded(max([container.records_end, *ends]))
+    if any(file.read(at, _READ_BYTES).strip(b"\0") for at in range(end, file.size, _READ_BYTES)):
+        raise DataError(
+            f"{path} has the bytes of {held:,} records, but its NetCDF header counts "
+            f"{container.records:,}, as when its writer has not finished. If all were written, put "
+            f"that number in the header's numrecs. If the header is right, cut the file to {end:,} "
+            "bytes."
         )
