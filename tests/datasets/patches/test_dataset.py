@@ -184,6 +184,44 @@ def test_a_split_sees_that_fields_and_joined_datasets_share_an_array(tmp_path):
         assert sum(map(len, dataset.split([0.5, 0.5]))) == len(dataset)
 
 
+VIEWS = {
+    "shifted": lambda a: (a[:-1], a[1:]),
+    "other columns": lambda a: (a[:-1, :, :3], a[1:, :, 3:]),
+    "one column": lambda a: (a[:-1], a[1:, :, 2]),
+    "same rows": lambda a: (a[1:], a[1:, :, 2]),
+    "diagonal": lambda a: (a[:-1, 2:], a[1:, :-2]),
+    "apart": lambda a: (a[:4], a[4:8]),
+    "interleaved": lambda a: (a[:-1:2], a[1::2]),
+    "stepped": lambda a: (a[:4], a[:8:2]),
+    "reversed": lambda a: (a[1:], a[:0:-1]),
+    "transposed": lambda a: (a[:6], a[:6].swapaxes(0, 1)),
+}
+
+
+@pytest.mark.parametrize("views", VIEWS)
+@pytest.mark.parametrize("in_file", [False, True])
+def test_a_split_is_refused_exactly_if_patches_share_values_through_views(tmp_path, views, in_file):
+    array = np.arange(9 * 6 * 5).reshape(9, 6, 5)
+    x, y = VIEWS[views](np.load(saved(tmp_path / "a.npy", array), "r") if in_file else array)
+    corners = grid(x.shape, (2, 2), 2)
+    boxes = zip(cut(x, (2, 2), corners), cut(y, (2, 2), corners), strict=True)
+    values = np.concatenate([np.union1d(*pair) for pair in boxes])
+    dataset = ff.open_patches({"x": x, "y": y}, (2, 2), step=2)
+    if len(set(values)) < len(values):
+        with pytest.raises(ff.DataError, match="two views of one array.*select"):
+            dataset.split([0.5, 0.5])
+    else:
+        assert sum(map(len, dataset.split([0.5, 0.5]))) == len(corners)
+
+
+def test_a_split_sees_that_joined_views_share_values():
+    tokens = np.arange(40)
+    apart, shared = ([tokens[:20], tokens[start : start + 20]] for start in (20, 19))
+    assert list(map(len, ff.open_patches(apart, 4, step=4).split([0.5, 0.5]))) == [5, 5]
+    with pytest.raises(ff.DataError, match="Patches 4 and 5 .* overlap"):
+        ff.concat([ff.open_patches(each, 4, step=4) for each in shared]).split([0.5, 0.5])
+
+
 def test_a_budget_counts_the_rows_of_patches(cubes):
     assert set(map(len, order_of(ff.Loader(cubes, ff.Budget(7), device="cpu")))) == {3}
 

@@ -1,11 +1,13 @@
 """Whether a dataset's patches overlap, so that a split by frames would leak.
 
 Boxes are compared where they are stored. So two patches also overlap if one's target is the other's
-input, as with two shifted selections of one array, or if they were opened apart and then joined.
+input, as with two shifted selections of one array, or two views of it, or if they were opened apart
+and then joined.
 """
 
 import os
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -16,10 +18,10 @@ from framefeed.base.errors import DataError
 from framefeed.base.memory import require_memory
 from framefeed.datasets.contents import Contents, Numbering
 from framefeed.datasets.patches.files import FilePatches
+from framefeed.datasets.patches.views import CommonAxes, View, groups_of_views
 from framefeed.datasets.ragged import concatenated_ranges
-from framefeed.formats.arrays import StoredArray, Strided
+from framefeed.formats.arrays import StoredArray
 from framefeed.formats.boxes import Boxes, SequenceCorners
-from framefeed.routes.sources import Memory
 from framefeed.storage import paths
 
 _FIRST_SAMPLE = 1 << 10  # Where billions of patches overlap, so do the first few.
@@ -37,6 +39,11 @@ class _Bounds(NamedTuple):
     """The greatest."""
     frames: Ints
     """The frame of the dataset that each belongs to."""
+
+    @classmethod
+    def joined(cls, pieces: Sequence["_Bounds"]) -> "_Bounds":
+        """Return the boxes of all pieces."""
+        return cls(*map(np.concatenate, zip(*pieces, strict=True)))
 
 
 def require_no_overlap(data: Contents) -> None:
@@ -59,14 +66,33 @@ def require_no_overlap(data: Contents) -> None:
             if start < stop:
                 frames = order[start:stop]
                 for array, boxes in _moving_fields(file):
-                    arrays[_identity(array)] = array, boxes
+                    key = View.of(array, boxes) or _identity(array)
+                    arrays[key] = array, boxes
                     bounds = _bounds(boxes, numbers[frames] - file.first)
-                    by_array[_identity(array)].append(_Bounds(*bounds, frames))
-        for key, pieces in by_array.items():
-            joined = _Bounds(*map(np.concatenate, zip(*pieces, strict=True)))
-            pair = _overlapping_pair(joined)
-            if pair is not None:
-                raise _overlap_error(*arrays[key], joined, *pair)
+                    by_array[key].append(_Bounds(*bounds, frames))
+        joined = {key: _Bounds.joined(pieces) for key, pieces in by_array.items()}
+        for key, own in joined.items():
+            if pair := _overlapping_pair(own):
+                raise _overlap_error(*arrays[key], own, *pair)
+        for group in groups_of_views(key for key in joined if isinstance(key, View)):
+            _require_views_apart({view: joined[view] for view in group}, data.description)
+
+
+def _require_views_apart(views: Mapping[View, _Bounds], name: str) -> None:
+    """Refuse two patches that take the same values through different views."""
+    axes = CommonAxes(list(views))
+    pieces = [
+        _Bounds(*axes.bounds(view, own.lows, own.highs), own.frames) for view, own in views.items()
+    ]
+    joined = _Bounds.joined(pieces)
+    owners = np.repeat(np.arange(len(pieces)), [len(own.frames) for own in pieces])
+    if pair := _overlapping_pair(joined, owners):
+        one, other = sorted(joined.frames[list(pair)].tolist())
+        raise DataError(
+            f"Patches {one:,} and {other:,} of {name} overlap, through two views of one array, so "
+            "this split could put the same values on both sides. Open each side from its own "
+            "stretch of that array, with select."
+        )
 
 
 def _moving_fields(file: FilePatches) -> list[tuple[StoredArray, Boxes]]:
@@ -76,16 +102,9 @@ def _moving_fields(file: FilePatches) -> list[tuple[StoredArray, Boxes]]:
 
 
 def _identity(array: StoredArray) -> object:
-    """Return what is the same for two descriptions of one array."""
-    storage = array.storage
-    if isinstance(storage, Strided):
-        source, offset, strides = storage.plain_bytes()
-        holder = source.address if isinstance(source, Memory) else source
-        return holder, offset, strides, array.shape
-    if isinstance(storage, Memory):
-        return storage.address, array.shape
+    """Return what is the same for two descriptions of one array that needs decoding."""
     has_path = os.path.isabs(array.name) or paths.is_remote(array.name)
-    return (array.name, array.offset, array.shape) if has_path else id(storage)
+    return (array.name, array.offset, array.shape) if has_path else id(array.storage)
 
 
 def _bounds(boxes: Boxes, numbers: Ints) -> tuple[Ints, Ints]:
@@ -104,8 +123,10 @@ def _bounds(boxes: Boxes, numbers: Ints) -> tuple[Ints, Ints]:
     return lows, highs
 
 
-def _overlapping_pair(boxes: _Bounds) -> tuple[int, int] | None:
+def _overlapping_pair(boxes: _Bounds, owners: Ints | None = None) -> tuple[int, int] | None:
     """Return two boxes that overlap and belong to different frames, if there are any.
+
+    If each box has a number in `owners`, the two must differ in that too.
 
     Space is cut into cells of the largest box's size, so a box can meet only those that start in
     its own cell or in one next to it.
@@ -128,6 +149,8 @@ def _overlapping_pair(boxes: _Bounds) -> tuple[int, int] | None:
             others = order[concatenated_ranges(firsts[start:stop], counts[start:stop])]
             meets = ((lows[ones] <= highs[others]) & (lows[others] <= highs[ones])).all(axis=1)
             meets &= frames[ones] != frames[others]
+            if owners is not None:
+                meets &= owners[ones] != owners[others]
             if meets.any():
                 return int(ones[meets.argmax()]), int(others[meets.argmax()])
     return None

@@ -49,23 +49,23 @@ class SpanSource(BoxDecoder, BlockDecoder):
     @property
     def layout(self) -> _SpanReaderFactory:
         """What makes a reader for this source and for those that are like it."""
-        return _SpanReaderFactory(self._plain_bytes().source.access)
+        return _SpanReaderFactory(self.plain_bytes().source.access)
 
     @property
     def is_remote(self) -> bool:
         """Whether its bytes are in another store than the file system."""
-        return self._plain_bytes().source.is_remote
+        return self.plain_bytes().source.is_remote
 
     @property
     def is_versioned(self) -> bool:
         """Whether its bytes can only change with the version of a file."""
-        return self._plain_bytes().source.is_versioned
+        return self.plain_bytes().source.is_versioned
 
     def why_slow(self) -> str | None:
         """Return a warning if it is in a stream that is too large for the cache."""
         return stream_warning(self.array) if isinstance(self.array.storage, Deflated) else None
 
-    def _plain_bytes(self) -> PlainBytes:
+    def plain_bytes(self) -> PlainBytes:
         """Return where the array's values are. In a stream, its spans have no size yet."""
         array, storage = self.array, self.array.storage
         if isinstance(storage, Strided):
@@ -78,7 +78,7 @@ class SpanSource(BoxDecoder, BlockDecoder):
 
     def member(self) -> SpanMember:
         """Return what a reader has to know of it."""
-        source, offset, strides = self._plain_bytes()
+        source, offset, strides = self.plain_bytes()
         bridging = _BRIDGING.get(source.access, DISTANT)
         layout = span_layout(self.boxes.axes, strides, self.array.dtype.itemsize, bridging)
         if isinstance(source, _StreamSpans):
