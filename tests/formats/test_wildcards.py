@@ -108,10 +108,27 @@ def test_fields_pair_up_by_what_their_wildcards_matched(tmp_path, opener):
         opener(fields)
 
 
+def test_added_fields_pair_up_by_what_their_wildcards_matched(tmp_path):
+    keys = "1/u", "2/u", "1/w", "2/w", "1/v", "3/v"
+    path = hdf5(tmp_path / "x.h5", {key: np.full(2, int(key[0])) for key in keys})
+    u, v, w = (f"{path}#*/{name}" for name in "uvw")
+    for dataset in ff.open(u), ff.open_patches(u, 1), ff.concat([ff.open(u)]):
+        assert dataset.with_fields({"w": w}).read("w").tolist() == [1, 1, 2, 2]
+        for source in v, ff.open(v):
+            with pytest.raises(ff.DataError, match="x.h5#/2/u where 'v' has .*x.h5#/3/v"):
+                dataset.with_fields({"v": source})
+    with pytest.raises(ff.DataError, match="'u' has .*x.h5#/2/u where 'v' has"):
+        ff.open_frames(np.arange(4)).with_fields({"u": u, "v": v})
+    first_u, first_v = (ff.open(each).subset(range(2)) for each in (u, v))
+    assert first_u.with_fields({"v": first_v}).read("v").tolist() == [1, 1]
+
+
 def test_matches_that_pair_up_have_equally_many_frames(tmp_path):
     path = npz(tmp_path / "x", {"u1": RUNS[1], "u2": RUNS[2], "v1": RUNS[2], "v2": RUNS[1]})
     with pytest.raises(ff.DataError, match="x#u1 has 3 frames, but .*x#v1 has 4"):
         ff.open_frames({"u": f"{path}#u*", "v": f"{path}#v*"})
+    with pytest.raises(ff.DataError, match="x#u1 has 3 frames, but .*x#v1 has 4"):
+        ff.open_frames(f"{path}#u*").with_fields({"v": f"{path}#v*"})
 
 
 def test_a_wildcard_leaves_out_coordinates_unless_only_they_match(tmp_path):

@@ -87,6 +87,11 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
             counting_axes=CountingAxes.end_to_end(
                 (member.counting_axes, len(member)) for member in members
             ),
+            matches={
+                name: tuple(match for member in members for match in member.matches[name])
+                for name in fields
+                if all(member.matches.get(name) for member in members)
+            },
         )
     )
 

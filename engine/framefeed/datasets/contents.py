@@ -13,6 +13,7 @@ from framefeed.base.redaction import quoted
 from framefeed.datasets.atoms.schema import AtomSchema
 from framefeed.datasets.counting_axes import CountingAxes
 from framefeed.datasets.file_order import FileOrder
+from framefeed.datasets.member_pairs import ArrayMatch
 from framefeed.datasets.patches.files import FilePatches
 from framefeed.datasets.texts import TextValues
 from framefeed.ops.stages import Rows
@@ -70,6 +71,8 @@ class Contents:
     """The files that it was joined from, if its opener can take several."""
     counting_axes: CountingAxes = CountingAxes()  # noqa: RUF009 (It is immutable.)
     """What masks and further fields have to agree with. A subset has none."""
+    matches: Mapping[str, tuple[ArrayMatch, ...]] = field(default_factory=dict)
+    """What each field's wildcards matched, as further fields' have to. A subset has none."""
     patches: tuple[FilePatches, ...] = ()
     """Where the patches of each file lie. As for `texts`, `numbering` finds a subset's."""
 
@@ -125,6 +128,7 @@ class Contents:
             names=names,
             numbering=numbering,
             counting_axes=CountingAxes(),
+            matches={},
         )
 
     def sized_field(self) -> str | None:

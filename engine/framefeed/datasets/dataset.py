@@ -19,6 +19,7 @@ from framefeed.datasets.contents import Contents, Numbering
 from framefeed.datasets.fields import open_fields
 from framefeed.datasets.file_order import FileOrder
 from framefeed.datasets.host_read import FrameReader
+from framefeed.datasets.member_pairs import require_same_matches
 from framefeed.datasets.pairing import attached_column, common_axes
 from framefeed.datasets.patches.overlap import require_no_overlap
 from framefeed.datasets.split_keys import frame_keys
@@ -411,15 +412,18 @@ class Dataset:
                     given = open_fields({name: source}, frames=len(self))[name]
             if len(given.columns) != 1:
                 raise ValueError(f"The dataset given for {name!r} must have exactly one field.")
-            (column,) = given.columns.values()
+            ((given_name, column),) = given.columns.items()
             if len(column) != len(self):
                 raise DataError(
                     f"Field {name!r} ({given.description}) has {len(column):,} frames, but the "
                     f"dataset has {len(self):,}. To label a subset, attach the field first."
                 )
+            matches = {**data.matches, name: given.matches.get(given_name, ())}
+            require_same_matches(matches)
             axes = common_axes(data, "the dataset", given, name)
             column = attached_column(data, name, column, given.description)
-            data = replace(data, given_columns={**data.columns, name: column}, counting_axes=axes)
+            columns = {**data.columns, name: column}
+            data = replace(data, given_columns=columns, counting_axes=axes, matches=matches)
             orders.append(given.file_order)
         return Dataset(replace(data, file_order=FileOrder.side_by_side(orders)))
 

@@ -15,7 +15,7 @@ from framefeed.base.errors import DataError, check_bool, check_int, did_you_mean
 from framefeed.datasets.contents import Contents
 from framefeed.datasets.counting_axes import CountingAxes
 from framefeed.datasets.file_order import FileOrder
-from framefeed.datasets.member_pairs import require_same_matches
+from framefeed.datasets.member_pairs import list_matches, require_same_matches
 from framefeed.datasets.ragged import Ragged, flat_columns, open_ragged
 from framefeed.datasets.runs import FrameAxes, frame_runs, value_recipe, warn_if_slow
 from framefeed.formats.arrays import StoredArray, require_frame, require_length
@@ -60,7 +60,7 @@ def open_fields(
                 raise ValueError(
                     f"{option} names the unknown field {name!r}. {did_you_mean(name, sources)}"
                 )
-    fields, described = {}, {}
+    fields = {}
     for name, source in sources.items():
         if not isinstance(name, str):
             raise TypeError(f"Field names must be strings, not {name!r}.")
@@ -78,9 +78,7 @@ def open_fields(
             if settles_doubt:
                 arrays = [array._replace(axes_in_doubt="") for array in arrays]
             fields[name] = _array_field(name, arrays, own, frames)
-            described[name] = arrays
-    lengths = {name: np.diff(fields[name].frame_parts.starts).tolist() for name in described}
-    require_same_matches(described, lengths)
+    require_same_matches({name: field.matches.get(name, ()) for name, field in fields.items()})
     warn_if_slow(field.columns[name] for name, field in fields.items())
     return fields
 
@@ -126,6 +124,7 @@ def _array_field(
         parts,
         scan_shape=scan_shape,
         counting_axes=CountingAxes.of(counts),
+        matches={name: list_matches(arrays, [own.total for own in axes])},
         file_order=FileOrder.of(part_names, (array.text_order for array in arrays)),
     )
 

@@ -94,6 +94,7 @@ def open_frames(
         scan_shape=scan_shape,
         file_order=order,
         counting_axes=fields[model].counting_axes,
+        matches={name: field.matches.get(name, ()) for name, field in fields.items()},
     )
     for name, field in fields.items():
         common_axes(fields[model], repr(model), field, name)

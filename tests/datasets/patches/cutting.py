@@ -95,11 +95,11 @@ def in_hdf5(folder, array, **options):
     return f"{folder}/x.h5#x"
 
 
-def _virtual(folder, array):
+def _virtual(folder, array, **options):
     layout = h5py.VirtualLayout(array.shape, array.dtype)
     with h5py.File(folder / "rows.h5", "w") as file:
         for number in range(len(array)):
-            row = file.create_dataset(str(number), data=array[number : number + 1])
+            row = file.create_dataset(str(number), data=array[number : number + 1], **options)
             layout[number : number + 1] = h5py.VirtualSource(row)
     with h5py.File(folder / "x.h5", "w") as file:
         file.create_virtual_dataset("x", layout)
@@ -122,6 +122,7 @@ STORAGES = {
     "hdf5": in_hdf5,
     "hdf5 blocks": lambda f, array: in_hdf5(f, array, chunks=_blocks(array), compression="gzip"),
     "virtual": _virtual,
+    "virtual blocks": lambda f, array: _virtual(f, array, chunks=_blocks(array[:1])),
     "object": lambda _, array: Indexable(array),
     "object with blocks": lambda _, array: Indexable(array, _blocks(array)),
 }

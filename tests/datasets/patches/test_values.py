@@ -37,7 +37,7 @@ def test_any_box_of_any_selection_is_as_numpy_cuts_it(storage, data):
 @pytest.mark.slow
 @pytest.mark.parametrize("storage", STORAGES)
 @given(data=st.data())
-def test_that_holds_in_every_storage(storage, data):
+def test_every_storage_gives_any_box_as_numpy_cuts_it(storage, data):
     check_a_cutting(storage, data.draw)
 
 

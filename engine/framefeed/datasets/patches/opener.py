@@ -10,7 +10,7 @@ from framefeed.datasets.counting_axes import CountingAxes
 from framefeed.datasets.dataset import Dataset
 from framefeed.datasets.fields import common_value_type, ragged_sources
 from framefeed.datasets.file_order import FileOrder
-from framefeed.datasets.member_pairs import require_same_matches
+from framefeed.datasets.member_pairs import list_matches, require_same_matches
 from framefeed.datasets.patches.arguments import (
     BoxShape,
     check_at,
@@ -31,6 +31,7 @@ from framefeed.datasets.ragged import open_ragged, require_rising
 from framefeed.datasets.runs import box_run, flag_column, value_recipe, warn_if_slow
 from framefeed.formats.arrays import StoredArray, require_length
 from framefeed.formats.boxes import Boxes, CornerGrid
+from framefeed.formats.hdf5.virtual_blocks import with_source_blocks
 from framefeed.formats.resolve import stored_arrays
 from framefeed.formats.whole_arrays import whole_arrays
 from framefeed.order.run_labels import RunLabels
@@ -104,7 +105,7 @@ def open_patches(
         raise ValueError("at gives the corners themselves, so it does not go with a step.")
     with paths.storage_session(storage_options):
         fields = _open_arrays(sources)
-    require_same_matches({name: [array for array, _ in own] for name, own in fields.items()})
+    require_same_matches({name: list_matches([a for a, _ in own]) for name, own in fields.items()})
     model, parts = _pair_files(fields, box)
     listed = [None] * len(parts) if at is None else check_at(at, len(box), len(parts))
     fitted = [fit_boxes(part, cutting, own) for part, own in zip(parts, listed, strict=True)]
@@ -143,8 +144,9 @@ def _open_source(name: str, source: Any) -> list[FieldArray]:
     for array, starts in ragged:
         require_rising(array.name, starts)
     if ragged:
-        return [FieldArray(array, starts) for array, starts in ragged]
-    return [FieldArray(array) for array in whole_arrays(stored_arrays(source, repr(name)))]
+        return [FieldArray(with_source_blocks(array), starts) for array, starts in ragged]
+    arrays = whole_arrays(stored_arrays(source, repr(name)))
+    return [FieldArray(with_source_blocks(array)) for array in arrays]
 
 
 def _pair_files(
@@ -204,6 +206,9 @@ def _contents(
         scan_shape=counts[0] if len(counts) == 1 else None,
         file_order=FileOrder.side_by_side(orders),
         counting_axes=CountingAxes.of(counts),
+        matches={
+            name: list_matches([own[name].array for own in parts], lengths) for name in fields
+        },
         patches=tuple(file for file in map(FilePatches._make, files) if len(file.corners)),
     )
 

@@ -6,7 +6,7 @@ they cannot be read by extent, since it serves one thread at a time.
 
 - `conventions.py`, `dectris.py`: which dataset is a file's data.
 - `dataset.py`: where one dataset's values are. They are plain bytes, blocks (`blocks.py`), parts of
-  other datasets (`virtual.py`), or else left to h5py (`array.py`).
+  other datasets (`virtual.py`, and for patches `virtual_blocks.py`), or left to h5py (`array.py`).
 - `attributes.py`: a dataset's packing and fill value, and NetCDF's coordinates.
 - `mappings.py`: what a virtual dataset says. `dependencies.py` checks the files that it names.
 - `unwritten.py`: what was never written. `gaps.py` finds the frames that this touches.
