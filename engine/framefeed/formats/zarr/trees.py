@@ -8,10 +8,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 from framefeed.base.errors import DataError
+from framefeed.base.locks import cached_property
 from framefeed.formats import zips
 from framefeed.formats.arrays import as_data_error
 from framefeed.formats.zarr.metadata import damage_message
