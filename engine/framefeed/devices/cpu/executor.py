@@ -4,11 +4,11 @@ Each thread runs its share of all of a chunk's kernels in one compiled call, bec
 Python waits for the GIL.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
-from itertools import pairwise, repeat
+from itertools import islice, pairwise, repeat
 
 import numpy as np
 import torch
@@ -40,6 +40,7 @@ from framefeed.routes.host import HostReader
 from framefeed.routes.remote import RemoteReader
 
 _BYTES = np.dtype(np.uint8)
+_BATCHES_AT_ONCE = 16
 _COPY = Variant("copy", Element("uint8"), "uint8", "uint8")
 _KERNEL_MAKERS: dict[str, Callable[..., Kernel]] = {
     "copy": rows.copy_kernel,
@@ -233,14 +234,26 @@ def _run_share(
 
 
 def _batches(names: list[str], outputs: list[Output], arrays: Iterable[Array]) -> Iterator[Batch]:
-    """Return a chunk's batches, which are made as they are asked for.
+    """Return a chunk's batches, which are made a few at a time, and the first few now.
+
+    A training step leaves the caches cold, so a batch made alone would take ten times as long. And
+    hundreds made at once would set off the garbage collector.
 
     `arrays` hold the fields, which come first among the outputs. Planning has made the others.
     """
     contents = [*arrays, *(output.values for output in outputs if output.values is not None)]
     tensors_by_batch = zip(*map(_tensors, outputs, contents), strict=True)
     # Each is `dict(zip(names, tensors))`, with no Python code run for it.
-    return map(dict, map(zip, repeat(names), tensors_by_batch))
+    batches = map(dict, map(zip, repeat(names), tensors_by_batch))
+    ready = deque(islice(batches, _BATCHES_AT_ONCE))
+
+    def hand_over() -> Iterator[Batch]:
+        while ready:
+            yield ready.popleft()
+            if not ready:
+                ready.extend(islice(batches, _BATCHES_AT_ONCE))
+
+    return hand_over()
 
 
 def _tensors(output: Output, content: Array) -> Iterator[torch.Tensor]:
