@@ -42,7 +42,10 @@ from framefeed.jit.records import JOB, RANDOM, ROWS, TYPES, Records
 from framefeed.ops.stages import Variant, compared_type
 
 _UNBOUNDED = 1 << 40  # The length given to an array whose true one the job does not say.
-_PIECE_BYTES = 12 << 10  # Of the scratch on the stack, which stays in the first-level cache.
+_SCRATCH_BYTES = 12 << 10  # On the stack, where it stays in the first-level cache.
+# Memory is idle while a piece is converted, unless the stores of the last are still under way.
+_SHORT_PIECE_BYTES = 2 << 10
+_NEAR_AHEAD_BYTES = 16 << 10
 
 
 @compiled_inner
@@ -51,6 +54,14 @@ def _source_ahead(jobs: Records, number: int, itemsize: int) -> tuple[int, int]:
     later = jobs[min(number + FRAMES_AHEAD, len(jobs) - 1)]
     nbytes = 0 if later.source == jobs[number].source else later.count * itemsize
     return later.source, min(nbytes, AHEAD_BYTES)
+
+
+@compiled_inner
+def _source_near_ahead(jobs: Records, number: int, itemsize: int, first: int) -> int:
+    """Return an address a little after a job's element `first`, in its source or the next one."""
+    job, later = jobs[number], jobs[min(number + 1, len(jobs) - 1)]
+    offset, nbytes = first * itemsize + _NEAR_AHEAD_BYTES, job.count * itemsize
+    return int(job.source + offset if offset < nbytes else later.source + offset - nbytes)
 
 
 def copy_kernel(_: Variant) -> Kernel:
@@ -115,24 +126,24 @@ def _gather_rows(
 def rows_kernel(variant: Variant) -> Kernel:
     """Make a kernel for `Rows`: "convert" where rows stay in order, "gather" where they do not.
 
-    A small output is written straight to its target. A large one is made a *piece* of whole rows
-    at a time in scratch memory, which stays in the cache, and is streamed from there.
+    A small output is written straight to its target. A large one is made a *piece* at a time in
+    scratch memory, which stays in the cache, and is streamed from there. A piece ends with a row
+    if rows are gathered, and else with a cache line of the target.
     """
     source, swapped = variant.source
     target, gathers = variant.target, variant.kernel == "gather"
     source_size, target_size = element_size(source), element_size(target)
     can_shift = target in INTEGERS
-    unpacks, unpacked, compared = (
-        bool(variant.unpacked),
-        variant.unpacked or "",
-        compared_type(source),
-    )
+    unpacked, compared = variant.unpacked or "", compared_type(source)
+    unpacks = bool(unpacked)
+    narrows = source_size > target_size  # It mostly reads, which long pieces do faster.
+    piece_bytes = _SCRATCH_BYTES if gathers or narrows else _SHORT_PIECE_BYTES
 
     def rows(params_address: int, jobs_address: int, job_count: int) -> int:
         params, jobs = view(params_address, 1, ROWS)[0], view(jobs_address, job_count, JOB)
         width, fill = max(params.width, 1), convert(params.fill, "int64", False, target)
-        scratch = stack_bytes(_PIECE_BYTES)
-        piece = _PIECE_BYTES // target_size // width * width  # In elements; 0 if no row fits.
+        scratch = stack_bytes(_SCRATCH_BYTES)
+        piece = piece_bytes // target_size // width * width  # In elements; 0 if no row fits.
         for number in range(job_count):
             job = jobs[number]
             count, nbytes = job.count, job.count * target_size
@@ -145,8 +156,9 @@ def rows_kernel(variant: Variant) -> Kernel:
                 prefetch(job.target + nbytes, 1)
             first = 0
             while first < count:
-                length = min(piece, count - first) if streams else count
                 out_at = job.target + first * target_size
+                past_line = 0 if gathers else out_at % LINE_BYTES // target_size
+                length = min(piece - past_line, count - first) if streams else count
                 out = view(scratch if streams else out_at, length, target)
                 if gathers:
                     _gather_rows(out, job, params, first // width, source, swapped, target)
@@ -162,13 +174,11 @@ def rows_kernel(variant: Variant) -> Kernel:
                         for i in range(length):
                             out[i] += shift
                 if streams:
-                    is_last = first + length == count
                     if not gathers and count * source_size > AHEAD_BYTES:
-                        # Too long to fetch whole frames ahead, so each piece fetches the next.
-                        ahead = job.source + (first + length) * source_size
-                        ahead_bytes = piece * source_size
-                        if is_last:
-                            ahead = jobs[min(number + 1, job_count - 1)].source
+                        # Too long to fetch whole frames ahead.
+                        ahead = _source_near_ahead(jobs, number, source_size, first)
+                        ahead_bytes = length * source_size
+                    is_last = first + length == count
                     part = ahead_bytes if is_last else min(ahead_bytes, length * source_size)
                     stream_bytes(out_at, scratch, length * target_size, ahead, part)
                     ahead, ahead_bytes = ahead + part, ahead_bytes - part
