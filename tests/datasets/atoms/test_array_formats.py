@@ -158,6 +158,13 @@ def test_a_letter_for_each_frame_is_its_text_unless_they_spell_a_smiles(tmp_path
     assert atoms.metadata("smiles").tolist() == ["[H]"] * 3
 
 
+@pytest.mark.parametrize(("last", "dtype"), [(2**63 - 1, torch.int64), (2**63, torch.uint64)])
+def test_integers_are_int64_unless_that_cannot_hold_them(tmp_path, last, dtype):
+    group = {"coordinates": noise((2, 1, 3)), "species": [1], "hash": np.array([5, last], "u8")}
+    hashes = ff.open_atoms(hdf5(tmp_path / "a.h5", {"H": group})).read("hash")
+    assert (hashes.tolist(), hashes.dtype) == ([5, last], dtype)
+
+
 def test_ani1_has_nested_groups_and_symbols(tmp_path):
     molecule = {"coordinates": noise((2, 2, 3)), "energies": [1.0, 2.0], "species": [b"Cl", b"H"]}
     molecule |= {"smiles": np.array(list("[H]Cl"), "S1"), "coordinatesHE": noise((5, 2, 3))}

@@ -18,7 +18,9 @@ from framefeed.datasets.atoms.atom_file import STRUCTURE, AtomFile, FileKey, mas
 from framefeed.datasets.atoms.labels import STANDARD_FIELDS, StandardField
 from framefeed.datasets.atoms.schema import LabelKind, could_be_tensor, guess_label_kind
 from framefeed.datasets.contents import ATOM
+from framefeed.datasets.fields import common_type
 from framefeed.datasets.runs import filled_column, filled_run, flag_column
+from framefeed.datasets.whole_pass import read_column
 from framefeed.ops import Cast
 from framefeed.ops.stages import Rows
 from framefeed.plan.column import NO_AXIS, OWN_AXIS, Axis, Column, column_from_runs, join_columns
@@ -55,7 +57,7 @@ def choose_form(field: str, keys: Sequence[FileKey], precision: str) -> FieldFor
         axis = ATOM if standard.per_atom else NO_AXIS
         return FieldForm(axis, standard.shape, standard.dtype or precision)
     keys = [stored for stored in keys if stored.n_present] or keys
-    dtype = _common_dtype({stored.column.dtype for stored in keys}, precision)
+    dtype = _common_dtype(field, keys, precision)
     shapes = list(dict.fromkeys(shape or () for stored in keys for shape in stored.column.shapes))
     rows_match = all(stored.matches_atom_count for stored in keys)
     if rows_match and any(shape and shape[0] > 1 for shape in shapes):
@@ -78,11 +80,23 @@ def choose_form(field: str, keys: Sequence[FileKey], precision: str) -> FieldFor
     return FieldForm(OWN_AXIS, (0, *first[1:]), dtype)
 
 
-def _common_dtype(stored: set[str], precision: str) -> str:
-    """Return the type that keys of the `stored` types are delivered as."""
-    if stored == {"bool"}:
+def _common_dtype(field: str, keys: Sequence[FileKey], precision: str) -> str:
+    """Return the type that a field's keys are delivered as."""
+    dtypes = {stored.column.dtype for stored in keys}
+    if dtypes == {"bool"}:
         return "bool"
-    return "int64" if stored <= {"bool", *INTEGERS} else precision
+    if not dtypes <= {"bool", *INTEGERS}:
+        return precision
+    if any(map(_is_past_int64, keys)):
+        return common_type(dtypes, f"The files with {field!r}")
+    return "int64"
+
+
+def _is_past_int64(stored: FileKey) -> bool:
+    """Return whether a key has integers that int64 cannot hold, as hashes are."""
+    if stored.column.dtype != "uint64":
+        return False
+    return bool((read_column(stored.column, stored.key).numpy() >= 1 << 63).any())
 
 
 def field_column(file: AtomFile, field: str, keys: Sequence[FileKey], form: FieldForm) -> Column:
