@@ -34,11 +34,11 @@ INLINE Work add_rows(Work sum, const Bins& p, const Job& job, const Window& wind
     forget_loads();
     // Past the window's end the last row is read again, so that there is no branch.
     const int last = int(p.down) - 1 - y;
-    const int64 first = window.first + int64(y) * int(p.step_y) + int64(x) * int(p.step_x);
+    const int64 first = window.first + y * p.step_y + x * p.step_x;
     Source stored[IN_FLIGHT];
 #pragma unroll
     for (int k = 0; k < IN_FLIGHT; ++k)
-        stored[k] = load(job.source, first + int64(at_most(k, last)) * int(p.step_y), ALIGNED);
+        stored[k] = load(job.source, first + at_most(k, last) * p.step_y, ALIGNED);
     Work values[IN_FLIGHT];
     to_values(job, stored, values);
 #pragma unroll 1

@@ -24,11 +24,11 @@ INLINE int clamped(int x, int last) { return x < 0 ? 0 : at_most(x, last); }
 // there is no branch and all loads are issued before any value is used.
 template <bool ALIGNED>
 INLINE Line window(const Image& p, const Job& job, int64 plane, int y, const Columns& columns) {
-    const int64 first = plane * p.plane_size + p.origin + int64(y) * int(p.step_y);
+    const int64 first = plane * p.plane_size + p.origin + y * p.step_y;
     Source stored[COLUMNS];
 #pragma unroll
     for (int k = 0; k < COLUMNS; ++k) {
-        const int64 at = first + int64(clamped(columns.x[k], int(p.width) - 1)) * int(p.step_x);
+        const int64 at = first + clamped(columns.x[k], int(p.width) - 1) * p.step_x;
         stored[k] = load(job.source, at, ALIGNED);
     }
     Line line;
