@@ -8,7 +8,7 @@ which is its quickest way.
 
 The file of ten million frames has one to three atoms in each, a text value, and an energy that a
 third of them lack. It is opened in a new process that has run a small file first, so that imported
-and compiled code is not counted.
+and compiled code is not counted. Its figures are the medians of five such processes.
 """
 
 import multiprocessing
@@ -163,8 +163,9 @@ def ten_million(folder):
     with large.open("w") as stream:
         stream.writelines([text] * (MANY // len(sizes)))
     assert len(ff.open_atoms(large, cache=folder / "cache")) == MANY
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        took, nbytes = pool.submit(first_batch, small, large).result()
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+        took, nbytes = np.median(list(pool.map(first_batch, [small] * 5, [large] * 5)), axis=0)
     label = "Ten million frames, cached"
     yield Result(f"{label}: open and first batch", "the limit", took, 1000, 1, "ms")
     yield Result(f"{label}: anonymous memory", "the limit", nbytes, 24, 1, "bytes/frame")

@@ -8,7 +8,6 @@ they give, they are bypassed.
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ from nvalchemi.data.level_storage import (
     UniformLevelStorage,
 )
 
+from framefeed.base.locks import cached_property
 from framefeed.compat.nvalchemi.internals import (
     assemble_batch,
     is_known_release,

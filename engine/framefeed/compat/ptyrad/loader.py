@@ -1,7 +1,6 @@
 """The stand-in for `ptyrad.io.dataloader.MeasDataLoader`."""
 
 import math
-from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch.utils.data import Subset
 from framefeed import Cast, DataError, Dataset, Feed, Pad, Resample, open_frames
 from framefeed.base.dtypes import Array, to_numpy
 from framefeed.base.indices import as_array, selected_frames
+from framefeed.base.locks import cached_property
 from framefeed.datasets.columns import dataset_columns, from_columns
 from framefeed.datasets.dataset import as_dataset
 from framefeed.loading.options import choose_device

@@ -111,11 +111,8 @@ def bins_kernel(
     in_registers = by_vectors and LANES % across == 0
     across_in_registers = across if in_registers else 1
     can_clamp, can_scale = work not in COMPLEX, work == real
-    unpacks, unpacked, compared = (
-        bool(variant.unpacked),
-        variant.unpacked or "",
-        compared_type(source),
-    )
+    unpacked, compared = variant.unpacked or "", compared_type(source)
+    unpacks = bool(unpacked)
     # The mean divides each part of a complex number on its own.
     part = {"complex64": "float32", "complex128": "float64"}.get(real, real)
     parts = element_size(real) // element_size(part)

@@ -89,11 +89,8 @@ def image_kernel(variant: Variant, has_mask: bool) -> Kernel:
     can_scale = work in ("float32", "float64", *COMPLEX)
     can_clamp = work in ("float32", "float64", *INTEGERS)
     can_blend_vectors = work == "float32"
-    unpacks, unpacked, compared = (
-        bool(variant.unpacked),
-        variant.unpacked or "",
-        compared_type(source),
-    )
+    unpacked, compared = variant.unpacked or "", compared_type(source)
+    unpacks = bool(unpacked)
 
     def images(params_address: int, jobs_address: int, job_count: int) -> int:
         image = view(params_address, 1, IMAGE)[0]
