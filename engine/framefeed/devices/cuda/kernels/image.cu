@@ -7,8 +7,8 @@
 // A thread writes a tile of ROWS x COLUMNS pixels. Going down the tile it keeps the last two
 // resampled lines in registers, so enlarging reads each source pixel about once.
 //
-// To fit in 64 registers, sides and steps are narrowed to 32 bits, and parameters are read where
-// they are used: every thread reads the same ones, so they come from the first-level cache.
+// To fit in 64 registers, sides are narrowed to 32 bits, and parameters are read where they are
+// used: every thread reads the same ones, so they come from the first-level cache.
 #include "common.cuh"
 
 constexpr int ROWS = 8, COLUMNS = 4;  // cuda/launch.py counts tiles of this size.
