@@ -177,6 +177,16 @@ def test_a_feed_made_under_inference_mode_still_serves_training(executor, data):
     assert weight.grad.item() == pytest.approx(data[1]["label"][1].sum())
 
 
+def test_taking_batches_under_inference_mode_leaves_the_later_ones_fit_for_training(data):
+    with ff.Feed(data[0], device="cpu") as feed:
+        feed.prefetch_fused_batches([[index] for index in range(50)])
+        batches = feed.get_fused_batches()
+        with torch.inference_mode():
+            for _ in range(17):
+                next(batches)
+        assert [batch["label"].is_inference() for batch in batches] == [False] * 33
+
+
 class Gated:
     """An array whose reads announce themselves, wait for permission, and may fail."""
 

@@ -245,15 +245,20 @@ def _batches(names: list[str], outputs: list[Output], arrays: Iterable[Array]) -
     tensors_by_batch = zip(*map(_tensors, outputs, contents), strict=True)
     # Each is `dict(zip(names, tensors))`, with no Python code run for it.
     batches = map(dict, map(zip, repeat(names), tensors_by_batch))
-    ready = deque(islice(batches, _BATCHES_AT_ONCE))
+    return _hand_over(_make_some(batches), batches)
 
-    def hand_over() -> Iterator[Batch]:
-        while ready:
-            yield ready.popleft()
-            if not ready:
-                ready.extend(islice(batches, _BATCHES_AT_ONCE))
 
-    return hand_over()
+def _make_some(batches: Iterator[Batch]) -> deque[Batch]:
+    """Make the next few batches. A later one may be trained on, whatever the caller's mode now."""
+    with torch.inference_mode(False):
+        return deque(islice(batches, _BATCHES_AT_ONCE))
+
+
+def _hand_over(ready: deque[Batch], later: Iterator[Batch]) -> Iterator[Batch]:
+    """Yield the batches that are made and then the others, and keep none that has been yielded."""
+    while ready:
+        yield ready.popleft()
+        ready = ready or _make_some(later)
 
 
 def _tensors(output: Output, content: Array) -> Iterator[torch.Tensor]:
