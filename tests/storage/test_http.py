@@ -10,7 +10,7 @@ from framefeed.storage import paths
 from framefeed.storage.file import File
 from support.servers.scripted import refusal
 from tests.storage.replies import BRISK, CONTENT, HUSH, VALUES, all_that_is_said, assert_right, part
-from tests.support import assert_same, load
+from tests.support import assert_same, load, run_python
 
 
 def redirect(location):
@@ -72,6 +72,20 @@ def test_a_password_and_headers_go_only_to_the_host_that_was_given(scripted):
     for server, expected in ((hub, (basic, HUSH)), (other, (None, None))):
         sent = {(r.headers["Authorization"], r.headers["X-Key"]) for r in server.requests}
         assert sent == {expected}
+
+
+@pytest.mark.slow
+def test_no_connection_is_left_open_at_exit(scripted):
+    script = """
+        import atexit, gc, socket, sys
+        def count():
+            print(sum(type(x) is socket.socket and x.fileno() >= 0 for x in gc.get_objects()))
+        atexit.register(count)  # It runs after those that are registered later.
+        import framefeed as ff
+        ff.open(sys.argv[1])
+        count()
+    """
+    assert run_python(script, f"{scripted(part).endpoint}/a.npy").stdout.split() == ["1", "0"]
 
 
 @pytest.mark.parametrize("header", ["Authorization", "Cookie", "X-Key"])

@@ -4,6 +4,7 @@ obstore does neither: it hides redirects and Retry-After, and refuses some valid
 transfers need no GIL, though, so `http_store` still leaves most frames to it.
 """
 
+import atexit
 import base64
 import errno
 import ipaddress
@@ -253,6 +254,15 @@ def _keep_connection(route: object, connection: HTTPConnection) -> None:
         idle.append((route, connection))
         if len(idle) > _MOST_IDLE:
             idle.popleft()[1].close()
+
+
+@atexit.register
+def _close_idle_connections() -> None:
+    """Close the idle connections, of each of which Python's development mode would warn."""
+    idle = _idle.get_or_make(deque)
+    with lock_for(idle):
+        while idle:
+            idle.pop()[1].close()
 
 
 def _timestamp(date: str | None) -> float:
