@@ -132,13 +132,16 @@ def consumer_that_changes_streams(gpu, tmp_path):
 
 
 def graph_outputs(gpu, tmp_path):
-    """The consumer's kernels run late, and for every fourth batch before the next is made."""
+    """The consumer's kernels twice run before the pipeline's, and at the end after all of them."""
     stream, reads = gpu.stream(), []
-    with Pipeline(loader_of(tmp_path), lambda x: {"y": x["frames"] + 1}) as pipe, gpu.on(stream):
+    loader = loader_of(tmp_path, buffer_bytes=None)  # So that the throttle makes no kernel run.
+    with Pipeline(loader, lambda x: {"y": x["frames"] + 1}) as pipe, gpu.on(stream):
         for batch in pipe:
             reads.append((batch["frame_index"].tolist(), gpu.read_later(batch.pop("y"))))
-            if len(reads) % 4 == 0:
+            if len(reads) in (4, 8):
                 stream.synchronize()
+        for each in filter(lambda each: each.eager, gpu.streams):
+            each.synchronize()
     stream.synchronize()
     for indices, frames in reads:
         assert_same(frames, FRAMES[indices] + 1)
@@ -154,7 +157,9 @@ def transformed(gpu, tmp_path):
         return SimpleNamespace(indices=batch["frame_index"].tolist(), parts=[{"copy": made}])
 
     stream, reads = gpu.stream(), []
-    with loader_of(tmp_path, batch_transforms=[copied]) as loader, gpu.on(stream):
+    # Under a small buffer, the throttle might let each read happen before its memory is reused.
+    loader = loader_of(tmp_path, batch_transforms=[copied], buffer_bytes=None)
+    with loader, gpu.on(stream):
         for graph in itertools.chain(loader, loader):
             assert_same(graph.parts[0]["copy"], FRAMES[graph.indices])
             reads.append((graph.indices, gpu.read_later(graph.parts[0]["copy"])))
