@@ -8,6 +8,7 @@ from tests.formats.blocks import counts, write
 
 
 @pytest.mark.parametrize("compression", ["gzip", None])
+@pytest.mark.slow
 def test_bench_says_whether_decoding_is_the_limit(tmp_path, compression):
     options = {"chunks": (1, 64, 64), "compression": compression} if compression else {}
     path = write(tmp_path / "a.h5", counts((64, 64, 64)), **options)

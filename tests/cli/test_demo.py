@@ -53,6 +53,7 @@ def test_the_water_systems_equal_numpys(real_data, place, request, streamed):
 
 
 @everywhere
+@pytest.mark.slow
 def test_the_siemens_star_equals_numpys(siemens_star, place, request, streamed):
     expected = {"frames": np.load(siemens_star)["data"][0]}
     path = f"{siemens_star}#data", "--frame-ndim", 2

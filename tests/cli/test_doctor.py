@@ -42,6 +42,7 @@ def test_paths_are_printed_as_plain_text(simulated, tmp_path, capsys):
         doctor(tmp_path / "absent", as_json=False)
 
 
+@pytest.mark.slow
 def test_every_kernel_and_route_is_checked(simulated, tmp_path, capsys):
     saved(tmp_path / "scan.npy", noise((9, 1000)))
     report = report_of(capsys, tmp_path)

@@ -103,6 +103,7 @@ def test_floats_whose_fill_is_nan_are_only_copied(fill):
     ],
     ids=["cast", "two casts", "image", "bins", "integer bins"],
 )
+@pytest.mark.slow
 def test_ops_work_on_the_values_in_the_pass_that_unpacks(executor, ops, passes):
     dataset = ff.open_frames(packed(STORED, **ATTRIBUTES)).transform("frames", *ops)
     expected = load(ff.open_frames(VALUES).transform("frames", *ops))["frames"]

@@ -1,8 +1,11 @@
 """The GPU's code cannot break a program that runs on the CPU."""
 
+import pytest
+
 from tests.support import run_python
 
 
+@pytest.mark.slow
 def test_importing_and_a_cpu_epoch_load_no_cuda_code():
     run_python(
         """

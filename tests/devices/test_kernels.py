@@ -175,6 +175,7 @@ def test_large_outputs_of_odd_widths_are_whole(executor, shape):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint16", "int64", "float16", "complex128"])
+@pytest.mark.slow
 def test_moves_keep_the_stored_type(executor, dtype):
     array = noise((3, 2, 7, 9), dtype)
     ops = ff.Orient(flip_rows=True, transpose=True), ff.Crop((1, 8, 2, 6)), ff.Pad((1, 2, 3, 4), 1)
@@ -206,6 +207,7 @@ def test_clipping_keeps_nan(executor):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.slow
 def test_narrow_floats_are_rounded_after_each_op(executor, dtype):
     frames = tensor_of(noise((2, 6, 7))).to(dtype)
     expected = (frames.float() * 1.1 + 0.3).to(dtype).clamp(5, 80)

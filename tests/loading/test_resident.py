@@ -61,6 +61,7 @@ def test_data_that_takes_several_steps_to_read_arrives_whole(executor):
 
 
 @pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.slow
 def test_a_step_is_read_while_the_one_before_is_uploaded(simulated, tmp_path, compressed):
     values, path = (
         np.zeros((70, 512, 512), np.float32),
