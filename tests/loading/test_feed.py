@@ -182,9 +182,9 @@ def test_taking_batches_under_inference_mode_leaves_the_later_ones_fit_for_train
         feed.prefetch_fused_batches([[index] for index in range(50)])
         batches = feed.get_fused_batches()
         with torch.inference_mode():
-            for _ in range(17):
+            for _ in range(33):
                 next(batches)
-        assert [batch["label"].is_inference() for batch in batches] == [False] * 33
+        assert [batch["label"].is_inference() for batch in batches] == [False] * 17
 
 
 class Gated:

@@ -354,6 +354,11 @@ class Engine:
         return self._state().pace
 
     @property
+    def step_seconds(self) -> float:
+        """How long the consumer's latest step took."""
+        return self._waits.step_seconds
+
+    @property
     def stats(self) -> Stats:
         """What has been loaded so far. It can still be read after `close`."""
         return self._counters.snapshot(self._waits.seconds)

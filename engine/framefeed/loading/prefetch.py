@@ -5,6 +5,7 @@ The consumer's thread does little at a chunk's start: it takes the chunk, and wa
 """
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from typing import TypeAlias
@@ -17,6 +18,7 @@ from framefeed.order.request import Request
 CutChunk: TypeAlias = Callable[[range], ChunkRequest | None]
 """Gives the chunk after the one with these steps, or None after the last."""
 
+_STEP_START_SECONDS = 0.0005  # By then the consumer has freed its last batch, and begun its step.
 _BEFORE_THE_FIRST = ChunkRequest(lambda: Request.from_batches([]))
 
 
@@ -98,6 +100,11 @@ class ChunkQueue:
 
     def _fill(self) -> None:
         """Start the chunks that fit, and pass on what room is left after the last."""
+        is_behind = any(pending.is_loading for pending in list(self._chunks)[1:2])
+        if not is_behind and self._engine.step_seconds > _STEP_START_SECONDS:
+            # The consumer gives up the GIL for each tensor that it frees, and would get it back
+            # only after most of this work.
+            time.sleep(_STEP_START_SECONDS)
         spare = self._start_ahead()
         if spare is not None and self.on_idle is not None:
             self.on_idle(*spare)

@@ -38,10 +38,14 @@ class WaitTimer:
 
     It is used for every batch, so it takes no lock. Each time is taken before it is added, since
     another thread could run during a call that stood between reading `seconds` and writing it.
+
+    Attributes:
+        seconds: The total.
+        step_seconds: How long the consumer worked on the latest batch that it has finished.
     """
 
     def __init__(self) -> None:
-        self.seconds = 0.0
+        self.seconds = self.step_seconds = 0.0
 
     @contextmanager
     def call(self) -> Iterator[None]:
@@ -61,12 +65,13 @@ class WaitTimer:
             for item in items:
                 taken.append(item)
                 del item
-                waited = perf_counter() - began
-                self.seconds += waited
+                given = perf_counter()
+                self.seconds += given - began
                 try:
                     yield taken.pop()
                 finally:
                     began = perf_counter()
+                    self.step_seconds = began - given
         finally:
             items.close()
             waited = perf_counter() - began

@@ -40,7 +40,7 @@ from framefeed.routes.host import HostReader
 from framefeed.routes.remote import RemoteReader
 
 _BYTES = np.dtype(np.uint8)
-_BATCHES_AT_ONCE = 16
+_BATCHES_AT_ONCE = 32
 _COPY = Variant("copy", Element("uint8"), "uint8", "uint8")
 _KERNEL_MAKERS: dict[str, Callable[..., Kernel]] = {
     "copy": rows.copy_kernel,
