@@ -165,6 +165,26 @@ def test_integers_are_int64_unless_that_cannot_hold_them(tmp_path, last, dtype):
     assert (hashes.tolist(), hashes.dtype) == ([5, last], dtype)
 
 
+@pytest.mark.parametrize("value", [1, 2**63])
+def test_uint64_matrices_may_differ_in_size_or_be_absent(tmp_path, value):
+    groups = {f"H{n}": {"coordinates": noise((2, n, 3)), "species": [1] * n} for n in (2, 4, 5)}
+    groups["H2"]["bonds"] = np.ones((2, 2, 2), "u8")
+    groups["H4"]["bonds"] = np.full((2, 4, 4), value, "u8")
+    path = hdf5(tmp_path / "a.h5", groups)
+    assert len(ff.open_atoms(path)) == 6
+    assert ff.open_atoms(path, fields=["bonds"])[2]["bonds"].tolist() == [[value] * 4] * 4
+
+
+def test_large_integers_beside_signed_ones_are_refused_only_as_a_field(tmp_path):
+    paths = [
+        hdf5(tmp_path / name, {"H": {"coordinates": noise((1, 1, 3)), "species": [1], "id": ids}})
+        for name, ids in {"a.h5": np.array([2**63], "u8"), "b.h5": np.array([-1])}.items()
+    ]
+    with pytest.raises(ff.DataError, match="'id' hold int64 and uint64"):
+        ff.open_atoms(paths)
+    assert len(ff.open_atoms(paths, fields=["positions"])) == 2
+
+
 def test_ani1_has_nested_groups_and_symbols(tmp_path):
     molecule = {"coordinates": noise((2, 2, 3)), "energies": [1.0, 2.0], "species": [b"Cl", b"H"]}
     molecule |= {"smiles": np.array(list("[H]Cl"), "S1"), "coordinatesHE": noise((5, 2, 3))}

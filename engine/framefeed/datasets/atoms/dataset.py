@@ -20,6 +20,7 @@ from framefeed.datasets.atoms.field_columns import (
     FieldForm,
     choose_form,
     field_column,
+    keep_large_integers,
     label_mask_column,
 )
 from framefeed.datasets.atoms.fixed_atoms import with_fixed_atoms
@@ -275,7 +276,8 @@ def _columns_by_field(
     frames = sum(file.frames for file in files)
     columns = {}
     for field in _choose_fields(forms, requested, files):
-        form, mask = forms[field], ATOMS.flag_key(field)
+        form = keep_large_integers(field, all_keys[field], forms[field])
+        mask = ATOMS.flag_key(field)
         files_and_keys = [
             (file, file_keys.get(field, []))
             for file, file_keys in zip(files, keys_by_file, strict=True)

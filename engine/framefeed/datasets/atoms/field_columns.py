@@ -19,11 +19,19 @@ from framefeed.datasets.atoms.labels import STANDARD_FIELDS, StandardField
 from framefeed.datasets.atoms.schema import LabelKind, could_be_tensor, guess_label_kind
 from framefeed.datasets.contents import ATOM
 from framefeed.datasets.fields import common_type
+from framefeed.datasets.host_read import ValueReader
 from framefeed.datasets.runs import filled_column, filled_run, flag_column
-from framefeed.datasets.whole_pass import read_column
 from framefeed.ops import Cast
 from framefeed.ops.stages import Rows
-from framefeed.plan.column import NO_AXIS, OWN_AXIS, Axis, Column, column_from_runs, join_columns
+from framefeed.plan.column import (
+    NO_AXIS,
+    OWN_AXIS,
+    Axis,
+    Column,
+    column_from_runs,
+    frame_slices,
+    join_columns,
+)
 from framefeed.plan.selection import select
 
 _FROM_VOIGT = np.array([0, 5, 4, 5, 1, 3, 4, 3, 2], np.int32)
@@ -57,7 +65,7 @@ def choose_form(field: str, keys: Sequence[FileKey], precision: str) -> FieldFor
         axis = ATOM if standard.per_atom else NO_AXIS
         return FieldForm(axis, standard.shape, standard.dtype or precision)
     keys = [stored for stored in keys if stored.n_present] or keys
-    dtype = _common_dtype(field, keys, precision)
+    dtype = _common_dtype({stored.column.dtype for stored in keys}, precision)
     shapes = list(dict.fromkeys(shape or () for stored in keys for shape in stored.column.shapes))
     rows_match = all(stored.matches_atom_count for stored in keys)
     if rows_match and any(shape and shape[0] > 1 for shape in shapes):
@@ -80,23 +88,36 @@ def choose_form(field: str, keys: Sequence[FileKey], precision: str) -> FieldFor
     return FieldForm(OWN_AXIS, (0, *first[1:]), dtype)
 
 
-def _common_dtype(field: str, keys: Sequence[FileKey], precision: str) -> str:
-    """Return the type that a field's keys are delivered as."""
-    dtypes = {stored.column.dtype for stored in keys}
-    if dtypes == {"bool"}:
+def _common_dtype(stored: set[str], precision: str) -> str:
+    """Return the type that keys of the `stored` types are delivered as."""
+    if stored == {"bool"}:
         return "bool"
-    if not dtypes <= {"bool", *INTEGERS}:
-        return precision
-    if any(map(_is_past_int64, keys)):
-        return common_type(dtypes, f"The files with {field!r}")
-    return "int64"
+    return "int64" if stored <= {"bool", *INTEGERS} else precision
 
 
-def _is_past_int64(stored: FileKey) -> bool:
-    """Return whether a key has integers that int64 cannot hold, as hashes are."""
-    if stored.column.dtype != "uint64":
+def keep_large_integers(field: str, keys: Sequence[FileKey], form: FieldForm) -> FieldForm:
+    """Return the form, as uint64 if int64 cannot hold the field's values, as with hashes.
+
+    It reads the keys that are uint64, so it is only for a field that is delivered.
+    """
+    columns = [stored.column for stored in keys if stored.n_present]
+    if form.dtype != "int64" or not any(map(_is_past_int64, columns)):
+        return form
+    dtypes = (column.dtype for column in columns)
+    return form._replace(dtype=common_type(dtypes, f"The files with {field!r}"))
+
+
+def _is_past_int64(column: Column) -> bool:
+    """Return whether a column has an integer that int64 cannot hold."""
+    if column.dtype != "uint64":
         return False
-    return bool((read_column(stored.column, stored.key).numpy() >= 1 << 63).any())
+    reader = ValueReader(column)
+    for frames in frame_slices(len(column)):
+        # Frames that differ in a later axis cannot be read together.
+        shapes = column.runs["shape"][column.find_runs(frames)]
+        if any((reader.read(frames[shapes == own]) >= 1 << 63).any() for own in np.unique(shapes)):
+            return True
+    return False
 
 
 def field_column(file: AtomFile, field: str, keys: Sequence[FileKey], form: FieldForm) -> Column:
